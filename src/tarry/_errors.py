@@ -1,0 +1,45 @@
+"""Every error that tarry raises on purpose."""
+
+
+class TarryError(Exception):
+    """The base of all of tarry's errors."""
+
+
+class ConfigError(TarryError, ValueError):
+    """A URL, option or set-up that cannot work, so trying again will not help."""
+
+
+class InvalidArgument(TarryError, TypeError, ValueError):
+    """A value does not fit its parameter, or could not be stored and read back equal."""
+
+
+class TooLarge(TarryError, ValueError):
+    """Input is past one of the stated limits."""
+
+
+class StoreUnavailable(TarryError):
+    """The store refused, failed or did not answer in time. A write may have been applied."""
+
+
+class JobNotFound(TarryError, LookupError):
+    """No job has this id: it never existed, or it was pruned."""
+
+
+class InvalidState(TarryError):
+    """The job's state does not allow the request, such as replaying a running job."""
+
+
+class JobFailed(TarryError):
+    """The job whose result was asked for has failed."""
+
+
+class JobCancelled(TarryError):
+    """The job whose result was asked for was cancelled."""
+
+
+class ResultTimeout(TarryError, TimeoutError):
+    """The job had not ended when the wait for its result ran out."""
+
+
+class LeaseLost(TarryError):
+    """This run no longer owns its job, so its write was refused."""

@@ -1,0 +1,324 @@
+"""What every store provides: jobs, expiring records and a few operations on them.
+
+A store knows no feature. It has fast paths for plain jobs (`insert`, `claim`, `finish`, `purge`)
+and one general tool, `transact`, on which everything else is written once.
+
+All times are seconds since the epoch on the store's clock. Keys and names compare byte for byte
+and never hold NUL. Every operation is safe across threads and `fork`, and either returns or
+raises `StoreUnavailable` once the store has been silent for `timeout` seconds. A set-up that can
+never work (password, database, version, schema too new) raises `ConfigError`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Sequence
+from enum import StrEnum
+from typing import TypeVar
+
+from msgspec import Struct
+
+from tarry._errors import ConfigError
+
+T = TypeVar("T")
+
+MAX_NAME_BYTES = 255  # task, queue, owner
+MAX_KEY_BYTES = 700  # record keys and gates: a prefix and up to two names
+MAX_TOKEN_BYTES = 128
+JOBS_CHANNEL = "jobs"
+
+
+class State(StrEnum):
+    """Where a job is in its life."""
+
+    WAITING = "waiting"
+    SCHEDULED = "scheduled"
+    READY = "ready"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+FINAL = frozenset({State.SUCCEEDED, State.FAILED, State.CANCELLED})
+
+
+class JobRow(Struct, gc=False):
+    """A stored job. `id`, `task`, `queue`, `priority`, `owner` and `enqueued_at` never change."""
+
+    id: str
+    task: str
+    queue: str
+    priority: int
+    owner: str | None
+    enqueued_at: float
+    payload: bytes
+    state: State
+    # Scheduled: when it becomes ready. Waiting, ready, running: its place in line, which is when
+    # it first could have run. Final: when it may be pruned.
+    due: float
+    notes: bytes = b""  # whatever features keep about the job; opaque here
+    watched: bool = False  # features must see it end, so `finish` and `purge` leave it to them
+    gate: str | None = None  # the line that a waiting job stands in; None in other states
+    attempt: int = 0
+    token: str | None = None  # of the latest claim; it confers ownership only while running
+    started_at: float | None = None
+    finished_at: float | None = None
+    result: bytes | None = None
+
+
+class NewJob(Struct, gc=False):
+    """A job to insert. It is due at `at` if that is set, else `delay` seconds from now."""
+
+    id: str
+    task: str
+    queue: str
+    priority: int
+    payload: bytes
+    owner: str | None = None
+    notes: bytes = b""
+    delay: float = 0.0
+    at: float | None = None
+
+    def row(self, now: float) -> JobRow:
+        due = max(now, now + self.delay if self.at is None else self.at)
+        state = State.SCHEDULED if due > now else State.READY
+        return JobRow(
+            self.id, self.task, self.queue, self.priority, self.owner, now,
+            self.payload, state, due, self.notes,
+        )  # fmt: skip
+
+
+class Claimed(Struct, gc=False, array_like=True):
+    """As much of a job as it takes to run it. `attempt` counts this claim."""
+
+    id: str
+    task: str
+    attempt: int
+    payload: bytes
+    notes: bytes
+
+
+class Success(Struct, gc=False, array_like=True):
+    id: str
+    token: str
+    result: bytes
+    keep: float  # seconds until it may be pruned
+
+
+class Outlook(Struct):
+    now: float
+    ready: dict[str, float]  # each queue with a ready job, and the `due` of its first in line
+    next_due: float | None  # of the earliest job that is still scheduled
+
+
+class JobFilter(Struct, frozen=True):
+    state: State | None = None
+    queue: str | None = None
+    task: str | None = None
+    owner: str | None = None
+
+
+class Record(Struct, gc=False):
+    key: str
+    value: bytes
+    expires: float | None
+    size: int
+
+
+class Purged(Struct):
+    more: bool  # the limit was reached, so another call has work to do
+    watched: list[str]  # ids that were up for pruning but are left to the caller
+
+
+class Transaction:
+    """What `decide` reads, and the writes that it asks for.
+
+    `jobs` and `records` hold those that were asked for and exist, and follow the writes. Only
+    they may be written, with two exceptions: a job with a new id can be added, and a record
+    that was not asked for can be put or deleted blindly, where the last write wins.
+    """
+
+    def __init__(self, now: float, jobs: dict[str, JobRow], records: dict[str, bytes]) -> None:
+        self.now = now
+        self.jobs = jobs
+        self.records = records
+        self.added: dict[str, JobRow] = {}
+        self.saved: dict[str, JobRow] = {}
+        self.removed: dict[str, JobRow] = {}
+        self.puts: dict[str, tuple[bytes, float | None]] = {}
+        self.deletes: set[str] = set()
+        self.wakes: dict[str, int] = {}
+
+    def add(self, job: JobRow) -> None:
+        """Store a new job, in any state. Unless its id is fresh, ask for it first."""
+        self.jobs[job.id] = self.added[job.id] = job
+
+    def save(self, job: JobRow) -> None:
+        """Store the changes made to one of `jobs`."""
+        if job.id not in self.added:
+            self.saved[job.id] = job
+
+    def remove(self, job: JobRow) -> None:
+        del self.jobs[job.id]
+        self.saved.pop(job.id, None)
+        self.removed[job.id] = job
+
+    def put(self, key: str, value: bytes, expires: float | None = None) -> None:
+        self.deletes.discard(key)
+        self.records[key] = value
+        self.puts[key] = (value, expires)
+
+    def delete(self, key: str) -> None:
+        self.puts.pop(key, None)
+        self.records.pop(key, None)
+        self.deletes.add(key)
+
+    def wake(self, gate: str, count: int) -> None:
+        """After the other writes, make the first `count` jobs at `gate` ready. They keep `due`."""
+        if count > 0:
+            self.wakes[gate] = self.wakes.get(gate, 0) + count
+
+
+Decide = Callable[[Transaction], T]
+
+
+class Store(ABC):
+    """Constructing a store does no I/O. First use migrates it, or with `migrate=False` checks it.
+
+    A line, whether a queue or a gate, is served by priority (highest first), then in the order
+    in which its jobs became due, then in the order of insertion.
+    """
+
+    description: str  # the URL without its password, for logs and errors
+    timeout: float
+    pushes = True  # False where `publish` reaches no other process, so callers poll faster
+    shared = True  # False where other processes cannot open it at all
+
+    @abstractmethod
+    def insert(self, jobs: Sequence[NewJob]) -> None:
+        """Store all or none, durably. An id that is already stored is skipped."""
+
+    @abstractmethod
+    def poll(self) -> Outlook:
+        """Make scheduled jobs that are due ready (a bounded number), and say where work is."""
+
+    @abstractmethod
+    def claim(self, queue: str, limit: int, token: str, unless: str) -> list[Claimed]:
+        """Make the first `limit` ready jobs running, and return them in order.
+
+        Sets `token` and `started_at` and adds one to `attempt`. Claims nothing while the record
+        `unless` exists.
+        """
+
+    @abstractmethod
+    def finish(self, successes: Sequence[Success]) -> list[str]:
+        """Mark as succeeded each unwatched job running under its token. Return the other ids."""
+
+    @abstractmethod
+    def transact(
+        self,
+        decide: Decide[T],
+        *,
+        jobs: Collection[str] = (),
+        records: Collection[str] = (),
+        skip_locked: bool = False,
+    ) -> T:
+        """Read jobs and records, call `decide`, and apply its writes as one atomic step.
+
+        Nothing that was asked for, present or absent, changes in between. `decide` may be called
+        more than once, so it must have no other effect; if it raises, nothing is written. Its
+        writes are never applied twice. With `skip_locked`, a job that another transaction holds
+        may be left out instead of waited for.
+        """
+
+    @abstractmethod
+    def get(self, ids: Collection[str]) -> dict[str, JobRow]:
+        """The jobs that exist among `ids`."""
+
+    @abstractmethod
+    def find(self, where: JobFilter, limit: int, before: str | None = None) -> list[JobRow]:
+        """The first `limit` matching jobs with ids below `before`, highest id first.
+
+        Their payloads are left empty. Fewer than `limit` means that there are no more.
+        """
+
+    @abstractmethod
+    def count(self) -> dict[str, dict[State, int]]:
+        """Exact numbers by queue and state, without zeros."""
+
+    @abstractmethod
+    def read(self, keys: Collection[str]) -> dict[str, bytes]:
+        """The unexpired records among `keys`, as of one moment."""
+
+    @abstractmethod
+    def scan(
+        self, prefix: str, limit: int, after: str | None = None, *, values: bool = True
+    ) -> list[Record]:
+        """The first `limit` unexpired records under `prefix` and above `after`, in byte order.
+
+        Without `values`, each `value` is left empty. Fewer than `limit` means no more.
+        """
+
+    @abstractmethod
+    def purge(self, limit: int, at_most: int) -> Purged:
+        """Delete expired records and prunable jobs, up to `limit` of each kind.
+
+        A final job is prunable once it is due, or while its state has more than `at_most` jobs,
+        earliest `due` first.
+        """
+
+    @abstractmethod
+    def now(self) -> float: ...
+
+    @abstractmethod
+    def publish(self, channel: str, message: str = "") -> None:
+        """Send a hint of up to 255 bytes to the channel's listeners, in this process and others.
+
+        It never raises and never waits for the network. Hints may be lost, and equal ones merged.
+        """
+
+    @abstractmethod
+    def listen(self, channel: str, hear: Callable[[str], None]) -> Callable[[], None]:
+        """Call `hear`, which must be quick, with each hint until the returned function is called.
+
+        It never raises. It reconnects by itself, and `hear("")` says hints may have been missed.
+        """
+
+    @abstractmethod
+    def migrate(self) -> tuple[int, int]:
+        """Bring the schema up to date, under a lock. Return the versions before and after."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release connections and threads. A later call opens them again."""
+
+    def migration_sql(self) -> str:
+        """What `migrate` would run now."""
+        raise ConfigError(f"{self.description} is not an SQL store, so it has no SQL to show")
+
+    def transact_on(
+        self,
+        connection: object,
+        decide: Decide[T],
+        *,
+        jobs: Collection[str] = (),
+        records: Collection[str] = (),
+    ) -> T:
+        """`transact`, inside the caller's own transaction, which the caller commits."""
+        raise self._foreign_connection()
+
+    async def atransact_on(
+        self,
+        connection: object,
+        decide: Decide[T],
+        *,
+        jobs: Collection[str] = (),
+        records: Collection[str] = (),
+    ) -> T:
+        """`transact_on` for an async connection."""
+        raise self._foreign_connection()
+
+    def _foreign_connection(self) -> ConfigError:
+        return ConfigError(
+            f"connection= must be a connection to the store's own database, {self.description}. "
+            "To enqueue after another database commits, use the helpers in tarry.contrib"
+        )
