@@ -1,0 +1,118 @@
+"""A private server on a free loopback port, which tests can kill and start again."""
+
+import contextlib
+import glob
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support.waiting import until
+
+HOST = "127.0.0.1"
+
+
+class Missing(Exception):
+    """A program that a test needs is not installed. Fixtures turn this into a skip."""
+
+
+def binary(name, package):
+    """The path of a server program. $TARRY_TEST_BIN is searched first, to try other versions."""
+    folders = [os.environ.get("TARRY_TEST_BIN", ""), os.environ["PATH"], "/usr/sbin"]
+    folders += sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)
+    found = shutil.which(name, path=os.pathsep.join(filter(None, folders)))
+    if not found:
+        raise Missing(f"{name} is not installed: apt-get install {package}")
+    return found
+
+
+def free_port():
+    with socket.socket() as sock:
+        sock.bind((HOST, 0))
+        return sock.getsockname()[1]
+
+
+class Server:
+    """Subclasses give `command()` and `answers()`, and `prepare()` if there is data to create."""
+
+    account = None  # databases refuse to run as root, so root runs them as this user
+
+    def __init__(self):
+        self.user = self.account if os.geteuid() == 0 else None
+        self.port = free_port()
+        self.path = None
+        self.process = None
+
+    def prepare(self):
+        pass
+
+    def command(self):
+        raise NotImplementedError
+
+    def answers(self):
+        raise NotImplementedError
+
+    def environment(self):
+        return None
+
+    def run(self, argv):
+        done = subprocess.run(argv, cwd=self.path, user=self.user, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    def log(self):
+        return (self.path / "server.log").read_text(errors="replace")
+
+    def start(self):
+        with open(self.path / "server.log", "a") as log:
+            self.process = subprocess.Popen(
+                self.command(),
+                cwd=self.path,
+                user=self.user,
+                env=self.environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+        until(lambda: self.process.poll() is not None or self.answers(), 90, self.log)
+        assert self.process.poll() is None, self.log()
+
+    def kill(self):
+        """SIGKILL the server and its children, as a crash would."""
+        if self.process is None or self.process.poll() is not None:
+            return
+        self.process.send_signal(signal.SIGSTOP)
+        children = psutil.Process(self.process.pid).children(recursive=True)
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+        self.process.kill()
+        self.process.wait()
+        until(lambda: not any(map(alive, children)))
+
+    def __enter__(self):
+        self.path = Path(tempfile.mkdtemp(prefix="tarry-test-"))
+        try:
+            if self.user:
+                shutil.chown(self.path, self.user)
+            self.prepare()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
