@@ -1,0 +1,1 @@
+"""SQL stores: the logic that they share, and a dialect for each server."""

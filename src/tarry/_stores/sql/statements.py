@@ -1,0 +1,38 @@
+"""Operations are generators of statements, so one text runs on any connection, sync or async."""
+
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+Rows = Sequence[Sequence[Any]]
+
+
+class Statement(NamedTuple):
+    sql: str  # with ? for parameters and {jobs} and the like for the namespace's objects
+    params: Sequence[Any] = ()
+    many: bool = False  # `params` holds one sequence for each execution
+
+
+Program = Generator[Statement, Rows, T]
+
+
+def run(program: Program[T], execute: Callable[[Statement], Rows]) -> T:
+    try:
+        statement = next(program)
+        while True:
+            statement = program.send(execute(statement))
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+class Names(dict[str, str]):
+    """Expands {jobs} to the quoted name of this namespace's table."""
+
+    def __init__(self, namespace: str, quote: str) -> None:
+        self.prefix = "tarry_" if namespace == "default" else f"tarry_{namespace}_"
+        self._quote = quote
+
+    def __missing__(self, name: str) -> str:
+        return f"{self._quote}{self.prefix}{name}{self._quote}"
