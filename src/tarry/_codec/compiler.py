@@ -1,0 +1,206 @@
+"""From an annotation to its node."""
+
+import enum
+import sys
+import typing
+from collections import abc
+from datetime import date, datetime
+from decimal import Decimal
+from types import NoneType, UnionType
+from typing import Annotated, Any, ForwardRef, Literal, TypeVar, get_args, get_origin
+from uuid import UUID
+
+import msgspec
+
+from tarry._codec import models
+from tarry._codec.containers import JSON, Dict, Items, Row
+from tarry._codec.custom import Custom, Reference, Registration
+from tarry._codec.hints import Scope, field_hints, signature_of, substitute
+from tarry._codec.nodes import Node, Unsupported, Walk
+from tarry._codec.records import Record, record_for
+from tarry._codec.scalars import NONE, SCALARS, STR, Choice, enumeration
+from tarry._codec.unions import Constrained, Link, Union
+
+Registry = abc.Mapping[type, Registration]
+
+_QUALIFIERS = ("Final", "NotRequired", "ReadOnly", "Required")
+_ITEMS: dict[Any, tuple[type, ...]] = {
+    list: (list,),
+    set: (set,),
+    frozenset: (frozenset,),
+    abc.MutableSequence: (list,),
+    abc.MutableSet: (set,),
+    abc.Set: (frozenset,),
+    # A tuple doesn't equal a list, so these have to remember which they were given.
+    abc.Sequence: (list, tuple),
+    abc.Collection: (list, tuple, set),
+    abc.Iterable: (list, tuple, set),
+}
+
+
+def _any_id() -> Node:
+    """The form of a reference's id when its load has no annotation."""
+    link = Link("an id")
+    parts = [SCALARS[cls] for cls in (int, str, UUID, bytes, date, datetime, Decimal)]
+    link.target = Union({node.name: node for node in [*parts, Items(tuple, link)]})
+    return link.target
+
+
+class Compiler:
+    """Used once and by one thread, so half-made nodes are never seen."""
+
+    def __init__(self, registry: Registry, untyped: Node = JSON) -> None:
+        self.registry, self.untyped = registry, untyped
+        self.seen: dict[Any, Node] = {}
+
+    def compile(self, annotation: Any, scope: Scope) -> Node:
+        origin: Any = get_origin(annotation) or annotation
+        arguments = get_args(annotation)
+        if annotation is Any or annotation is object:
+            return self.untyped
+        if annotation in (None, typing.NoReturn, typing.Never):
+            return NONE
+        if annotation is typing.LiteralString:
+            return STR
+        if origin is Annotated:
+            node = self.compile(arguments[0], scope)
+            rules = [rule for rule in arguments[1:] if isinstance(rule, msgspec.Meta)]
+            return Constrained(node, rules) if rules else node
+        if origin is typing.Union or origin is UnionType:
+            return self._union(arguments, scope)
+        if origin is Literal:
+            return self._literal(arguments, scope)
+        if isinstance(annotation, typing.NewType):
+            return self.compile(annotation.__supertype__, scope)
+        if isinstance(annotation, TypeVar):
+            choices = annotation.__constraints__ or [annotation.__bound__ or Any]
+            return self._union([scope.resolve(choice) for choice in choices], scope)
+        if isinstance(annotation, str | ForwardRef):
+            text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
+            return self._alias((text, id(scope.globals)), text, scope.resolve(text), scope)
+        if type(origin).__name__ == "TypeAliasType":
+            return self._named_alias(origin, arguments, scope)
+        if getattr(origin, "_name", None) in _QUALIFIERS:
+            return self.compile(arguments[0] if arguments else Any, scope)
+        if isinstance(origin, type) and (node_ := self._class(annotation, origin, scope)):
+            return node_
+        name = origin.__name__ if isinstance(origin, type) else repr(annotation)
+        raise Unsupported(
+            f"has the type {name}, which tarry cannot store as JSON; "
+            f"register app.codec({name}, dump=..., load=...) or app.reference(...)"
+        )
+
+    def _class(self, annotation: Any, cls: type, scope: Scope) -> Node | None:
+        for base in cls.__mro__:
+            found = self.registry.get(base)
+            if found and (found.is_reference or base is cls):
+                return self.seen.get(cls) or self._registered(cls, found)
+        return self._built_in(annotation, cls, scope)
+
+    def _built_in(self, annotation: Any, cls: type, scope: Scope) -> Node | None:
+        arguments = get_args(annotation)
+        if cls in SCALARS:
+            return SCALARS[cls]
+        if issubclass(cls, enum.Enum):
+            return enumeration(cls)
+        if cls in _ITEMS:
+            item = self.compile(arguments[0] if arguments else Any, scope)
+            forms = [Items(form, item) for form in _ITEMS[cls]]
+            if len(forms) > 1:
+                return Union({form.name: form for form in forms}, usual=forms[0])
+            return forms[0]
+        if cls is tuple:
+            if not hasattr(annotation, "__args__") or arguments[1:] == (...,):
+                return Items(tuple, self.compile(arguments[0] if arguments else Any, scope))
+            return Row([self.compile(argument, scope) for argument in arguments])
+        if cls in (dict, abc.Mapping, abc.MutableMapping):
+            key, item = (self.compile(argument, scope) for argument in arguments or (Any, Any))
+            return Dict(STR if key is self.untyped else key, item, cls)
+        if record := models.model_for(cls) if models.is_model(cls) else record_for(cls):
+            return self._record(record, arguments, scope)
+        if cls.__module__.startswith("pydantic") and cls.__name__ in models.MARKERS:
+            return self.compile(models.MARKERS[cls.__name__], scope)
+        if hasattr(cls, "__get_pydantic_core_schema__"):
+            return models.adapt(annotation)
+        return None
+
+    def _record(self, record: Record, arguments: tuple[Any, ...], outer: Scope) -> Node:
+        key = (record.cls, repr(arguments), *(id(it) for it in arguments if isinstance(it, type)))
+        if key in self.seen:
+            return self.seen[key]
+        self.seen[key] = record
+        scope = outer.inside(record.cls)
+
+        def compile_field(name: str, annotation: Any) -> Node:
+            before = dict(self.seen)
+            try:
+                return self.compile(annotation, scope)
+            except Unsupported as problem:
+                self.seen = before  # the caller may carry on, and must not meet half-made nodes
+                raise Unsupported(f"has a field {record.name}.{name} that {problem}") from None
+
+        is_model = isinstance(record, models.Model)
+        record.define({} if is_model else field_hints(record.cls, arguments, scope), compile_field)
+        return record
+
+    def _registered(self, cls: type, registration: Registration) -> Node:
+        node = (Reference if registration.is_reference else Custom)(cls, registration)
+        self.seen[cls] = node
+        try:
+            first = next(iter(signature_of(registration.load).parameters.values()))
+        except (ValueError, TypeError, StopIteration):  # builtins have no signature
+            form = Any
+        else:
+            form = registration.scope.resolve(first.annotation)
+        if form is cls:
+            node.form = self._built_in(cls, cls, registration.scope) or JSON
+        elif form is Any or form is object:
+            node.form = _any_id() if registration.is_reference else JSON
+        else:
+            node.form = self.compile(form, registration.scope)
+        return node
+
+    def _named_alias(self, alias: Any, arguments: tuple[Any, ...], scope: Scope) -> Node:
+        try:
+            value = alias.__value__
+        except NameError as error:
+            raise Unsupported(f"has the type {alias}, which cannot be resolved ({error})") from None
+        module = getattr(sys.modules.get(alias.__module__), "__dict__", scope.globals)
+        inner = Scope(module, {alias.__name__: alias})
+        variables = dict(zip(alias.__type_params__, arguments, strict=False))
+        value = substitute(inner.resolve(value), variables)
+        return self._alias((alias, repr(arguments)), alias.__name__, value, inner)
+
+    def _alias(self, key: Any, name: str, value: Any, scope: Scope) -> Node:
+        if key not in self.seen:
+            link = self.seen[key] = Link(name)
+            self.seen[key] = link.target = self.compile(value, scope)
+        return self.seen[key]
+
+    def _union(self, annotations: abc.Sequence[Any], scope: Scope) -> Node:
+        nodes = {self.compile(it, scope): it for it in annotations if it is not msgspec.UnsetType}
+        if len(nodes) == 1:
+            return next(iter(nodes))
+        names = [node.name for node in nodes]
+        members = {
+            node.name if names.count(node.name) == 1 else _full_name(annotation): node
+            for node, annotation in nodes.items()
+        }
+        if len(members) != len(nodes):
+            raise Unsupported("has a union of two types with the same name; rename one")
+        return Union(members)
+
+    def _literal(self, values: tuple[Any, ...], scope: Scope) -> Node:
+        options = [
+            (value, self.compile(type(value), scope).dump(value, Walk(), 0))
+            if type(value) not in (NoneType, bool, int, str)
+            else (value, value)
+            for value in values
+        ]
+        return Choice("Literal", options)
+
+
+def _full_name(annotation: Any) -> str:
+    if isinstance(annotation, type):
+        return f"{annotation.__module__}.{annotation.__qualname__}"
+    return repr(annotation).replace("typing.", "")

@@ -1,0 +1,114 @@
+"""Reading annotations: strings, names local to a function, and type variables."""
+
+import functools
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Mapping
+from types import FrameType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple, TypeVar, get_args, get_origin
+
+from tarry._codec.nodes import Unsupported
+
+
+class Scope(NamedTuple):
+    """The names that a string annotation can use."""
+
+    globals: dict[str, Any]
+    locals: dict[str, Any]
+
+    def resolve(self, annotation: Any) -> Any:
+        if annotation is inspect.Parameter.empty:
+            return Any
+        holder: Any = SimpleNamespace(__annotations__={"it": annotation})
+        try:
+            hints = typing.get_type_hints(holder, self.globals, self.locals, include_extras=True)
+        except Exception as error:
+            raise _unresolved(f"the annotation {annotation!r}", error) from None
+        return hints["it"]
+
+    def inside(self, cls: type) -> "Scope":
+        outer = self.locals if "<locals>" in cls.__qualname__ else {}
+        nested = {name: item for name, item in vars(cls).items() if isinstance(item, type)}
+        module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
+        return Scope(module, outer | nested | _type_parameters(cls) | {cls.__name__: cls})
+
+
+def _unresolved(what: str, error: Exception) -> Unsupported:
+    return Unsupported(
+        f"has {what}, which cannot be resolved ({error}); "
+        "define or import it at module level, outside `if TYPE_CHECKING`"
+    )
+
+
+def _type_parameters(owner: Any) -> dict[str, Any]:
+    return {parameter.__name__: parameter for parameter in getattr(owner, "__type_params__", ())}
+
+
+def scope_of(function: Callable[..., Any]) -> Scope:
+    """Call this while the function that defined `function` is still running, to see its types."""
+    inner: Any = inspect.unwrap(function)
+    while isinstance(inner, functools.partial):
+        inner = inspect.unwrap(inner.func)
+    module = sys.modules.get(getattr(inner, "__module__", None) or "")
+    globals_ = getattr(inner, "__globals__", None) or getattr(module, "__dict__", {})
+    names = _type_parameters(inner)
+    qualname = getattr(inner, "__qualname__", "")
+    frame: FrameType | None = sys._getframe() if "<locals>" in qualname else None
+    while frame:
+        if frame.f_globals is globals_ and qualname.startswith(f"{frame.f_code.co_qualname}.<l"):
+            # Only types are kept, so that the frame's other objects can be freed.
+            names = {name: it for name, it in frame.f_locals.items() if _is_typelike(it)} | names
+        frame = frame.f_back
+    return Scope(globals_, names)
+
+
+def _is_typelike(item: Any) -> bool:
+    cls = type(item)
+    return issubclass(cls, type | ModuleType) or cls.__module__ in (
+        "types",
+        "typing",
+        "typing_extensions",
+    )
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
+def substitute(annotation: Any, variables: Mapping[Any, Any]) -> Any:
+    if isinstance(annotation, TypeVar):
+        return variables.get(annotation, annotation)
+    if variables and get_origin(annotation) and getattr(annotation, "__parameters__", ()):
+        return annotation[tuple(variables.get(it, it) for it in annotation.__parameters__)]
+    return annotation
+
+
+def field_hints(cls: type, arguments: tuple[Any, ...], scope: Scope) -> dict[str, Any]:
+    """A class's annotations, with the type variables of it and its bases filled in."""
+    try:
+        hints = typing.get_type_hints(cls, localns=scope.locals, include_extras=True)
+    except Exception as error:
+        raise _unresolved(f"the type {cls.__name__} with an annotation", error) from None
+    variables: dict[Any, dict[Any, Any]] = {}
+
+    def bind(owner: Any, given: tuple[Any, ...]) -> None:
+        bound = dict(zip(getattr(owner, "__parameters__", ()), given, strict=False))
+        variables.setdefault(owner, bound)
+        for base in vars(owner).get("__orig_bases__", owner.__bases__):
+            if isinstance(origin := get_origin(base) or base, type):
+                bind(origin, tuple(substitute(it, bound) for it in get_args(base)))
+
+    bind(cls, arguments)
+    if not any(variables.values()):
+        return hints
+    # A TypedDict copies its bases' annotations, so there the furthest owner is the true one.
+    owners = list(variables)[::-1] if issubclass(cls, dict) else cls.__mro__
+    for name, hint in hints.items():
+        owner = next(owner for owner in owners if name in inspect.get_annotations(owner))
+        hints[name] = substitute(hint, variables.get(owner, {}))
+    return hints

@@ -1,0 +1,74 @@
+"""Arguments for a task whose signature is not at hand, encoded by the classes of their values."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tarry._codec.compiler import Compiler
+from tarry._codec.containers import JSON, Dict, Items
+from tarry._codec.hints import Scope
+from tarry._codec.nodes import MAX_BYTES, Mismatch, Node, Unsupported, Walk, show
+from tarry._codec.scalars import SCALARS, STR
+from tarry._codec.signature import encode_object
+from tarry._codec.values import apply
+from tarry._errors import InvalidArgument
+
+
+class _Key(Node):
+    _kinds = frozenset({str})
+
+    def __init__(self, loose: Node) -> None:
+        self.loose = loose
+
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        data = self.loose.dump(value, walk, depth)
+        if type(data) not in (str, int):
+            raise Mismatch(f"must be stored as a string or an integer, got {show(value)}")
+        return data
+
+
+class _Loose(Node):
+    _kinds = JSON.kinds
+
+    def __init__(self) -> None:
+        self.nodes: dict[type, Node] = {}
+
+    def accepts(self, value: Any) -> bool:
+        return True
+
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        cls = type(value)
+        if cls not in self.nodes:
+            self.nodes[cls] = SCALARS.get(cls) or self._compile(cls)
+        return self.nodes[cls].dump(value, walk, depth)
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        return data
+
+    def _compile(self, cls: type) -> Node:
+        if issubclass(cls, Mapping):
+            return Dict(_Key(self), self, Mapping)
+        if cls in (list, tuple, set, frozenset):
+            return Items(cls, self)
+        try:
+            if cls is not object:
+                return Compiler({}, untyped=self).compile(cls, Scope({}, {}))
+        except Unsupported:
+            if base := next((base for base in cls.__mro__ if base in SCALARS), None):
+                return SCALARS[base]
+        raise Mismatch(
+            f"has the type {cls.__name__}, which cannot be sent by name; "
+            "pass its JSON form, or import the task and use its enqueue()"
+        )
+
+
+def encode_loose(arguments: Mapping[str, Any], what: str) -> bytes:
+    """`what` starts each error message, as in "reports.export()"."""
+    if not isinstance(arguments, Mapping):
+        raise InvalidArgument(
+            f"{what}: the arguments must be a dict by parameter name, got {show(arguments)}"
+        )
+    loose, walk, parts = _Loose(), Walk(MAX_BYTES), {}
+    for name, value in arguments.items():
+        name = apply(STR.dump, name, walk, f"{what}: the name of an argument")
+        parts[name] = apply(loose.dump, value, walk, f"{what}: {name[:100]!r}")
+    return encode_object(parts, what)

@@ -1,0 +1,179 @@
+"""What an annotation compiles to: a node that checks, dumps and loads values of that type."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from types import NoneType
+from typing import Any
+from uuid import UUID
+
+from tarry._errors import InvalidArgument, TarryError, TooLarge
+
+MAX_BYTES = 1024 * 1024
+MAX_DEPTH = 100
+
+JSON_KINDS: dict[type, str] = {
+    NoneType: "null",
+    bool: "a boolean",
+    int: "an integer",
+    float: "a number",
+    str: "a string",
+    list: "an array",
+    dict: "an object",
+}
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself"
+
+
+class Unsupported(Exception):
+    """An annotation cannot be compiled. The text completes a sentence about its owner."""
+
+
+class Problem(Exception):
+    """Something wrong with one value. Its path grows as it rises through the containers."""
+
+    def __init__(self, complaint: str, *path: str) -> None:
+        self.complaint = complaint
+        self.path = list(path)
+
+    def at(self, step: str) -> None:
+        self.path.insert(0, step)
+
+    def error(self, subject: str) -> TarryError:
+        where = "".join(self.path)
+        return InvalidArgument(f"{subject}{where and ' at '}{where} {self.complaint}")
+
+
+class Mismatch(Problem):
+    """The value does not fit this node, though it may fit another member of a union."""
+
+
+class Excess(Problem):
+    """The value is past a limit."""
+
+    def error(self, subject: str) -> TarryError:
+        return TooLarge(f"{subject} {self.complaint}")
+
+
+def too_big(limit: int) -> Excess:
+    size = f"{limit // MAX_BYTES} MiB" if limit and not limit % MAX_BYTES else f"{limit:,} bytes"
+    return Excess(f"goes over the limit of {size}; store the data elsewhere and pass its id")
+
+
+class Walk:
+    """The state of one pass over a value."""
+
+    __slots__ = (
+        "canonical",
+        "lenient",
+        "limit",
+        "loaded",
+        "patience",
+        "room",
+        "subject",
+        "wanted",
+    )
+
+    def __init__(self, limit: int = 2**62, *, canonical: bool = False, lenient: bool = False):
+        self.limit = limit
+        # Counted from below as the walk goes, so that a huge value is refused before it is copied.
+        self.room = limit
+        # How much work unions may spend on members that turn out not to fit.
+        self.patience = 4 * MAX_BYTES
+        self.canonical = canonical
+        self.lenient = lenient  # ignore stored fields that a class no longer has
+        self.subject = ""
+        self.wanted: list[Any] = []  # the references met and not loaded
+        self.loaded: dict[Any, Any] | None = None
+
+    def spend(self, size: int) -> None:
+        self.room -= size
+        if self.room < 0:
+            raise too_big(self.limit)
+
+    def enter(self, size: int, depth: int) -> int:
+        """Account for a container, and give the depth of its items."""
+        if depth >= MAX_DEPTH:
+            raise Excess(TOO_DEEP)
+        self.room -= size
+        if self.room < 0:
+            raise too_big(self.limit)
+        return depth + 1
+
+
+@dataclass(eq=False, slots=True)
+class Unloaded:
+    """Stands in for a reference, or an object that holds one, until references are loaded."""
+
+    node: "Node"
+    content: Any
+
+
+class Node:
+    """`dump` gives JSON builtins and `load` takes them. Both raise a Problem.
+
+    Complaints made by `load` are stored and logged, so they never show a value.
+    """
+
+    name = ""  # its tag in a union
+    expected = ""  # completes "must be ..."
+    types: tuple[type, ...] = ()  # the classes whose instances it may accept
+    verbatim: frozenset[type] = frozenset()  # classes that dump and load as themselves, unchecked
+    plain = False  # every value is its own JSON form
+    native = False  # msgspec decodes the annotation to the same values
+    _kinds: frozenset[type] = frozenset()
+
+    @property
+    def kinds(self) -> frozenset[type]:
+        """The classes of what `dump` gives."""
+        return self._kinds
+
+    def accepts(self, value: Any) -> bool:
+        """A shallow test, by which a union picks the members worth trying."""
+        return isinstance(value, self.types) or (type(value) is Unloaded and value.node is self)
+
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        raise NotImplementedError
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        raise NotImplementedError
+
+    def wrong_value(self, value: Any) -> Mismatch:
+        return Mismatch(f"must be {self.expected}, got {show(value)}")
+
+    def wrong_data(self, data: Any) -> Mismatch:
+        if type(data) in self.kinds:
+            return Mismatch(f"must be {self.expected}, got {JSON_KINDS[type(data)]} that is not")
+        return Mismatch(f"must be {self.expected}, got {JSON_KINDS[type(data)]}")
+
+
+def show(value: Any) -> str:
+    """A short description. Other objects' reprs can be huge, slow or private."""
+    if isinstance(value, str | bytes):
+        return repr(value[:40]) + "..." if len(value) > 40 else repr(value)
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a very large int"
+    if value is None or isinstance(value, float | int | Enum):
+        return repr(value)
+    if isinstance(value, date | time | timedelta | Decimal | UUID):
+        return f"the {type(value).__name__} {value!s:.60}"
+    return a(type(value).__name__)
+
+
+def a(noun: str) -> str:
+    return f"an {noun}" if noun[0] in "aeioAEIO" else f"a {noun}"
+
+
+def either(options: Iterable[str]) -> str:
+    *rest, last = dict.fromkeys(options)
+    if len(rest) > 10:
+        rest, last = rest[:10], "another of its choices"
+    return f"{', '.join(rest)} or {last}" if rest else last
+
+
+def suggestion(name: object, names: Iterable[str]) -> str:
+    by_lower = {known.lower(): known for known in names}
+    close = difflib.get_close_matches(str(name)[:100].lower(), by_lower, n=1)
+    return f"; did you mean {by_lower[close[0]]!r}?" if close else ""

@@ -1,0 +1,261 @@
+"""Nodes for classes with named fields, all stored as objects."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, NotRequired, Required, get_origin
+
+import msgspec
+
+from tarry._codec.nodes import Mismatch, Node, Unloaded, Unsupported, Walk, a, show, suggestion
+
+# Compiles the annotation of the field with this name.
+CompileField = Callable[[str, Any], Node]
+
+
+class Field(NamedTuple):
+    name: str
+    node: Node
+    required: bool
+
+
+class Record(Node):
+    """Made first and given its fields later, so that a class can mention itself."""
+
+    _kinds = frozenset({dict})
+    # Building one runs the user's code, which might change or refuse what it is given.
+    runs_code = False
+
+    def __init__(self, cls: Any) -> None:
+        self.cls, self.types = cls, (cls,)
+        self.name, self.expected = cls.__name__, a(cls.__name__)
+        self.fields: dict[str, Field] = {}  # by stored name
+
+    def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
+        raise NotImplementedError
+
+    def parts(self, value: Any, walk: Walk) -> dict[str, Any]:
+        """The value's fields, by attribute name."""
+        if type(value) is not self.cls:
+            raise self.wrong_value(value)
+        return {
+            field.name: part
+            for field in self.fields.values()
+            if (part := getattr(value, field.name, msgspec.UNSET)) is not msgspec.UNSET
+        }
+
+    def build(self, parts: dict[str, Any]) -> Any:
+        return self.cls(**parts)
+
+    def wrong_value(self, value: Any) -> Mismatch:
+        if self.cls in type(value).__mro__[1:]:
+            return Mismatch(
+                f"must be {self.expected}, got its subclass {type(value).__name__}, which would "
+                f"come back as {self.expected}; annotate the subclass, or a union of them"
+            )
+        return super().wrong_value(value)
+
+    def unknown(self, name: Any) -> Mismatch:
+        return Mismatch(
+            f"has a field {show(name)} that {self.name} lacks{suggestion(name, self.fields)}"
+        )
+
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        if type(value) is Unloaded and value.node is self:
+            return self.dump_parts(value.content, walk, depth)
+        parts = self.parts(value, walk)
+        data = self.dump_parts(parts, walk, depth)
+        if self.runs_code and not walk.canonical:
+            self.verify(value, parts, data, depth)
+        return data
+
+    def verify(self, value: Any, parts: dict[str, Any], data: Any, depth: int) -> None:
+        trial = Walk()
+        back = self.load(data, trial, depth)
+        if trial.wanted:
+            return
+        after = self.parts(back, trial)
+        for field in self.fields.values():
+            if field.name in parts and not _same(field, parts, after, depth):
+                raise Mismatch(
+                    f"would not come back equal: {self.name} changes it each time one is made",
+                    f".{field.name}",
+                )
+
+    def dump_parts(self, parts: dict[str, Any], walk: Walk, depth: int) -> dict[str, Any]:
+        depth = walk.enter(len(parts), depth)
+        data = {}
+        for stored, (name, node, required) in self.fields.items():
+            if name in parts:
+                try:
+                    data[stored] = node.dump(parts[name], walk, depth)
+                except Mismatch as problem:
+                    problem.at(f".{name}")
+                    raise
+            elif required:
+                raise Mismatch(f"lacks the field {name!r}")
+        return data
+
+    def load_parts(self, data: dict[str, Any], walk: Walk, depth: int) -> dict[str, Any]:
+        depth = walk.enter(len(data), depth)
+        if not walk.lenient and not data.keys() <= self.fields.keys():
+            raise self.unknown(next(name for name in data if name not in self.fields))
+        parts = {}
+        for stored, (name, node, required) in self.fields.items():
+            if stored in data:
+                try:
+                    parts[name] = node.load(data[stored], walk, depth)
+                except Mismatch as problem:
+                    problem.at(f".{name}")
+                    raise
+            elif required:
+                raise Mismatch(f"lacks the field {stored!r}")
+        return parts
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        if type(data) is not dict:
+            raise self.wrong_data(data)
+        wanted = len(walk.wanted)
+        parts = self.load_parts(data, walk, depth)
+        if len(walk.wanted) > wanted:
+            return Unloaded(self, parts)
+        try:
+            return self.build(parts)
+        except Mismatch:
+            raise
+        except Exception as error:
+            raise Mismatch(f"was refused by {self.name}, with {type(error).__name__}") from None
+
+    def _decodes_natively(self) -> bool:
+        # msgspec resolves a local class's annotations without its enclosing function's names.
+        local = "<locals>" in self.cls.__qualname__
+        return not local and not self.runs_code and all(f.node.native for f in self.fields.values())
+
+
+def _same(field: Field, before: dict[str, Any], after: dict[str, Any], depth: int) -> bool:
+    """Compared as JSON, because a field's class need not define equality."""
+    if field.name not in after:
+        return False
+    one, other = (
+        field.node.dump(parts[field.name], Walk(canonical=True), depth) for parts in (before, after)
+    )
+    return bool(one == other)
+
+
+class Dataclass(Record):
+    def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
+        self.declared = dataclasses.fields(self.cls)
+        for field in self.declared:
+            required = field.init and field.default is field.default_factory is dataclasses.MISSING
+            node = compile_field(field.name, hints[field.name])
+            self.fields[field.name] = Field(field.name, node, required)
+        for name, hint in hints.items():
+            if isinstance(hint, dataclasses.InitVar) and not hasattr(self.cls, name):
+                raise Unsupported(
+                    f"has the type {self.name}, whose InitVar {name!r} is not kept; "
+                    f"give it a default or register app.codec({self.name}, dump=..., load=...)"
+                )
+        self.passed = {field.name for field in self.declared if field.init}
+        self.callable = self.passed <= inspect.signature(self.cls).parameters.keys()
+        generated = getattr(self.cls.__init__, "__code__", None)
+        self.runs_code = (
+            hasattr(self.cls, "__post_init__")
+            or generated is None
+            or not generated.co_filename.startswith("<")
+        )
+        # pydantic's dataclasses hide their fields behind (*args, **kwargs).
+        self.callable |= hasattr(self.cls, "__pydantic_validator__")
+        self.native = self._decodes_natively() and len(self.passed) == len(self.declared)
+
+    def build(self, parts: dict[str, Any]) -> Any:
+        if self.callable and len(self.passed) == len(self.declared):
+            return self.cls(**parts)
+        if self.callable:
+            value = self.cls(**{name: part for name, part in parts.items() if name in self.passed})
+            rest = {name: part for name, part in parts.items() if name not in self.passed}
+        else:
+            value = self.cls.__new__(self.cls)
+            rest = {
+                field.name: field.default_factory()
+                for field in self.declared
+                if field.default_factory is not dataclasses.MISSING
+            } | parts
+        for name, part in rest.items():
+            object.__setattr__(value, name, part)
+        return value
+
+
+class Struct(Record):
+    def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
+        names, config = self.cls.__struct_fields__, self.cls.__struct_config__
+        defaults = self.cls.__struct_defaults__
+        defaults = (msgspec.NODEFAULT,) * (len(names) - len(defaults)) + defaults
+        stored_names = self.cls.__struct_encode_fields__
+        for name, stored, default in zip(names, stored_names, defaults, strict=True):
+            node = compile_field(name, hints[name])
+            self.fields[stored] = Field(name, node, default is msgspec.NODEFAULT)
+        self.tag_field, self.tag = config.tag_field, config.tag
+        self.runs_code = hasattr(self.cls, "__post_init__")
+        self.native = self._decodes_natively() and not config.array_like
+
+    def dump_parts(self, parts: dict[str, Any], walk: Walk, depth: int) -> dict[str, Any]:
+        data = super().dump_parts(parts, walk, depth)
+        return {self.tag_field: self.tag} | data if self.tag_field else data
+
+    def load_parts(self, data: dict[str, Any], walk: Walk, depth: int) -> dict[str, Any]:
+        if self.tag_field in data:
+            data = dict(data)
+            if data.pop(self.tag_field) != self.tag:
+                raise Mismatch(f"must have {self.tag!r} as its {self.tag_field!r}")
+        return super().load_parts(data, walk, depth)
+
+
+class Named(Record):
+    """A named tuple. Storing its names lets fields be added and reordered."""
+
+    def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
+        for name in self.cls._fields:
+            node = compile_field(name, hints.get(name, Any))
+            self.fields[name] = Field(name, node, name not in self.cls._field_defaults)
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        if type(data) is list and len(data) <= len(self.fields):
+            data = dict(zip(self.fields, data, strict=False))
+        return super().load(data, walk, depth)
+
+
+class Keyed(Record):
+    """A TypedDict."""
+
+    def __init__(self, cls: Any) -> None:
+        super().__init__(cls)
+        self.types = (dict,)
+
+    def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
+        for name, hint in hints.items():
+            # __required_keys__ misses these markers in string annotations.
+            marker: Any = get_origin(hint)
+            required = marker is Required or (
+                marker is not NotRequired and name in self.cls.__required_keys__
+            )
+            self.fields[name] = Field(name, compile_field(name, hint), required)
+
+    def parts(self, value: Any, walk: Walk) -> dict[str, Any]:
+        if not isinstance(value, dict):
+            raise self.wrong_value(value)
+        for name in value:
+            if name not in self.fields:
+                raise self.unknown(name)
+        return value
+
+
+def record_for(cls: type) -> Record | None:
+    if dataclasses.is_dataclass(cls):
+        return Dataclass(cls)
+    if issubclass(cls, msgspec.Struct):
+        return Struct(cls)
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return Named(cls)
+    if issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
+        return Keyed(cls)
+    return None

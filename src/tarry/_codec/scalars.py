@@ -1,0 +1,317 @@
+"""Nodes for values that have no parts."""
+
+import enum
+import math
+import pathlib
+import re
+from collections.abc import Callable, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from types import NoneType
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import msgspec
+
+from tarry._codec.nodes import Excess, Mismatch, Node, Unsupported, Walk, a, either, show
+
+# Python and msgspec both stop converting between text and int at 4,300 digits.
+MAX_DIGITS = 4200
+_INT_BOUND = 10**MAX_DIGITS
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_ZONE_NAME = re.compile(r"[\w+-]{1,40}(/[\w+-]{1,40}){0,3}", re.ASCII)
+
+
+class Exact(Node):
+    """None and bool."""
+
+    plain = native = True
+
+    def __init__(self, type_: type, name: str, expected: str) -> None:
+        self.name, self.expected, self.types = name, expected, (type_,)
+        self._kinds = self.verbatim = frozenset(self.types)
+
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        if type(value) not in self.verbatim:
+            raise self.wrong_value(value)
+        return value
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        if type(data) not in self.verbatim:
+            raise self.wrong_data(data)
+        return data
+
+
+class Int(Exact):
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        if type(value) is not int:
+            if not isinstance(value, int) or isinstance(value, bool):
+                raise self.wrong_value(value)
+            value = int.__index__(value)
+        if value.bit_length() > 64:
+            if abs(value) >= _INT_BOUND:
+                raise Excess(f"holds an int of more than {MAX_DIGITS:,} digits")
+            walk.spend(value.bit_length() // 4)
+        return value
+
+
+class Str(Exact):
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        if type(value) is not str:
+            if not isinstance(value, str):
+                raise self.wrong_value(value)
+            value = str.__str__(value)
+        walk.spend(len(value))
+        if not value.isascii() and (found := _SURROGATE.search(value)):
+            raise Mismatch(
+                f"is not valid Unicode: it has a lone surrogate at index {found.start()}; "
+                "pass undecodable text as bytes"
+            )
+        return value
+
+
+class Float(Node):
+    name, expected, types = "float", "a float", (float, int)
+    plain = native = True
+    _kinds = frozenset(types)
+
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        if isinstance(value, float):
+            number = float(value)
+            if not math.isfinite(number):
+                raise Mismatch(f"must be a finite number, got {number}")
+        elif not isinstance(value, int) or isinstance(value, bool):
+            raise self.wrong_value(value)
+        elif value.bit_length() > 1023 or (number := float(value)) != value:
+            raise Mismatch(f"must be a float, got {show(value)}, which no float equals")
+        return int(number) if walk.canonical and number.is_integer() else number
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        if type(data) is float or (type(data) is int and data.bit_length() <= 1023):
+            return float(data)
+        raise self.wrong_data(data)
+
+
+NONE = Exact(NoneType, "None", "None")
+BOOL = Exact(bool, "bool", "a bool")
+INT = Int(int, "int", "an int")
+STR = Str(str, "str", "a str")
+FLOAT = Float()
+
+
+class Text(Node):
+    """A value stored as a string, by default the one that msgspec writes."""
+
+    _kinds = frozenset({str})
+
+    def __init__(
+        self,
+        type_: type,
+        example: str = "",
+        write: Callable[[Any], str] = msgspec.to_builtins,
+        read: Callable[[str], Any] | None = None,
+    ) -> None:
+        self.name, self.expected, self.types = type_.__name__, a(type_.__name__), (type_,)
+        self.example, self.write = example, write
+        self.read = read or (lambda text: msgspec.convert(text, type_))
+        self.native = read is None
+
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        if type(value) is self.types[0]:
+            return STR.dump(self.write(value), walk, depth)
+        # An instance of a subclass will do if the annotated class holds all that it compares.
+        if isinstance(value, self.types):
+            try:
+                text = self.write(value)
+                if self.read(text) == value:
+                    return STR.dump(text, walk, depth)
+            except (TypeError, ValueError):
+                pass
+        raise self.wrong_value(value)
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        if type(data) is not str:
+            raise self.wrong_data(data)
+        try:
+            return self.read(data)
+        except (ValueError, ArithmeticError, msgspec.ValidationError):
+            raise Mismatch(f"must be {self.expected}, written like {self.example!r}") from None
+
+
+class Bytes(Text):
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        if isinstance(value, self.types) and len(value) > walk.room:  # type: ignore[arg-type]
+            walk.spend(len(value))  # type: ignore[arg-type]
+        return super().dump(value, walk, depth)
+
+
+class Decimals(Text):
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        if isinstance(value, Decimal):
+            if not value.is_finite():
+                raise Mismatch(f"must be a finite number, got {value}")
+            if walk.canonical:
+                # Decimal.normalize() would round to the precision of the thread's context.
+                mantissa, _, exponent = f"{value:e}".partition("e")
+                digits = mantissa.rstrip("0").rstrip(".") if "." in mantissa else mantissa
+                return f"{digits}e{exponent}" if value else "0"
+        return super().dump(value, walk, depth)
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        if type(data) not in (int, float):
+            return super().load(data, walk, depth)
+        value = Decimal(repr(data))
+        if type(data) is float and len(value.as_tuple().digits) > 15:
+            raise Mismatch("has more digits than a JSON number keeps; write it as a string")
+        return value
+
+
+def _read_decimal(text: str) -> Decimal:
+    value = Decimal(text)
+    if not value.is_finite():
+        raise ValueError
+    return value
+
+
+def _read_zone(name: str) -> ZoneInfo:
+    try:
+        if _ZONE_NAME.fullmatch(name):
+            return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        pass
+    raise Mismatch("names a time zone that this host does not know")
+
+
+def _write_zone(zone: ZoneInfo) -> str:
+    if not zone.key:
+        raise Mismatch("is a ZoneInfo without a name")
+    return zone.key
+
+
+def _write_datetime(value: datetime) -> str:
+    if value.utcoffset() is None:
+        raise Mismatch(
+            f"must have a time zone, got the naive datetime {value}; "
+            "use datetime.now(UTC) or pass tzinfo="
+        )
+    text = datetime.isoformat(value)
+    if isinstance(value.tzinfo, ZoneInfo) and value.tzinfo.key:
+        return f"{text}[{value.tzinfo.key}]"
+    return text
+
+
+def _read_datetime(text: str) -> datetime:
+    stamp, bracket, name = text.partition("[")
+    value = datetime.fromisoformat(stamp.upper())
+    if value.tzinfo is None:
+        raise Mismatch("must be a datetime with a UTC offset, such as '2030-01-31T09:00:00+07:00'")
+    if not bracket:
+        return value
+    if not name.endswith("]"):
+        raise ValueError
+    zone = _read_zone(name[:-1].removeprefix("!"))
+    # The offset tells the two readings of a repeated or skipped wall time apart.
+    for fold in (0, 1):
+        local = value.replace(tzinfo=zone, fold=fold)
+        if local.utcoffset() == value.utcoffset():
+            return local
+    return value.astimezone(zone)
+
+
+def _write_time(value: time) -> str:
+    if value.tzinfo is not None and value.utcoffset() is None:
+        raise Mismatch("is a time whose zone has no fixed offset; pass a datetime")
+    return time.isoformat(value)
+
+
+class Choice(Node):
+    """A Literal, or an enum whose members are stored by name."""
+
+    def __init__(self, name: str, options: Sequence[tuple[Any, Any]]) -> None:
+        # Classes are part of the keys because True == 1.
+        self.values = {(type(data), data): value for value, data in options}
+        self.forms = {(type(value), value): data for value, data in options}
+        if len(self.values) != len(self.forms):
+            raise Unsupported(f"has {a(name)} with two choices that are the same in JSON")
+        self.name = name
+        self.expected = either(repr(value) for value, _ in options)
+        self.stored = either(repr(data) for _, data in options)
+        self.types = tuple({type(value) for value, _ in options})
+        self._kinds = frozenset(type(data) for _, data in options)
+        self.plain = all(value is data for value, data in options)
+        self.native = self.plain and self._kinds == {str}
+
+    def accepts(self, value: Any) -> bool:
+        return type(value) in self.types and (type(value), value) in self.forms
+
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        if not self.accepts(value):
+            raise self.wrong_value(value)
+        return self.forms[type(value), value]
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        if type(data) not in self._kinds or (type(data), data) not in self.values:
+            raise Mismatch(f"must be {self.stored}")
+        return self.values[type(data), data]
+
+
+class Enumeration(Node):
+    """An enum stored by value, which also covers combinations of flags."""
+
+    def __init__(self, cls: type[enum.Enum], kinds: frozenset[type]) -> None:
+        self.cls, self.types, self._kinds = cls, (cls,), kinds
+        self.name, self.expected = cls.__name__, a(cls.__name__)
+        self.native = len(kinds) == 1
+
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        if not isinstance(value, self.cls):
+            raise self.wrong_value(value)
+        return value._value_
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        try:
+            if type(data) in self._kinds:
+                return self.cls(data)
+        except ValueError:
+            pass
+        values = either(repr(member._value_) for member in self.cls.__members__.values())
+        raise Mismatch(f"must be {self.expected}: {values}")
+
+
+def enumeration(cls: type[enum.Enum]) -> Node:
+    members = cls.__members__.values()
+    if not members:
+        raise Unsupported(f"has the type {cls.__name__}, an enum with no members")
+    kinds = frozenset(type(member._value_) for member in members)
+    if kinds <= {int, str}:
+        return Enumeration(cls, kinds)
+    return Choice(cls.__name__, [(member, member.name) for member in members])
+
+
+SCALARS: dict[Any, Node] = {
+    NoneType: NONE,
+    bool: BOOL,
+    int: INT,
+    str: STR,
+    float: FLOAT,
+    bytes: Bytes(bytes, "YmFzZTY0"),
+    bytearray: Bytes(bytearray, "YmFzZTY0"),
+    date: Text(date, "2030-01-31", date.isoformat),
+    datetime: Text(datetime, "2030-01-31T09:00:00+07:00", _write_datetime, _read_datetime),
+    time: Text(time, "09:00:00", _write_time, time.fromisoformat),
+    timedelta: Text(timedelta, "PT90S"),
+    Decimal: Decimals(Decimal, "19.99", str, _read_decimal),
+    UUID: Text(UUID, "00000000-0000-4000-8000-000000000000", str),
+    ZoneInfo: Text(ZoneInfo, "Asia/Bangkok", _write_zone, _read_zone),
+}
+SCALARS[bytes].expected = "bytes"
+SCALARS[Decimal].native = True
+for _path in (
+    pathlib.Path,
+    type(pathlib.Path()),
+    pathlib.PurePath,
+    pathlib.PurePosixPath,
+    pathlib.PureWindowsPath,
+):
+    SCALARS[_path] = Text(_path, "reports/a.pdf", str, _path)

@@ -1,0 +1,180 @@
+"""A function's arguments, to one JSON object and back."""
+
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from tarry._codec.binding import Arguments, Parameters
+from tarry._codec.compiler import Compiler, Registry
+from tarry._codec.containers import Items, sorted_json
+from tarry._codec.custom import afetch, fetch
+from tarry._codec.hints import scope_of, signature_of
+from tarry._codec.nodes import JSON_KINDS, MAX_BYTES, Node, Unsupported, Walk, suggestion, too_big
+from tarry._codec.scalars import STR
+from tarry._codec.values import SHORT, ValueCodec, apply, compile_for, from_json, parse, to_json
+from tarry._errors import ConfigError, InvalidArgument, TooLarge
+
+if TYPE_CHECKING:
+    from tarry._codec.codec import Codec
+
+
+class _Plan:
+    def __init__(self, registry: Registry, nodes: dict[str, Node], extra: Node | None) -> None:
+        self.registry, self.nodes, self.extra = registry, nodes, extra
+        self.verbatim = {name: node.verbatim for name, node in nodes.items()}
+
+    def node(self, name: str) -> Node:
+        return self.nodes.get(name) or self.extra or self.nodes[name]
+
+    def is_verbatim(self, values: dict[str, Any]) -> bool:
+        verbatim = self.verbatim
+        for name in values:
+            cls = type(values[name])
+            if name not in verbatim or cls not in verbatim[name]:
+                return False
+            if cls is str and len(values[name]) > SHORT:
+                return False
+        return True
+
+
+class Signature:
+    """Annotations are read at first use, and again after a type is registered."""
+
+    def __init__(
+        self, codec: "Codec", function: Callable[..., Any], name: str, skip: Collection[str]
+    ) -> None:
+        self._codec, self._name = codec, name
+        self._signature = signature_of(function)
+        self._scope = scope_of(function)
+        self._parameters = Parameters(self._signature, name, skip)
+        self._plan: _Plan | None = None
+        self.names: tuple[str, ...] = self._parameters.names
+
+    @cached_property
+    def result(self) -> ValueCodec:
+        return ValueCodec(self._codec, self._signature.return_annotation, self._scope)
+
+    def annotation(self, name: str) -> Any:
+        """The parameter's resolved annotation, or Any if it has none."""
+        self._require(name)
+        try:
+            return self._scope.resolve(self._signature.parameters[name].annotation)
+        except Unsupported as problem:
+            raise ConfigError(f"{self._subject(name)} {problem}") from None
+
+    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        plan = self._plan
+        if plan is None or plan.registry is not self._codec.registry:
+            plan = self._planned()
+        values = self._parameters.bind(args, kwargs)
+        if plan.is_verbatim(values):
+            try:
+                if len(data := to_json(values)) <= SHORT:
+                    return data
+            except ValueError:
+                pass  # the nodes say what is wrong, and where
+        walk = Walk(MAX_BYTES)
+        for name, value in values.items():
+            if name not in plan.nodes:
+                apply(STR.dump, name, walk, f"{self._name}(): the name of an argument")
+            values[name] = apply(plan.node(name).dump, value, walk, self._subject(name))
+        return encode_object(values, f"{self._name}()")
+
+    def decode(self, data: bytes | msgspec.Raw) -> Arguments:
+        """Arguments to call with. Only those that have to be positional are."""
+        plan, parameters = self._plan, self._parameters
+        if plan is not None and plan.registry is self._codec.registry and parameters.all_keywords:
+            try:
+                values = from_json(data)
+            except (msgspec.DecodeError, ValueError, RecursionError):
+                values = None
+            if type(values) is dict and plan.is_verbatim(values) and parameters.complete(values):
+                return (), values
+        values, wanted = self._load(data)
+        return parameters.unbind(self._load(data, fetch(wanted))[0] if wanted else values)
+
+    async def adecode(self, data: bytes | msgspec.Raw) -> Arguments:
+        values, wanted = self._load(data)
+        if wanted:
+            values, _ = self._load(data, await afetch(wanted))
+        return self._parameters.unbind(values)
+
+    def check(self, data: bytes) -> None:
+        """Raise if `data` is past a limit or would not decode. Loads no reference."""
+        if len(data) > MAX_BYTES:
+            raise too_big(MAX_BYTES).error(f"{self._name}(): the JSON of the arguments")
+        self._load(data)
+
+    def key(self, data: bytes, names: Sequence[str] | None = None) -> bytes:
+        """Bytes that equal calls share, however they were spelt. Loads no reference."""
+        plan, parameters = self._planned(), self._parameters
+        values, _ = self._load(data)
+        for name in names or ():
+            self._require(name)
+        walk, parts = Walk(canonical=True), {}
+        for name, value in (parameters.defaults | values).items():
+            if names is None or (name if name in plan.nodes else parameters.extra) in names:
+                try:
+                    parts[name] = apply(plan.node(name).dump, value, walk, self._subject(name))
+                except (InvalidArgument, TooLarge):
+                    # No caller can pass such a default, so its absence identifies it.
+                    if name in values:
+                        raise
+        return sorted_json(parts)
+
+    def _load(
+        self, data: bytes | msgspec.Raw, loaded: dict[Any, Any] | None = None
+    ) -> tuple[dict[str, Any], list[Any]]:
+        plan = self._planned()
+        values = parse(data, f"{self._name}(): the text of the arguments")
+        if type(values) is not dict:
+            raise InvalidArgument(
+                f"{self._name}(): the arguments must be a JSON object by parameter name, "
+                f"got {JSON_KINDS[type(values)]}"
+            )
+        self._parameters.check(values)
+        if plan.is_verbatim(values):
+            return values, []
+        walk = Walk()
+        walk.loaded = loaded
+        walk.patience = 32 * len(data) + 10_000
+        for name, item in values.items():
+            values[name] = apply(plan.node(name).load, item, walk, self._subject(name))
+        return values, walk.wanted
+
+    def _planned(self) -> _Plan:
+        plan, registry = self._plan, self._codec.registry
+        if plan is None or plan.registry is not registry:
+            compiler, nodes, extra = Compiler(registry), dict[str, Node](), None
+            for name in self.names:
+                parameter = self._signature.parameters[name]
+                node = compile_for(self._subject(name), parameter.annotation, self._scope, compiler)
+                if parameter.kind is inspect.Parameter.VAR_KEYWORD:
+                    extra = node
+                elif parameter.kind is inspect.Parameter.VAR_POSITIONAL:
+                    nodes[name] = Items(tuple, node)
+                else:
+                    nodes[name] = node
+            plan = self._plan = _Plan(registry, nodes, extra)
+        return plan
+
+    def _subject(self, name: str) -> str:
+        return f"{self._name}(): {name[:100]!r}"
+
+    def _require(self, name: str) -> None:
+        if name not in self.names:
+            raise ConfigError(
+                f"{self._name}() has no stored parameter {name!r}{suggestion(name, self.names)}"
+            )
+
+
+def encode_object(parts: dict[str, Any], owner: str) -> bytes:
+    """The JSON of dumped arguments. If it is too large, the largest one takes the blame."""
+    data = to_json(parts)
+    if len(data) > MAX_BYTES:
+        largest = max(parts, key=lambda name: len(to_json(parts[name])))
+        raise too_big(MAX_BYTES).error(f"{owner}: {largest[:100]!r}")
+    return data
