@@ -1,0 +1,5 @@
+from tests.support.redis_servers import RedisServer
+
+
+class Backend(RedisServer):
+    pass
