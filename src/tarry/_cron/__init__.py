@@ -1,0 +1,1 @@
+"""Cron expressions, and the schedules that turn their ticks into jobs."""

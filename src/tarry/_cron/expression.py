@@ -1,0 +1,189 @@
+"""A cron expression in a time zone.
+
+cronsim finds matching wall-clock times. Turning those into instants is done here, so that five
+and six fields follow the same daylight-saving rules and each tick is later than the last.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo, available_timezones
+
+from tarry._cron import fields
+from tarry._cron.misreadings import misreadings
+from tarry._errors import InvalidArgument, TarryError
+
+_EPOCH = datetime(1970, 1, 1)
+_SECOND = timedelta(seconds=1)
+# The rarest real schedule, 29 February on a given weekday, can have a gap of 40 years.
+_HORIZON = 50 * 366 * 86400
+
+
+class InvalidCron(TarryError, ValueError):
+    """A cron expression or its time zone is wrong."""
+
+
+class Cron:
+    """Five fields, or six with the second first. Daylight saving follows Debian's cron."""
+
+    __slots__ = ("_expression", "_fields", "_has_seconds", "_tz")
+
+    def __init__(self, expression: str, tz: str | ZoneInfo = "UTC") -> None:
+        if not isinstance(expression, str):
+            raise InvalidCron(f"a cron expression is a str like '30 3 * * *', got {expression!r}")
+        self._expression = " ".join(expression.split())
+        self._tz = _zone(tz)
+        try:
+            parts = fields.split(self._expression)
+            self._fields = parsed = fields.parse(parts)
+        except fields.Fault as fault:
+            raise self._invalid(str(fault)) from None
+        self._has_seconds = len(parts) == 6
+        # Only a weekday tied to a part of the month can rule out every date.
+        if parsed.weekday != "*" and (parsed.day != "*" or {"#", "L"} & set(parsed.weekday)):
+            self.next(datetime.now(UTC))
+
+    @property
+    def expression(self) -> str:
+        """As it was written, with single spaces."""
+        return self._expression
+
+    @property
+    def tz(self) -> ZoneInfo:
+        return self._tz
+
+    @property
+    def warnings(self) -> list[str]:
+        """The ways in which this expression is often misread."""
+        return misreadings(self._fields, self._has_seconds)
+
+    def explain(self) -> str:
+        """A sentence such as "At 03:30 every day (Asia/Bangkok)"."""
+        from cronsim import CronSim
+
+        return f"{CronSim(self._fields.text, _EPOCH).explain()} ({self._tz})"
+
+    def next(self, after: datetime) -> datetime:
+        """The first tick strictly later than `after`, in the schedule's zone."""
+        return self._local(self._next(_seconds(after, "after")))
+
+    def _latest(self, at: datetime) -> datetime:
+        """The last tick at or before `at`. A bisection over `next`, so the two always agree."""
+        end, span = _seconds(at, "at"), 1
+        while (tick := self._next(end - span)) > end:
+            if span > _HORIZON:
+                raise self._invalid("it has no earlier tick")
+            span *= 4
+        # From here on the answer lies between tick and end.
+        while (following := self._next(tick)) <= end:
+            middle = (following + end) // 2
+            if (later := self._next(middle)) <= end:
+                tick = later
+            else:
+                tick, end = following, middle
+        return self._local(tick)
+
+    def _next(self, after: int) -> int:
+        local = self._local(after)
+        tick = self._first(local.replace(tzinfo=None), after)
+        if not self._fields.fixed_time:
+            repeat = int(local.replace(fold=1).timestamp())
+            if after < repeat:
+                # The clocks are about to go back, to wall times that have already passed.
+                change = self._change(after, repeat)
+                tick = min(tick, self._first(self._wall(change) - _SECOND, change - 1))
+        return tick
+
+    def _first(self, wall: datetime, after: int) -> int:
+        """The first tick later than `after` among the wall times later than `wall`."""
+        fixed_time, walls = self._fields.fixed_time, self._walls(wall)
+        while match := next(walls, None):
+            first = int(match.replace(tzinfo=self._tz, fold=0).timestamp())
+            second = int(match.replace(tzinfo=self._tz, fold=1).timestamp())
+            if first > second:  # the clocks skip this time
+                change = self._change(second, first)
+                if fixed_time:
+                    return change
+                if change > after + _HORIZON:
+                    raise self._invalid(f"its hour field only matches times that {self._tz} skips")
+                walls = self._walls(self._wall(change) - _SECOND)
+            elif first > after:
+                return first
+            elif second > after and not fixed_time:
+                return second
+        raise self._invalid("no date matches its day-of-month, month and day-of-week fields")
+
+    def _walls(self, after: datetime) -> Iterator[datetime]:
+        from cronsim import CronSim
+
+        return CronSim(self._fields.text, after)
+
+    def _change(self, before: int, after: int) -> int:
+        """The instant, between the two, at which the zone's offset changes."""
+        offset = self._local(before).utcoffset()
+        while after - before > 1:
+            middle = (before + after) // 2
+            if self._local(middle).utcoffset() == offset:
+                before = middle
+            else:
+                after = middle
+        return after
+
+    def _local(self, instant: int) -> datetime:
+        return datetime.fromtimestamp(instant, self._tz)
+
+    def _wall(self, instant: int) -> datetime:
+        return self._local(instant).replace(tzinfo=None)
+
+    def _invalid(self, reason: str) -> InvalidCron:
+        return InvalidCron(f"cron {self._expression[:100]!r}: {reason}")
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Cron):
+            return NotImplemented
+        return (self._fields, str(self._tz)) == (other._fields, str(other._tz))
+
+    def __hash__(self) -> int:
+        return hash((self._fields, str(self._tz)))
+
+    def __repr__(self) -> str:
+        return f"Cron({self._expression!r}, tz={str(self._tz)!r})"
+
+
+def _seconds(moment: datetime, name: str) -> int:
+    if not isinstance(moment, datetime) or moment.utcoffset() is None:
+        raise InvalidArgument(
+            f"{name!r} must be a datetime with a time zone, like datetime.now(UTC), got {moment!r}"
+        )
+    return math.floor(moment.replace(microsecond=0).timestamp())
+
+
+def _zone(tz: object) -> ZoneInfo:
+    if isinstance(tz, ZoneInfo):
+        return tz
+    if not isinstance(tz, str) and tz is not UTC:
+        raise InvalidCron(f"tz must be a name like 'Asia/Bangkok' or a ZoneInfo, got {tz!r}")
+    return _named_zone("_".join(str(tz).split()))
+
+
+@functools.lru_cache(maxsize=1024)
+def _named_zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        names = _names_by_lower()
+    if name.lower() in names:
+        return ZoneInfo(names[name.lower()])
+    import difflib
+
+    cities = {lower.rpartition("/")[2]: known for lower, known in names.items()}
+    close = difflib.get_close_matches(name[:100].lower().rpartition("/")[2], cities, 1, 0.75)
+    hint = f"did you mean {cities[close[0]]!r}?" if close else "use a name like 'Asia/Bangkok'"
+    raise InvalidCron(f"tz {name[:100]!r} is not a known time zone; {hint}")
+
+
+@functools.cache
+def _names_by_lower() -> dict[str, str]:
+    """Only read when a name isn't found as written, because it opens every zone's file."""
+    return {name.lower(): name for name in sorted(available_timezones())}
