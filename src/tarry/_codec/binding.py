@@ -49,7 +49,7 @@ class Parameters:
         if not kwargs and len(args) in self.counts:
             for value in args:  # twice as fast as dict(zip()) for a few arguments
                 values[positions[index]] = value
-                index += 1  # noqa: SIM113
+                index += 1
             return values
         values = dict(zip(positions, args, strict=False))
         if len(args) > len(positions):
@@ -76,7 +76,9 @@ class Parameters:
     def check(self, values: dict[str, Any]) -> None:
         if not values.keys() <= self.stored:
             for name in values:
-                if name in self.skip or name.removeprefix(ESCAPE) in self.keywords - {name}:
+                if name.startswith(ESCAPE) and name.removeprefix(ESCAPE) in self.keywords:
+                    raise self._error(f"there is no parameter {name!r}")
+                if name in self.skip or name.removeprefix(ESCAPE) in self.skip:
                     raise self._error(f"{name!r} is supplied when the job runs; leave it out")
                 if name not in self.stored and not self.extra:
                     hint = suggestion(name, self.stored) or f"; it takes ({', '.join(self.names)})"

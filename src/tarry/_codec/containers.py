@@ -110,7 +110,7 @@ class Dict(Node):
 
     @cached_property
     def _paired(self) -> bool:
-        return self.key.kinds not in ({str}, {int})
+        return self.key.kinds != {str} and self.key.kinds != {int}
 
     @property
     def kinds(self) -> frozenset[type]:
@@ -149,7 +149,7 @@ class Dict(Node):
         depth = walk.enter(len(data), depth)
         numbered = self.key.kinds == {int}
         value = {}
-        for name, item in data if self._paired else data.items():
+        for name, item in data.items() if isinstance(data, dict) else data:
             try:
                 number = numbered and _INTEGER.fullmatch(name)
                 key = self.key.load(int(name) if number else name, walk, depth)
@@ -198,7 +198,7 @@ class Json(Node):
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
         if type(data) is list or type(data) is dict:
             depth = walk.enter(len(data), depth)
-            for item in data if type(data) is list else data.values():
+            for item in data.values() if isinstance(data, dict) else data:
                 if type(item) is list or type(item) is dict:
                     self.load(item, walk, depth)
         return data

@@ -1,0 +1,119 @@
+"""Annotations are generated too, each with a strategy for its values."""
+
+import contextlib
+from collections.abc import Sequence
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any, Literal
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+import msgspec
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tarry._codec import Codec
+from tarry._errors import InvalidArgument
+from tests.codec.samples import NEW_YORK, Box, Cat, Colour, Dog, Size, taking
+
+quick = settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=200,
+    suppress_health_check=list(HealthCheck),
+)
+
+TEXT = st.sampled_from(["", "a", "red", "1", "$type", "value", "Cat", "2030-01-31", "\0\u0e01"])
+FLOATS = st.floats(allow_nan=False, allow_infinity=False)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | FLOATS | TEXT,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(TEXT, inner, max_size=2),
+    max_leaves=4,
+)
+ZONES = st.sampled_from([UTC, NEW_YORK, ZoneInfo("Australia/Lord_Howe")])
+LEAVES = st.sampled_from(
+    [
+        (type(None), st.none()),
+        (bool, st.booleans()),
+        (int, st.integers()),
+        (float, FLOATS),
+        (str, TEXT),
+        (bytes, st.binary(max_size=4)),
+        (date, st.dates()),
+        (time, st.times()),
+        (timedelta, st.timedeltas()),
+        (datetime, st.datetimes(datetime(1800, 1, 1), datetime(2200, 1, 1), timezones=ZONES)),
+        (Decimal, st.decimals(allow_nan=False, allow_infinity=False)),
+        (UUID, st.uuids()),
+        (Colour, st.sampled_from(Colour)),
+        (Size, st.sampled_from(Size)),
+        (Literal["a", 1], st.sampled_from(["a", 1])),
+        (Cat, st.builds(Cat, TEXT)),
+        (Dog, st.builds(Dog, TEXT)),
+    ]
+)
+
+
+def containing(inner):
+    def two(one, other):
+        return st.sampled_from(
+            [
+                (one[0] | other[0], one[1] | other[1]),
+                (tuple[one[0], other[0]], st.tuples(one[1], other[1])),
+            ]
+        )
+
+    def one(key, item):
+        items = st.lists(item[1], max_size=2)
+        return st.sampled_from(
+            [
+                (list[item[0]], items),
+                (Sequence[item[0]], items | items.map(tuple)),
+                (Box[item[0]], st.builds(Box, item[1])),
+                (dict[key[0], item[0]], st.dictionaries(key[1], item[1], max_size=2)),
+                (frozenset[key[0]], st.frozensets(key[1], max_size=2)),
+            ]
+        )
+
+    pairs = st.tuples(inner, inner).flatmap(lambda pair: two(*pair))
+    return pairs | st.tuples(LEAVES, inner).flatmap(lambda pair: one(*pair))
+
+
+TYPED = st.recursive(LEAVES | st.just((Any, JSON)), containing, max_leaves=5)
+
+
+@quick
+@given(TYPED, st.data())
+def test_what_goes_in_comes_out_and_keeps_its_key(typed, data):
+    annotation, values = typed
+    value, other = data.draw(values), data.draw(values)
+    codec, signature = Codec().value(annotation), taking(annotation)
+    stored = signature.encode((value,), {})
+    key = codec.key(value, "it")
+    for back in (codec.decode(codec.encode(value, "it"), "it"), signature.decode(stored)[1]["x"]):
+        assert back == value
+        assert codec.key(back, "it") == key
+    assert signature.key(stored) == b'{"x":' + key + b"}"
+    assert value == other or codec.key(other, "it") != key
+
+
+@quick
+@given(TYPED, TYPED.flatmap(lambda typed: typed[1]))
+def test_a_value_of_any_other_type_is_refused_or_comes_back_equal(typed, value):
+    signature = taking(typed[0])
+    try:
+        stored = signature.encode((value,), {})
+    except InvalidArgument:
+        return
+    assert signature.decode(stored)[1]["x"] == value
+
+
+@quick
+@given(TYPED, JSON)
+def test_any_json_is_refused_or_decodes_to_the_annotated_type(typed, data):
+    signature, decoded = taking(typed[0]), None
+    with contextlib.suppress(InvalidArgument):
+        decoded = signature.decode(msgspec.json.encode({"x": data}))
+    if decoded:
+        assert signature.decode(signature.encode(*decoded)) == decoded
