@@ -3,14 +3,30 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from msgspec.structs import astuple
 
 from tarry._stores.contract import Claimed, JobRow, NewJob, State, Success
-from tarry._stores.sql.statements import Program
+from tarry._stores.sql.statements import Program, Rows, Statement
+
+T = TypeVar("T")
 
 # In the order of JobRow's fields.
 COLUMNS = ", ".join(JobRow.__struct_fields__)
 ACTIVE = (State.READY, State.RUNNING)
+MUTABLE = (
+    "state", "due", "notes", "watched", "gate", "attempt", "token", "started_at", "finished_at",
+    "result",
+)  # fmt: skip
+# An absent job or record is locked by inserting a placeholder, which has this state or expiry.
+NO_STATE = ""
+NO_EXPIRY = -1.0
+
+_UPDATE = f"UPDATE {{jobs}} SET {' = ?, '.join(MUTABLE)} = ? WHERE id = ?"
+_changes = attrgetter(*MUTABLE, "id")
+_INSERT = f"INSERT INTO {{jobs}} ({COLUMNS}) VALUES ({', '.join('?' * len(COLUMNS.split()))})"
 
 Tally = Counter[tuple[str, str, str]]  # changes by state, queue and task
 
@@ -26,6 +42,11 @@ class Dialect(ABC):
     quote = '"'
     for_update = " FOR UPDATE"
     skip_locked = " FOR UPDATE SKIP LOCKED"
+    handle = "seq"  # the column by which a job is found fastest
+    by_priority = "priority DESC"
+    by_expiry = "{records}"  # the records table, when it is read in order of expiry
+    locks_rows = False  # or else a transaction holds the whole database
+    locks_gaps = False  # looking for an absent row would lock out its neighbours
 
     def in_state(self, state: State) -> str:
         """The condition for a state, spelt so that the planner sees its partial indexes."""
@@ -35,6 +56,41 @@ class Dialect(ABC):
     def using(self, index: str) -> str:
         """What follows the jobs table's name to make the planner take one of its indexes."""
         return ""
+
+    def by_key(self, table: str) -> str:
+        """A table in a statement that finds rows by their key, and must lock no others."""
+        return f"{{{table}}}"
+
+    def ordered_id(self, index: str) -> str:
+        """The id, spelt as one of the indexes orders it."""
+        return "id"
+
+    def unexpired(self) -> Program[tuple[str, list[Any]]]:
+        """The condition for a record that has not expired, and its parameters."""
+        return "(expires IS NULL OR expires > ?)", [(yield from self.now())]
+
+    def migrating(self, program: Program[T]) -> Program[T]:
+        """`program`, while no other process migrates."""
+        return program
+
+    def reserve_jobs(self, ids: Sequence[str]) -> Program[None]:
+        """Insert a placeholder for each of the sorted ids that is absent, where rows are locked."""
+        yield from ()
+
+    def add_jobs(self, jobs: Sequence[JobRow]) -> Program[None]:
+        yield Statement(_INSERT, [astuple(job) for job in jobs], many=True)
+
+    def save_jobs(self, jobs: Sequence[JobRow], payloads: dict[str, bytes]) -> Program[None]:
+        """Store the mutable columns of locked jobs, and the payloads that changed."""
+        yield Statement(_UPDATE, [_changes(job) for job in jobs], many=True, wait=False)
+        if payloads:
+            rows = [(payload, id) for id, payload in payloads.items()]
+            text = "UPDATE {jobs} SET payload = ? WHERE id = ?"
+            yield Statement(text, rows, many=True, wait=False)
+
+    def delete(self, table: str, column: str, keys: Collection[Any]) -> Program[None]:
+        among, params = self.among(column, keys)
+        yield Statement(f"DELETE FROM {{{table}}} WHERE {among}", params, wait=False)
 
     @abstractmethod
     def among(self, column: str, values: Collection[Any]) -> tuple[str, list[Any]]:
@@ -57,8 +113,8 @@ class Dialect(ABC):
     def finish(self, successes: Sequence[Success]) -> Program[list[str]]: ...
 
     @abstractmethod
-    def lock_records(self, keys: Sequence[str]) -> Program[list[tuple[str, bytes, float | None]]]:
-        """Lock sorted keys, absent ones too, and give each stored one's value and expiry."""
+    def lock_records(self, keys: Sequence[str]) -> Program[Rows]:
+        """Lock sorted keys, absent ones too, and give (key, value, expiry), maybe unwaited for."""
 
     @abstractmethod
     def put_records(self, records: Sequence[tuple[str, bytes, float | None]]) -> Program[None]: ...
@@ -67,9 +123,10 @@ class Dialect(ABC):
     def add_to_tallies(self, changes: Sequence[tuple[str, str, str, int]]) -> Program[None]: ...
 
     @abstractmethod
-    def tidy_tallies(self) -> Program[None]: ...
+    def tidy_tallies(self) -> Program[None]:
+        """Merge the rows of each group, and keep other purges out until the commit."""
 
     def tally(self, changes: Tally) -> Program[None]:
-        rows = [(*group, n) for group, n in changes.items() if n and group[0] not in ACTIVE]
+        rows = [(str(s), q, t, n) for (s, q, t), n in changes.items() if n and s not in ACTIVE]
         if rows:
             yield from self.add_to_tallies(rows)

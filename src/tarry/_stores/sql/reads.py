@@ -2,14 +2,12 @@
 
 import sys
 from collections.abc import Collection
-from typing import Any
 
 from tarry._stores.contract import JobFilter, JobRow, Outlook, Record, State
 from tarry._stores.sql.dialect import ACTIVE, COLUMNS, Dialect, job_row
 from tarry._stores.sql.statements import Program, Statement
 
 _WITHOUT_PAYLOAD = COLUMNS.replace("payload", "NULL")
-_UNEXPIRED = "(expires IS NULL OR expires > ?)"
 _SORT_UP_TO = 5000
 
 
@@ -45,21 +43,23 @@ def count(sql: Dialect) -> Program[dict[str, dict[State, int]]]:
 
 
 def outlook(sql: Dialect) -> Program[Outlook]:
-    now = yield from sql.now()
     scheduled = yield Statement(
         f"SELECT due FROM {{jobs}}{sql.using('timed')} WHERE {sql.in_state(State.SCHEDULED)} "
-        "ORDER BY due LIMIT 1"
+        "ORDER BY due LIMIT 1",
+        wait=False,
     )
     # One index probe for each queue, however long it is.
     head = (
         f"SELECT queue, due FROM {{jobs}}{sql.using('ready')} WHERE {sql.in_state(State.READY)} "
-        "AND queue > ? ORDER BY queue, priority DESC, due LIMIT 1"
+        f"AND queue > ? ORDER BY queue, {sql.by_priority}, due LIMIT 1"
     )
+    rows = yield Statement(head, ("",), wait=False)
+    now = yield from sql.now()
     ready: dict[str, float] = {}
-    queue = ""
-    while rows := (yield Statement(head, (queue,))):
+    while rows:
         queue, due = rows[0]
         ready[queue] = due
+        rows = yield Statement(head, (queue,))
     return Outlook(now, ready, scheduled[0][0] if scheduled else None)
 
 
@@ -85,12 +85,13 @@ def _candidates(
     """Ids that include the highest `limit` matches, found without scanning unrelated jobs."""
 
     def select(index: str, match: JobFilter, count: int, newest: bool = True) -> Program[list[str]]:
+        id = sql.ordered_id(index)
         tests = {"queue = ?": match.queue, "task = ?": match.task, "owner = ?": match.owner}
-        given = {test: v for test, v in (tests | {"id < ?": before}).items() if v is not None}
+        given = {test: v for test, v in (tests | {f"{id} < ?": before}).items() if v is not None}
         state = sql.in_state(match.state) if match.state else "1 = 1"
         rows = yield Statement(
             f"SELECT id FROM {{jobs}}{sql.using(index)} WHERE {' AND '.join([state, *given])}"
-            f"{' ORDER BY id DESC' if newest else ''} LIMIT ?",
+            f"{f' ORDER BY {id} DESC' if newest else ''} LIMIT ?",
             [*given.values(), count],
         )
         return [row[0] for row in rows]
@@ -119,9 +120,9 @@ def read(sql: Dialect, keys: Collection[str]) -> Program[dict[str, bytes]]:
     if not keys:
         return {}
     among, params = sql.among("name", keys)
-    now = yield from sql.now()
+    unexpired, now = yield from sql.unexpired()
     rows = yield Statement(
-        f"SELECT name, value FROM {{records}} WHERE {among} AND {_UNEXPIRED}", [*params, now]
+        f"SELECT name, value FROM {{records}} WHERE {among} AND {unexpired}", [*params, *now]
     )
     return {key: value for key, value in rows}
 
@@ -129,15 +130,14 @@ def read(sql: Dialect, keys: Collection[str]) -> Program[dict[str, bytes]]:
 def scan(
     sql: Dialect, prefix: str, limit: int, after: str | None, values: bool
 ) -> Program[list[Record]]:
-    now = yield from sql.now()
-    start = {"name > ?": after} if after is not None and after >= prefix else {"name >= ?": prefix}
-    tests: dict[str, Any] = {**start, _UNEXPIRED: now}
+    unexpired, now = yield from sql.unexpired()
+    tests = {"name > ?": after} if after is not None and after >= prefix else {"name >= ?": prefix}
     if end := _first_beyond(prefix):
         tests["name < ?"] = end
     rows = yield Statement(
         f"SELECT name, {'value' if values else 'NULL'}, expires, LENGTH(value) FROM {{records}} "
-        f"WHERE {' AND '.join(tests)} ORDER BY name LIMIT ?",
-        [*tests.values(), limit],
+        f"WHERE {' AND '.join(tests)} AND {unexpired} ORDER BY name LIMIT ?",
+        [*tests.values(), *now, limit],
     )
     return [Record(key, value or b"", expires, size) for key, value, expires, size in rows]
 

@@ -12,9 +12,17 @@ class Statement(NamedTuple):
     sql: str  # with ? for parameters and {jobs} and the like for the namespace's objects
     params: Sequence[Any] = ()
     many: bool = False  # `params` holds one sequence for each execution
+    # False lets it travel with later statements. Its rows are then a list that stays empty until
+    # a statement that waits has run.
+    wait: bool = True
+    alone: bool = False  # it is all of its program, so it needs no BEGIN and COMMIT
 
 
 Program = Generator[Statement, Rows, T]
+
+
+def only(statement: Statement) -> Program[Rows]:
+    return (yield statement)
 
 
 def run(program: Program[T], execute: Callable[[Statement], Rows]) -> T:
@@ -30,9 +38,10 @@ def run(program: Program[T], execute: Callable[[Statement], Rows]) -> T:
 class Names(dict[str, str]):
     """Expands {jobs} to the quoted name of this namespace's table."""
 
-    def __init__(self, namespace: str, quote: str) -> None:
+    def __init__(self, namespace: str, quote: str, schema: str = "") -> None:
         self.prefix = "tarry_" if namespace == "default" else f"tarry_{namespace}_"
         self._quote = quote
+        self._schema = f"{schema}." if schema else ""
 
     def __missing__(self, name: str) -> str:
-        return f"{self._quote}{self.prefix}{name}{self._quote}"
+        return f"{self._schema}{self._quote}{self.prefix}{name}{self._quote}"

@@ -41,10 +41,6 @@ class SQLStore(Store):
     def _commit(self, program: Callable[[], Program[T]]) -> T:
         """Run statements in one transaction, from the start again if that is safe and needed."""
 
-    def _commit_migration(self, program: Callable[[], Program[T]]) -> T:
-        """`_commit`, while no other process migrates."""
-        return self._commit(program)
-
     def _read(self, program: Callable[[], Program[T]]) -> T:
         if not self._checked:
             self._check_schema()
@@ -74,7 +70,7 @@ class SQLStore(Store):
                 yield Statement(text)
             return version, len(schema.migrations(self._sql.name))
 
-        return self._commit_migration(program)
+        return self._commit(lambda: self._sql.migrating(program()))
 
     def migration_sql(self) -> str:
         return "\n".join(f"{text.format_map(self._names)};\n" for text in self._pending())

@@ -1,0 +1,238 @@
+"""PostgreSQL's statements. Batches travel as arrays, so each statement has one text and one plan.
+
+A queue's statistics are always out of date, so each statement is written to leave the planner
+one way to run it, given the settings in `link.py`.
+"""
+
+import zlib
+from collections.abc import Collection, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from tarry._stores.contract import Claimed, JobRow, NewJob, Success
+from tarry._stores.sql.dialect import COLUMNS, MUTABLE, NO_EXPIRY, NO_STATE, Dialect
+from tarry._stores.sql.server.batches import split
+from tarry._stores.sql.statements import Program, Rows, Statement
+
+T = TypeVar("T")
+
+_TYPES = {
+    "text": "id task queue owner state gate token name",
+    "float8": "enqueued_at due started_at finished_at delay at keep expires",
+    "int8": "priority attempt n",
+    "bytea": "payload notes result value",
+    "bool": "watched",
+}
+_TYPE_OF = {column: kind for kind, columns in _TYPES.items() for column in columns.split()}
+_BYTES_AT_ONCE = 32 << 20
+_NOW = "date_part('epoch', statement_timestamp())"
+
+
+def _unnest(*columns: str) -> str:
+    arrays = ", ".join(f"?::{_TYPE_OF[column]}[]" for column in columns)
+    return f"unnest({arrays}) AS u({', '.join(columns)})"
+
+
+def _arrays(items: Sequence[object], columns: Sequence[str]) -> list[list[Any]]:
+    return [list(map(attrgetter(column), items)) for column in columns]
+
+
+_NEW = NewJob.__struct_fields__
+_INTO = (
+    "INSERT INTO {jobs} (id, task, queue, priority, payload, owner, notes, enqueued_at, due, state)"
+)
+_INSERT_ONE = (
+    f"{_INTO} VALUES (?, ?, ?, ?, ?, ?, ?, {_NOW}, {_NOW}, 'ready') ON CONFLICT (id) DO NOTHING"
+)
+_INSERT = f"""
+WITH added AS (
+    {_INTO} SELECT id, task, queue, priority, payload, owner, notes, now,
+        GREATEST(now, COALESCE(at, now + delay)),
+        CASE WHEN COALESCE(at, now + delay) > now THEN 'scheduled' ELSE 'ready' END
+    FROM (SELECT *, (SELECT {_NOW}) AS now FROM {_unnest(*_NEW)}) AS new
+    ON CONFLICT (id) DO NOTHING RETURNING state, queue, task
+)
+INSERT INTO {{tallies}} (state, queue, task, n)
+SELECT 'scheduled', queue, task, COUNT(*) FROM added WHERE state = 'scheduled' GROUP BY queue, task
+"""
+# ARRAY() runs its query exactly once. As a join or an IN, it can run again and claim too many.
+_CLAIM = f"""
+WITH claimed AS (
+    UPDATE {{jobs}}
+    SET state = 'running', attempt = attempt + 1, token = ?, started_at = (SELECT {_NOW})
+    WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM {{jobs}} WHERE state = 'ready' AND queue = ? AND NOT EXISTS (
+            SELECT FROM {{records}} WHERE name = ? AND COALESCE(expires > {_NOW}, true)
+        )
+        ORDER BY priority DESC, due, seq LIMIT ? FOR UPDATE SKIP LOCKED
+    ))
+    RETURNING id, task, attempt, payload, notes, priority, due, seq
+)
+SELECT id, task, attempt, payload, notes FROM claimed ORDER BY priority DESC, due, seq
+"""
+# No join but a look-up for each element can serve this, however small the table seems.
+_SAME_ID = "j.id = ANY(ARRAY[u.id])"
+
+
+def _finish(result: str, keep: str, which: str) -> str:
+    # The || hides the index of running jobs, which always looks empty to the planner.
+    return f"""
+WITH done AS (
+    UPDATE {{jobs}} AS j SET state = 'succeeded', result = {result},
+        finished_at = (SELECT {_NOW}), due = (SELECT {_NOW}) + {keep}
+    {which} AND j.state || '' = 'running' AND NOT j.watched RETURNING j.id, j.queue, j.task
+), tallied AS (
+    INSERT INTO {{tallies}} (state, queue, task, n)
+    SELECT 'succeeded', queue, task, COUNT(*) FROM done GROUP BY queue, task
+)
+SELECT id FROM done WHERE (SELECT COUNT(*) FROM done) < ? UNION ALL
+SELECT NULL WHERE (SELECT COUNT(*) FROM done) = 0
+"""
+
+
+_FINISH_ALIKE = _finish("?", "?::float8", "WHERE j.id = ANY(?::text[]) AND j.token = ?")
+_FINISH_EACH = _finish(
+    "u.result",
+    "u.keep",
+    f"FROM {_unnest(*Success.__struct_fields__)} WHERE {_SAME_ID} AND j.token = u.token",
+)
+_SAVE = (
+    f"UPDATE {{jobs}} AS j SET {', '.join(f'{column} = u.{column}' for column in MUTABLE)}, "
+    "payload = COALESCE(u.payload, j.payload) "
+    f"FROM {_unnest('id', *MUTABLE, 'payload')} WHERE {_SAME_ID}"
+)
+_ADD = f"INSERT INTO {{jobs}} ({COLUMNS}) SELECT * FROM {_unnest(*JobRow.__struct_fields__)}"
+_TIDY = """
+WITH old AS (
+    DELETE FROM {tallies}
+    WHERE (SELECT COUNT(*) > COUNT(DISTINCT (state, queue, task)) FROM {tallies})
+    RETURNING state, queue, task, n
+)
+INSERT INTO {tallies} (state, queue, task, n)
+SELECT state, queue, task, SUM(n) FROM old GROUP BY state, queue, task HAVING SUM(n) <> 0
+"""
+
+
+def _parts(jobs: Sequence[JobRow]) -> Iterator[list[JobRow]]:
+    return split(
+        jobs, lambda j: 500 + len(j.payload) + len(j.notes) + len(j.result or b""), _BYTES_AT_ONCE
+    )
+
+
+class PostgresDialect(Dialect):
+    name = "postgres"
+    handle = "id"
+    locks_rows = True
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+
+    def _lock(self, purpose: str) -> Statement:
+        key = zlib.crc32(f"{self._prefix} {purpose}".encode()) | 0x74617272 << 32  # "tarr"
+        return Statement("SELECT 1 FROM pg_advisory_xact_lock(?::int8)", (key,), wait=False)
+
+    def ordered_id(self, index: str) -> str:
+        return 'id COLLATE "POSIX"' if index in ("listed", "owned") else "id"
+
+    def among(self, column: str, values: Collection[Any]) -> tuple[str, list[Any]]:
+        return f"{column} = ANY(?::text[])", [list(values)]
+
+    def now(self) -> Program[float]:
+        return float((yield Statement("SELECT date_part('epoch', clock_timestamp())"))[0][0])
+
+    def unexpired(self) -> Program[tuple[str, list[Any]]]:
+        yield from ()
+        return f"COALESCE(expires > {_NOW}, true)", []
+
+    def version(self) -> Program[int]:
+        exists = "SELECT 1 FROM pg_class WHERE relname = ? AND pg_table_is_visible(oid)"
+        if (yield Statement(exists, (f"{self._prefix}schema",))):
+            return int((yield Statement("SELECT COALESCE(MAX(version), 0) FROM {schema}"))[0][0])
+        return 0
+
+    def migrating(self, program: Program[T]) -> Program[T]:
+        yield self._lock("migrate")
+        return (yield from program)
+
+    def insert(self, jobs: Sequence[NewJob]) -> Program[None]:
+        if len(jobs) == 1 and (j := jobs[0]).at is None and j.delay <= 0:
+            values = (j.id, j.task, j.queue, j.priority, j.payload, j.owner, j.notes)
+            yield Statement(_INSERT_ONE, values, alone=True)
+            return
+        parts = list(split(jobs, lambda j: 3000 + len(j.payload) + len(j.notes), _BYTES_AT_ONCE))
+        for part in parts:
+            yield Statement(_INSERT, _arrays(part, _NEW), alone=len(parts) == 1)
+
+    def claim(self, queue: str, limit: int, token: str, unless: str) -> Program[list[Claimed]]:
+        rows = yield Statement(_CLAIM, (token, queue, unless, limit), alone=True)
+        return [Claimed(*row) for row in rows]
+
+    def finish(self, successes: Sequence[Success]) -> Program[list[str]]:
+        ids = [success.id for success in successes]
+        outcomes = set(map(attrgetter("result", "keep", "token"), successes))
+        if len(outcomes) == 1:
+            result, keep, token = outcomes.pop()
+            batches = [(_FINISH_ALIKE, [result, keep, ids, token], ids)]
+        else:
+            ordered = sorted(successes, key=attrgetter("id"))  # the order in which all lock
+            batches = []
+            for part in split(ordered, lambda s: 500 + len(s.result), _BYTES_AT_ONCE):
+                arrays = _arrays(part, Success.__struct_fields__)
+                batches.append((_FINISH_EACH, arrays, arrays[0]))
+        missed: set[str] = set()
+        for text, params, asked in batches:
+            # No rows means that all were finished. Otherwise they name those that were.
+            if rows := (yield Statement(text, [*params, len(asked)], alone=len(batches) == 1)):
+                missed |= set(asked).difference(row[0] for row in rows)
+        return [id for id in ids if id in missed] if missed else []
+
+    def reserve_jobs(self, ids: Sequence[str]) -> Program[None]:
+        yield Statement(
+            f"{_INTO} SELECT id, '', '', 0, '', NULL, '', 0, 0, '{NO_STATE}' FROM {_unnest('id')} "
+            "ON CONFLICT (id) DO UPDATE SET due = 0 WHERE false",
+            (list(ids),),
+            wait=False,
+        )
+
+    def add_jobs(self, jobs: Sequence[JobRow]) -> Program[None]:
+        for part in _parts(jobs):
+            yield Statement(_ADD, _arrays(part, JobRow.__struct_fields__), wait=False)
+
+    def save_jobs(self, jobs: Sequence[JobRow], payloads: dict[str, bytes]) -> Program[None]:
+        for part in _parts(jobs):
+            changed = [payloads.get(job.id) for job in part]
+            yield Statement(_SAVE, [*_arrays(part, ("id", *MUTABLE)), changed], wait=False)
+
+    def lock_records(self, keys: Sequence[str]) -> Program[Rows]:
+        # A conflict locks the row even though nothing is updated. Advisory locks would do for a
+        # few keys, but a server has room for only some thousands of them.
+        yield Statement(
+            f"INSERT INTO {{records}} (name, value, expires) SELECT name, '', {NO_EXPIRY} "
+            f"FROM {_unnest('name')} ON CONFLICT (name) DO UPDATE SET value = '' WHERE false",
+            (list(keys),),
+            wait=False,
+        )
+        select = "SELECT name, value, expires FROM {records} WHERE name = ANY(?::text[])"
+        return (yield Statement(select, (list(keys),), wait=False))
+
+    def put_records(self, records: Sequence[tuple[str, bytes, float | None]]) -> Program[None]:
+        for part in split(records, lambda record: 800 + len(record[1]), _BYTES_AT_ONCE):
+            yield Statement(
+                "INSERT INTO {records} (name, value, expires) "
+                f"SELECT * FROM {_unnest('name', 'value', 'expires')} ON CONFLICT (name) "
+                "DO UPDATE SET value = excluded.value, expires = excluded.expires",
+                [list(column) for column in zip(*part, strict=True)],
+                wait=False,
+            )
+
+    def add_to_tallies(self, changes: Sequence[tuple[str, str, str, int]]) -> Program[None]:
+        yield Statement(
+            "INSERT INTO {tallies} (state, queue, task, n) "
+            f"SELECT * FROM {_unnest('state', 'queue', 'task', 'n')}",
+            [list(column) for column in zip(*changes, strict=True)],
+            wait=False,
+        )
+
+    def tidy_tallies(self) -> Program[None]:
+        yield self._lock("purge")
+        yield Statement(_TIDY, wait=False)

@@ -1,0 +1,49 @@
+"""The store behind postgresql://."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from tarry._errors import TarryError
+from tarry._stores.hints import Hear
+from tarry._stores.sql.postgres.dialect import PostgresDialect
+from tarry._stores.sql.postgres.link import PostgresLink, conninfo
+from tarry._stores.sql.postgres.notify import Hints
+from tarry._stores.sql.server.address import parse
+from tarry._stores.sql.server.store import ServerStore
+from tarry._stores.sql.statements import Names, Rows, Statement, only
+
+
+class PostgresStore(ServerStore):
+    def __init__(self, url: str, *, namespace: str, timeout: float, migrate: bool) -> None:
+        address, prefix = parse(url), Names(namespace, '"').prefix
+        super().__init__(PostgresDialect(prefix), address, namespace, timeout, migrate)
+        self._conninfo = conninfo(address, timeout)
+        self._hints = Hints(f"{prefix}hints", self._ask, self._connect, timeout)
+        self._direct: bool | None = None
+
+    def _connect(self) -> PostgresLink:
+        link = PostgresLink(self._address, self._conninfo, self._names, self.timeout)
+        self._direct = link.direct
+        return link
+
+    def _ask(self, statement: Statement) -> Rows:
+        return self._query(lambda: only(statement))
+
+    @property
+    def pushes(self) -> bool:  # type: ignore[override]
+        """False behind a pooler. Only a connection can tell, so the first look may open one."""
+        if self._direct is None:
+            with suppress(TarryError):
+                self._query(self._sql.now)
+            self._direct = bool(self._direct)
+        return self._direct
+
+    def publish(self, channel: str, message: str = "") -> None:
+        self._hints.publish(channel, message)
+
+    def listen(self, channel: str, hear: Hear) -> Callable[[], None]:
+        return self._hints.listen(channel, hear)
+
+    def close(self) -> None:
+        self._hints.close()
+        super().close()

@@ -1,0 +1,1 @@
+"""What the stores on database servers share: URLs, a pool, deadlines and retries."""

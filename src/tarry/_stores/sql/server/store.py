@@ -1,0 +1,142 @@
+"""Running a dialect's programs on pooled connections, in as few round trips as they allow."""
+
+import itertools
+import random
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from time import monotonic, sleep
+from typing import Any, TypeVar
+
+from tarry._errors import StoreUnavailable, TarryError
+from tarry._stores.contract import NewJob
+from tarry._stores.sql.dialect import Dialect
+from tarry._stores.sql.server.address import Address
+from tarry._stores.sql.server.link import Conflict, Link, Lost, Silent
+from tarry._stores.sql.server.pool import Pool
+from tarry._stores.sql.statements import Program, Rows, Statement, run
+from tarry._stores.sql.store import SQLStore
+
+T = TypeVar("T")
+
+_TIDY_EVERY = 1000
+_DECIDE_AT_MOST = 30
+
+
+class _Attempt:
+    """One run of a program. Statements that need not be waited for go with the next that must."""
+
+    def __init__(self, link: Link, write: bool, deadline: float, timeout: float) -> None:
+        self._link, self._write, self._timeout = link, write, timeout
+        self._batch: list[Statement] = []
+        self._rows: list[list[Sequence[Any]]] = []
+        self._deadline: float | None = deadline
+        self.may_have_committed = False
+
+    def run(self, program: Program[T]) -> T:
+        result = run(program, self._execute)
+        if self._batch or self._link.in_transaction:
+            self._send(commit=self._write)
+        return result
+
+    def _execute(self, statement: Statement) -> Rows:
+        rows: list[Sequence[Any]] = []
+        self._batch.append(statement)
+        self._rows.append(rows)
+        if statement.alone:
+            self._write, self.may_have_committed = False, True
+        if statement.wait:
+            self._send(commit=False)
+        return rows
+
+    def _send(self, commit: bool) -> None:
+        link = self._link
+        if commit:
+            if link.in_transaction and link.dropped():
+                raise Lost("the server ended the transaction")
+            self.may_have_committed = True
+        # Each answer shows that the server is alive, and earns it a full timeout again.
+        deadline, self._deadline = self._deadline or monotonic() + self._timeout, None
+        begin = self._write and not link.in_transaction
+        answers = link.exchange(self._batch, deadline, begin, commit)
+        for rows, answer in zip(self._rows, answers, strict=True):
+            rows += answer
+        self._batch, self._rows = [], []
+
+
+class ServerStore(SQLStore):
+    def __init__(
+        self, dialect: Dialect, address: Address, namespace: str, timeout: float, migrate: bool
+    ) -> None:
+        super().__init__(dialect, namespace, timeout, migrate)
+        self.description = address.description
+        self._address = address
+        self._pool = Pool(self._connect, address.pool_size)
+        self._scheduling = itertools.count(1)
+
+    @abstractmethod
+    def _connect(self) -> Link: ...
+
+    def _query(self, program: Callable[[], Program[T]]) -> T:
+        return self._run(program, write=False, repeatable=True)
+
+    def _commit(self, program: Callable[[], Program[T]]) -> T:
+        return self._run(program, write=True, repeatable=False)
+
+    def _run(self, program: Callable[[], Program[T]], write: bool, repeatable: bool) -> T:
+        deadline = monotonic() + self.timeout
+        conflicts, reconnected = 0, False
+        while True:
+            attempt = None
+            try:
+                link = self._pool.take(deadline)
+                attempt = _Attempt(link, write, deadline, self.timeout)
+                return self._run_on(link, attempt, program)
+            except Conflict as conflict:
+                conflicts += 1
+                if conflicts == _DECIDE_AT_MOST or monotonic() > deadline:
+                    raise StoreUnavailable(f"{self.description} refused: {conflict}") from None
+                sleep(random.uniform(0, 0.002 * conflicts))
+            except Silent:
+                raise StoreUnavailable(
+                    f"{self.description} did not answer within {self.timeout:g} s"
+                ) from None
+            except Lost as lost:
+                safe = attempt and (repeatable or not attempt.may_have_committed)
+                if reconnected or not safe or monotonic() > deadline:
+                    raise StoreUnavailable(f"{self.description} is unavailable: {lost}") from None
+                reconnected = True
+
+    def _run_on(self, link: Link, attempt: _Attempt, program: Callable[[], Program[T]]) -> T:
+        reusable = False
+        try:
+            result = attempt.run(program())
+            reusable = True
+            return result
+        except Lost:
+            self._pool.close_idle()  # what befell one has most likely befallen all
+            raise
+        except Exception:
+            with suppress(Lost, TarryError):
+                link.rollback(monotonic() + min(self.timeout, 1.0))
+                reusable = True
+            raise
+        finally:
+            if reusable:
+                self._pool.give(link)
+            else:
+                self._pool.discard(link)
+
+    def insert(self, jobs: Sequence[NewJob]) -> None:
+        if not jobs:
+            return
+        if not self._checked:
+            self._check_schema()
+        self._run(lambda: self._sql.insert(jobs), write=True, repeatable=True)
+        # Scheduling appends to the tallies, and there may be no worker to merge them.
+        if (jobs[0].delay or jobs[0].at) and next(self._scheduling) % _TIDY_EVERY == 0:
+            with suppress(TarryError):
+                self._commit(self._sql.tidy_tallies)
+
+    def close(self) -> None:
+        self._pool.close_idle()

@@ -1,0 +1,42 @@
+"""PostgreSQL with stock durability. Only the superuser `postgres` needs no password."""
+
+import psycopg
+
+from tests.support.server import HOST, Server, binary
+
+
+class Backend(Server):
+    account = "postgres"
+    settings = ("max_connections=200",)
+
+    @property
+    def url(self):
+        return f"postgresql://postgres@{HOST}:{self.port}/postgres"
+
+    def prepare(self):
+        options = ["-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync", "-A", "trust"]
+        self.run([binary("initdb", "postgresql"), "-D", "data", *options])
+        rules = f"host all postgres {HOST}/32 trust\nhost all all {HOST}/32 scram-sha-256\n"
+        (self.path / "data" / "pg_hba.conf").write_text(rules)
+
+    def command(self):
+        # A killed server cannot remove shared memory segments, but files go with its folder.
+        settings = ["dynamic_shared_memory_type=mmap", *self.settings]
+        place = ["-D", "data", "-h", HOST, "-p", str(self.port), "-k", ""]
+        return [binary("postgres", "postgresql"), *place, *(f"--{s}" for s in settings)]
+
+    def answers(self):
+        return answers(self.url)
+
+    def sql(self, text, params=None):
+        with psycopg.connect(self.url, autocommit=True) as connection:
+            cursor = connection.execute(text, params)
+            return cursor.fetchall() if cursor.description else None
+
+
+def answers(url):
+    try:
+        with psycopg.connect(url, connect_timeout=5) as connection:
+            return connection.execute("SELECT 1").fetchone()
+    except psycopg.OperationalError:
+        return False
