@@ -5,6 +5,7 @@ import socket
 import time
 from typing import Any
 
+import hiredis
 import redis
 from redis.exceptions import NoScriptError
 
@@ -40,7 +41,7 @@ class Link:
             return self.ask(deadline, b"EVAL", script.source, b"1", *arguments)
 
     def send(self, deadline: float, *command: Argument) -> None:
-        packed = self._connection.pack_command(*command)
+        packed = [hiredis.pack_command(command)]  # redis-py would first go over each argument
         left = _left(deadline)
         if abs(left - self._patience) > 0.02:  # setting it is a system call
             self._socket.settimeout(left)

@@ -3,7 +3,7 @@
 import math
 import struct
 
-from tarry._stores.contract import JobRow, NewJob, State
+from tarry._stores.contract import JobRow, State
 
 STATES = (
     State.WAITING, State.SCHEDULED, State.READY, State.RUNNING,
@@ -11,12 +11,13 @@ STATES = (
 )  # fmt: skip
 STATE_CODES = {state: code for code, state in enumerate(STATES, 1)}
 
-STAMP_BYTES = 13
 VERSION_BYTES = 8
 RECORD_HEAD_BYTES = 16
 
-# The skipped bytes are the version and the sequence number, which only scripts set and read.
-_FIXED = struct.Struct(">BI8x?i8xdddd")
+# A head is the status, then the details: each is these fields followed by texts.
+_STATUS = struct.Struct(">BI?ddd")
+_DETAILS = struct.Struct(">16xidd")  # only scripts set and read the sequence number and version
+_PLAIN = _STATUS.pack(0, 0, False, math.nan, math.nan, math.nan)
 _LENGTH = struct.Struct(">I")
 _TIME = struct.Struct(">d")
 
@@ -39,38 +40,52 @@ def _texts(*texts: bytes) -> bytes:
     return b"".join([_LENGTH.pack(len(text)) + text for text in texts])
 
 
-def encode_new(job: NewJob) -> bytes:
-    fixed = _FIXED.pack(0, 0, False, job.priority, job.delay, _or_nan(job.at), math.nan, math.nan)
-    group = f"{job.queue}\0{job.task}".encode()
-    return fixed + _texts(group, b"", optional(job.owner), b"", job.notes, b"")
-
-
-def encode(job: JobRow) -> bytes:
-    fixed = _FIXED.pack(
-        STATE_CODES[job.state], job.attempt, job.watched, job.priority,
-        job.enqueued_at, job.due, _or_nan(job.started_at), _or_nan(job.finished_at),
-    )  # fmt: skip
-    return fixed + _texts(
-        f"{job.queue}\0{job.task}".encode(),
-        optional(job.token), optional(job.owner), optional(job.gate),
-        job.notes, optional(job.result),
-    )  # fmt: skip
-
-
-def decode(job_id: str, head: bytes, payload: bytes | None) -> JobRow:
-    code, attempt, watched, priority, enqueued, due, started, finished = _FIXED.unpack_from(head)
-    texts, end = [], _FIXED.size
-    while end < len(head):
+def _read_texts(head: bytes, end: int, count: int) -> tuple[list[bytes], int]:
+    texts = []
+    for _ in range(count):
         start = end + _LENGTH.size
         end = start + _LENGTH.unpack_from(head, end)[0]
         texts.append(head[start:end])
-    group, token, owner, gate, notes, result = texts
+    return texts, end
+
+
+def _text(field: bytes) -> str | None:
+    return field[1:].decode() if field else None
+
+
+def encode_new(
+    task: str, queue: str, priority: int, owner: str | None, notes: bytes, delay: float,
+    at: float | None,
+) -> bytes:  # fmt: skip
+    return (
+        _PLAIN
+        + _texts(f"{queue}\0{task}".encode(), b"", notes, b"")
+        + _DETAILS.pack(priority, delay, _or_nan(at))
+        + _texts(optional(owner), b"")
+    )
+
+
+def encode(job: JobRow) -> bytes:
+    times = _or_nan(job.started_at), _or_nan(job.finished_at), math.nan
+    group = f"{job.queue}\0{job.task}".encode()
+    return (
+        _STATUS.pack(STATE_CODES[job.state], job.attempt, job.watched, *times)
+        + _texts(group, optional(job.token), job.notes, optional(job.result))
+        + _DETAILS.pack(job.priority, job.enqueued_at, job.due)
+        + _texts(optional(job.owner), optional(job.gate))
+    )
+
+
+def decode(job_id: str, head: bytes, payload: bytes | None) -> JobRow:
+    code, attempt, watched, started, finished, prune_at = _STATUS.unpack_from(head)
+    (group, token, notes, result), end = _read_texts(head, _STATUS.size, 4)
+    priority, enqueued, due = _DETAILS.unpack_from(head, end)
+    owner, gate = _read_texts(head, end + _DETAILS.size, 2)[0]
     queue, _, task = group.decode().partition("\0")
     return JobRow(
-        job_id, task, queue, priority, owner[1:].decode() if owner else None, enqueued,
-        payload or b"", STATES[code - 1], due, notes, watched,
-        gate[1:].decode() if gate else None, attempt, token[1:].decode() if token else None,
-        _or_none(started), _or_none(finished), result[1:] if result else None,
+        job_id, task, queue, priority, _text(owner), enqueued, payload or b"", STATES[code - 1],
+        due if math.isnan(prune_at) else prune_at, notes, watched, _text(gate), attempt,
+        _text(token), _or_none(started), _or_none(finished), result[1:] if result else None,
     )  # fmt: skip
 
 

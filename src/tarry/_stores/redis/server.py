@@ -95,7 +95,7 @@ class Server:
             if first <= slot <= last:
                 primary = nodes[0]
         if primary is None:
-            raise exceptions.ClusterDownError(f"no node serves slot {slot}")  # type: ignore[no-untyped-call]
+            raise exceptions.ClusterDownError(f"no node serves slot {slot}")
         return primary, everyone
 
     def _inspect(self, link: Link, deadline: float) -> None:

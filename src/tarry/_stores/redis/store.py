@@ -22,7 +22,7 @@ from tarry._stores.redis import rows, scripts
 from tarry._stores.redis.address import parse
 from tarry._stores.redis.hints import Hints
 from tarry._stores.redis.pool import Pool
-from tarry._stores.redis.scripts import Argument, counted
+from tarry._stores.redis.scripts import counted
 from tarry._stores.redis.transaction import Snapshot, transact
 from tarry._stores.redis.turns import Turns
 
@@ -30,6 +30,7 @@ _STEP = 1000  # jobs or records per script, where work can be split: a script st
 _CANDIDATES = 5000  # ids that one round of `find` reads from all indexes together
 _MOST = 2**31 - 1
 
+_likeness = attrgetter("task", "queue", "priority", "owner", "notes", "delay", "at")
 _outcome = attrgetter("token", "result", "keep")
 
 
@@ -47,11 +48,12 @@ class RedisStore(Store):
         self._hints = Hints(self._pool, prefix + b"hints:%d" % address.db)
 
     def insert(self, jobs: Sequence[NewJob]) -> None:
-        arguments: list[Argument] = []
-        for job in jobs:
-            arguments += job.id, rows.encode_new(job), job.payload
-        if arguments:
-            self._pool.run(scripts.INSERT, *arguments)
+        if not jobs:
+            return
+        arguments = counted([job.id for job in jobs], [job.payload for job in jobs])
+        for fields, run in groupby(jobs, _likeness):
+            arguments += rows.encode_new(*fields), len(list(run))
+        self._pool.run(scripts.INSERT, *arguments)
 
     def poll(self) -> Outlook:
         now, ready, next_due = self._pool.run(scripts.POLL, _STEP)
@@ -64,13 +66,16 @@ class RedisStore(Store):
     def claim(self, queue: str, limit: int, token: str, unless: str) -> list[Claimed]:
         if limit <= 0:
             return []
-        ids, tasks, attempts, payloads, notes = self._pool.run(
+        ids, payloads, indexes, kinds = self._pool.run(
             scripts.CLAIM, queue, min(limit, _MOST), rows.optional(token), unless
         )
-        if None in payloads:  # evicted: the job then fails in plain sight, for want of arguments
-            payloads = [payload or b"" for payload in payloads]
-        ids, tasks = map(bytes.decode, ids), map(bytes.decode, tasks)
-        return list(map(Claimed, ids, tasks, attempts, payloads, notes))
+        kinds = [(task.decode(), attempt, notes) for task, attempt, notes in kinds]
+        jobs = zip(ids, payloads, map(kinds.__getitem__, indexes), strict=True)
+        # A job whose payload was evicted goes on to fail in plain sight, for want of arguments.
+        return [
+            Claimed(job_id.decode(), task, attempt, payload or b"", notes)
+            for job_id, payload, (task, attempt, notes) in jobs
+        ]
 
     def finish(self, successes: Sequence[Success]) -> list[str]:
         if not successes:

@@ -24,7 +24,8 @@ class Snapshot:
     def __init__(
         self, pool: Pool, ids: list[str], keys: list[str], since: float | None = None
     ) -> None:
-        now, heads, payloads, records = pool.run(scripts.LOAD, *counted(ids, keys), since=since)
+        loaded = pool.run(scripts.LOAD, *counted(ids, keys), since=since)
+        now, heads, self.stamps, payloads, records = loaded
         self.now = float(now)
         self.heads: dict[str, bytes | None] = dict(zip(ids, heads, strict=True))
         self.payloads: dict[str, bytes | None] = dict(zip(ids, payloads, strict=True))
@@ -38,7 +39,7 @@ class Snapshot:
         )
 
     def expectations(self) -> list[Argument]:
-        stamps = [(head or b"")[: rows.STAMP_BYTES] for head in self.heads.values()]
+        stamps = [stamp or b"" for stamp in self.stamps]
         versions = [(raw or b"")[: rows.VERSION_BYTES] for raw in self.records.values()]
         return counted(self.heads, stamps, self.records, versions)
 
@@ -111,9 +112,9 @@ def _grows(snapshot: Snapshot, tx: Transaction) -> bool:
 
 
 def _share(tx: Transaction) -> str:
-    """Which share of the server's memory the expiring records in `tx` must fit in, if any."""
+    """Which share of the server's memory `tx` must fit in, if it only puts expiring records."""
     expiring = [(len(value), when) for value, when in tx.puts.values() if when is not None]
-    if not expiring or tx.added or _advances_jobs(tx):
+    if not expiring or len(expiring) < len(tx.puts) or tx.jobs or _advances_jobs(tx):
         return ""
     brief = all(size <= _LEASE_BYTES and when <= tx.now + _LEASE_SECONDS for size, when in expiring)
     return "lease" if brief else "cache"

@@ -25,8 +25,9 @@ local function held_by_elder(turn)
 end
 
 local function find_stale()
-  for i, head in ipairs(fetch(JOBS, read_ids)) do
-    if (head and head:sub(1, STAMP_BYTES) or '') ~= stamps[i] then
+  local _, current = fetch_heads(read_ids)
+  for i, stamp in ipairs(current) do
+    if (stamp or '') ~= stamps[i] then
       return 'j' .. read_ids[i]
     end
   end
@@ -98,7 +99,7 @@ end
 -- An empty head removes the job, and an empty payload leaves the stored one.
 local function write_jobs()
   local sequence = call('HINCRBY', META, 'sequence', exact(#ids)) - #ids
-  for i, stored in ipairs(fetch(JOBS, ids)) do
+  for i, stored in ipairs((fetch_heads(ids))) do
     local old = stored and decode(ids[i], stored)
     local job = heads[i] ~= '' and decode(ids[i], heads[i])
     if job then

@@ -6,33 +6,35 @@ if earlier then
 end
 
 local ids = take_list()
-local heads, writes, prunable, batch, refused, lost = fetch(JOBS, ids), {}, {}, {}, {}, {}
-local done, position, count = {}, 0, 0
+local statuses, changes, done, refused, lost = fetch(STATUSES, ids), {}, {}, {}, {}
+local prunable, position, count = gathered('ZADD', due_key(SUCCEEDED)), 0, 0
+
+local function plan(status, holder, result, due)
+  local state, attempt, watched, started, _, _, group, token, notes = unpack_struct(STATUS, status)
+  local change = { ids = {}, group = group }
+  if state == RUNNING and token == holder and watched == 0 then
+    change.status =
+      pack_status(SUCCEEDED, attempt, watched, started, now, due, group, token, notes, result)
+  end
+  changes[#changes + 1] = change
+  return change
+end
+
 while position < #ids do
   local holder, result, due, length = take(), take(), now + take(), tonumber(take())
-  local score = exact(due)
+  local score, planned = exact(due), {}
   for i = position + 1, position + length do
-    local id, head = ids[i], heads[i]
-    if not head then
+    local id, status = ids[i], statuses[i]
+    if not status then
       refused[#refused + 1] = id
       lost[#lost + 1] = id
     elseif not done[id] then
-      local state, attempt, version, watched, priority, sequence, enqueued, _, started, _,
-        group, token, owner, gate, notes = unpack_struct(HEAD, head)
-      if state == RUNNING and token == holder and watched == 0 then
-        done[id], count = true, count + 2
-        writes[count - 1] = id
-        writes[count] = pack(HEAD, SUCCEEDED, attempt, version, watched, priority, sequence,
-          enqueued, due, started, now, #group, group, #token, token, #owner, owner, #gate, gate,
-          #notes, notes, #result, result)
+      local change = planned[status] or plan(status, holder, result, due)
+      planned[status] = change
+      if change.status then
+        done[id], change.ids[#change.ids + 1], count = true, id, count + 2
         prunable[count - 1] = score
         prunable[count] = id
-        local members = batch[group]
-        if members then
-          members[#members + 1] = id
-        else
-          batch[group] = { id }
-        end
       else
         refused[#refused + 1] = id
       end
@@ -41,9 +43,7 @@ while position < #ids do
   position = position + length
 end
 
-call_with('HSET', JOBS, writes)
-call_with('ZADD', due_key(SUCCEEDED), prunable)
-move(batch, RUNNING, SUCCEEDED)
+apply(changes, RUNNING, SUCCEEDED)
 forget(RUNNING, lost)
 
 local others = {}

@@ -1,6 +1,6 @@
 -- ARGV: the owner that was searched for, and a list of ids that indexes gave. Returns their heads.
 local owner, ids, lost = take(), take_list(), {}
-local heads = fetch(JOBS, ids)
+local heads = fetch_heads(ids)
 for i, head in ipairs(heads) do
   if not head then
     lost[#lost + 1] = ids[i]

@@ -2,25 +2,33 @@
 local WAITING, SCHEDULED, READY, RUNNING, SUCCEEDED, CANCELLED = 1, 2, 3, 4, 5, 7
 local STATES = { 'waiting', 'scheduled', 'ready', 'running', 'succeeded', 'failed', 'cancelled' }
 
--- A text that may be absent is empty if so, and otherwise starts with ':'.
-local HEAD = '>BI4c8Bi4dddddI4c0I4c0I4c0I4c0I4c0I4c0'
-local STAMP_BYTES = 13 -- state, attempt and version: every write changes one of them
+-- The status is all that claim and finish read or write. Nothing in it is particular to one plain
+-- job, so they unpack and pack it once for a whole batch. Its `prune_at`, which only finish sets,
+-- stands in for the `due` in the details.
+-- An absent time is NaN. A text that may be absent is empty if so, and otherwise starts with ':'.
+local STATUS, DETAIL = '>BI4BdddI4c0I4c0I4c0I4c0', '>dc8i4ddI4c0I4c0'
+local HEAD, NAN = STATUS .. DETAIL, 0 / 0
 
 local function decode(id, head)
-  local state, attempt, version, watched, priority, sequence, enqueued, due, started, finished,
-    group, token, owner, gate, notes, result = unpack_struct(HEAD, head)
+  local state, attempt, watched, started, finished, prune_at, group, token, notes, result,
+    sequence, version, priority, enqueued, due, owner, gate = unpack_struct(HEAD, head)
   return {
-    id = id, state = state, attempt = attempt, version = version, watched = watched,
-    priority = priority, sequence = sequence, enqueued = enqueued, due = due, started = started,
-    finished = finished, group = group, token = token, owner = owner, gate = gate, notes = notes,
-    result = result,
+    id = id, state = state, attempt = attempt, watched = watched, started = started,
+    finished = finished, group = group, token = token, notes = notes, result = result,
+    sequence = sequence, version = version, priority = priority, enqueued = enqueued,
+    due = prune_at == prune_at and prune_at or due, owner = owner, gate = gate,
   }
 end
 
-local function encode(job)
-  return pack(HEAD, job.state, job.attempt, job.version, job.watched, job.priority, job.sequence,
-    job.enqueued, job.due, job.started, job.finished, #job.group, job.group, #job.token, job.token,
-    #job.owner, job.owner, #job.gate, job.gate, #job.notes, job.notes, #job.result, job.result)
+local function pack_status(state, attempt, watched, started, finished, prune_at, group, token,
+    notes, result)
+  return pack(STATUS, state, attempt, watched, started, finished, prune_at, #group, group,
+    #token, token, #notes, notes, #result, result)
+end
+
+local function pack_detail(job)
+  return pack(DETAIL, job.sequence, job.version, job.priority, job.enqueued, job.due,
+    #job.owner, job.owner, #job.gate, job.gate)
 end
 
 local function ids_key(state, group)
@@ -49,20 +57,25 @@ end
 -- thousand calls, and a script that fails before `flush` has written nothing.
 local pending = {}
 
-local function later(command, key, first, second)
+local function gathered(command, key)
   local keys = pending[command]
   if not keys then
     keys = {}
     pending[command] = keys
   end
   local values = keys[key]
-  if values then
-    local count = #values
-    values[count + 1] = first
-    values[count + 2] = second
-  else
-    keys[key] = { first, second }
+  if not values then
+    values = {}
+    keys[key] = values
   end
+  return values
+end
+
+local function later(command, key, first, second)
+  local values = gathered(command, key)
+  local count = #values
+  values[count + 1] = first
+  values[count + 2] = second
 end
 
 local noted = {}
@@ -88,7 +101,9 @@ end
 -- Store `job` and list it under its state.
 local function enter(job)
   local id, state = job.id, job.state
-  later('HSET', JOBS, id, encode(job))
+  later('HSET', STATUSES, id, pack_status(state, job.attempt, job.watched, job.started,
+    job.finished, NAN, job.group, job.token, job.notes, job.result))
+  later('HSET', DETAILS, id, pack_detail(job))
   later('ZADD', ids_key(state, job.group), '0', id)
   note(groups_key(state), job.group)
   if state == READY then
@@ -129,7 +144,8 @@ end
 
 local function destroy(job)
   leave(job)
-  later('HDEL', JOBS, job.id)
+  later('HDEL', STATUSES, job.id)
+  later('HDEL', DETAILS, job.id)
   later('HDEL', PAYLOADS, job.id)
   if job.owner ~= '' then
     later('ZREM', P .. 'owner' .. job.owner, job.id)
@@ -148,7 +164,7 @@ end
 -- The jobs among `ids` that are in `state`, as an index says they all are.
 local function listed(state, ids)
   local jobs, lost = {}, {}
-  for i, head in ipairs(fetch(JOBS, ids)) do
+  for i, head in ipairs((fetch_heads(ids))) do
     if head and head:byte() == state then
       jobs[#jobs + 1] = decode(ids[i], head)
     else
@@ -180,18 +196,25 @@ local function pop(line, count)
   return ids
 end
 
--- Relist a batch, given as {group = ids}. Claim and finish use it to do no key work per job.
-local function move(batch, from, to)
-  for group, ids in pairs(batch) do
-    local scored = {}
-    for i = 1, #ids do
-      scored[2 * i - 1] = '0'
-      scored[2 * i] = ids[i]
+-- Store the changes, each a new `status` for the `ids` of one `group`, and relist those jobs.
+local function apply(changes, from, to)
+  for _, change in pairs(changes) do
+    if change.status then
+      local ids, status, group = change.ids, change.status, change.group
+      local writes, left = gathered('HSET', STATUSES), gathered('ZREM', ids_key(from, group))
+      local entered = gathered('ZADD', ids_key(to, group))
+      local w, l, e, count = #writes, #left, #entered, #ids
+      for i = 1, count do
+        writes[w + 2 * i - 1] = ids[i]
+        writes[w + 2 * i] = status
+        left[l + i] = ids[i]
+        entered[e + 2 * i - 1] = '0'
+        entered[e + 2 * i] = ids[count + 1 - i] -- a skip list finds falling ids' places sooner
+      end
+      note(groups_key(to), group)
     end
-    call_with('ZREM', ids_key(from, group), ids)
-    call_with('ZADD', ids_key(to, group), scored)
-    call('SADD', groups_key(to), group)
   end
+  flush()
 end
 
 -- Call `visit(group, key, size)` for each group with jobs in `state`, and drop the empty ones.

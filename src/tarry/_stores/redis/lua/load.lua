@@ -3,4 +3,5 @@ local ids, records = take_list(), take_list()
 for i, key in ipairs(records) do
   records[i] = call('GET', P .. 'record:' .. key)
 end
-return { exact(now), fetch(JOBS, ids), fetch(PAYLOADS, ids), records }
+local heads, stamps = fetch_heads(ids)
+return { exact(now), heads, stamps, fetch(PAYLOADS, ids), records }

@@ -1,7 +1,8 @@
 -- Comes before every script. KEYS[1] is the namespace's prefix, which every key starts with:
 --
 --   meta                   hash    "format", and "sequence", which numbers jobs as they are added
---   jobs, payloads         hashes  by id; apart, so that a change of state copies no payload
+--   statuses, details,     hashes  a job's three parts, by id; see jobs.lua
+--   payloads
 --   ids:<state>:<group>    zset    ids in byte order, to find and count; a group is queue NUL task
 --   groups:<state>         set     the groups that may have jobs in that state
 --   owner:<owner>          zset    ids in byte order
@@ -16,7 +17,8 @@
 -- No key is named by the bare prefix. A cluster that is moving the slot therefore redirects every
 -- script until the move is over, and none sees half of the data.
 local P, call, pack, unpack_struct = KEYS[1], redis.call, struct.pack, struct.unpack
-local META, JOBS, PAYLOADS = P .. 'meta', P .. 'jobs', P .. 'payloads'
+local META = P .. 'meta'
+local STATUSES, DETAILS, PAYLOADS = P .. 'statuses', P .. 'details', P .. 'payloads'
 
 local format = tonumber(call('HGET', META, 'format')) or 0
 if format > FORMAT then
@@ -68,6 +70,18 @@ local function fetch(hash, fields)
     end
   end
   return values
+end
+
+-- Each job's status and details joined into its head, and a stamp that every write changes:
+-- state, attempt, sequence number and version. Both are false for a job that is not stored.
+local function fetch_heads(ids)
+  local heads, details, stamps = fetch(STATUSES, ids), fetch(DETAILS, ids), {}
+  for i, status in ipairs(heads) do
+    local detail = status and details[i]
+    heads[i] = detail and status .. detail
+    stamps[i] = detail and status:sub(1, 5) .. detail:sub(1, 16)
+  end
+  return heads, stamps
 end
 
 -- Each pooled connection numbers its requests, and the store keeps the outcome of the latest.

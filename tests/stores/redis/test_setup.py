@@ -1,0 +1,177 @@
+"""Logins, TLS, versions and warnings."""
+
+import logging
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+
+import pytest
+
+from tarry._errors import ConfigError
+from tarry._stores.redis import scripts
+from tests.stores.contract.helpers import claim, finish, in_threads, increment, new
+from tests.stores.contract.test_lifecycle import hear_from
+from tests.support.redis_servers import RedisServer, Sentinel
+from tests.support.server import HOST, binary, free_port
+from tests.support.waiting import until
+
+pytestmark = [pytest.mark.stores("redis"), pytest.mark.slow]
+
+
+def assert_works(store):
+    store.insert([new(1)])
+    assert finish(store, *claim(store)) == []
+    assert increment(store) == 1
+    assert store.read(["counter"]) == {"counter": b"1"}
+
+
+def assert_refused(store, cause):
+    with pytest.raises(ConfigError, match=cause) as caught:
+        store.count()
+    assert "s3cret" not in "".join(traceback.format_exception(caught.value, limit=0))
+
+
+def test_the_valkey_scheme_reaches_the_same_data(store, url, connect):
+    store.insert([new(1)])
+    assert claim(connect(url.replace("redis://", "valkey://"))) == [1]
+
+
+def test_databases_share_neither_jobs_nor_hints(store, url, connect):
+    other, heard = connect(url.replace("/0", "/1")), []
+    store.insert([new(1)])
+    store.listen("news", heard.append)
+    hear_from(connect(url), heard)
+    other.publish("news", "stray")
+    other.close()
+    hear_from(connect(url), heard, message="later")
+    assert "stray" not in heard
+    assert claim(other) == []
+
+
+def test_a_wrong_login_or_database_is_a_config_error(start, connect):
+    server = start(RedisServer("requirepass s3cret@1", password="s3cret@1"))
+    assert_works(connect(f"redis://:s3cret@1@{server.node}"))
+    for login in ("", ":s3cret@", "ann:s3cret@1@"):
+        assert_refused(connect(f"redis://{login}{server.node}"), "password")
+    assert_refused(connect(f"redis://:s3cret@1@{server.node}/99"), "DB index")
+
+
+def test_a_password_for_a_server_without_one_is_a_config_error(backend, connect):
+    assert_refused(connect(f"redis://:s3cret@{backend.node}"), "password")
+
+
+def test_the_documented_rights_are_enough_and_fewer_are_a_config_error(start, connect):
+    server = start(
+        RedisServer(
+            "user app on >s3cret ~tarry:* &tarry:* +@all -@dangerous +info",
+            "user blind on >s3cret ~tarry:* +@all -@dangerous",
+            "user stranger on >s3cret ~other:* +@all",
+            "user reader on >s3cret ~* +@all -zadd",
+        )
+    )
+    app, heard = f"redis://app:s3cret@{server.node}", []
+    assert_works(connect(app))
+    connect(app).listen("news", heard.append)
+    hear_from(connect(app), heard)
+    assert_works(connect(f"redis://blind:s3cret@{server.node}/1"))
+    assert_refused(connect(f"redis://stranger:s3cret@{server.node}"), "rights")
+    with pytest.raises(ConfigError, match="rights"):
+        connect(f"redis://reader:s3cret@{server.node}").insert([new(2)])
+
+
+@pytest.mark.parametrize(
+    ("info", "cause"),
+    [
+        (b"$22\r\nredis_version:6.2.14\r\n\r\n", r"Redis 6\.2\.14; tarry needs Redis 7"),
+        (b"HTTP/1.1 400 Bad Request\r\n\r\n", "does not answer like Redis"),
+    ],
+)
+def test_an_old_or_foreign_server_is_a_config_error(start, connect, info, cause):
+    listener = start(socket.create_server((HOST, 0)))
+
+    def serve():
+        with listener.accept()[0] as client:
+            while request := client.recv(1 << 16):
+                client.sendall(info if b"\nINFO" in request else b"+OK\r\n" * request.count(b"*"))
+
+    threading.Thread(target=serve, daemon=True).start()
+    assert_refused(connect(f"redis://:s3cret@{HOST}:{listener.getsockname()[1]}"), cause)
+
+
+def test_a_sentinel_is_not_mistaken_for_a_server(start, connect):
+    assert_refused(connect(start(Sentinel()).url), r"redis\+sentinel://")
+
+
+def test_a_newer_format_is_refused_even_by_a_store_that_is_already_open(
+    store, backend, url, namespace, connect
+):
+    store.insert([new(1)])
+    backend.ask("HSET", f"tarry:{{{namespace}}}:meta", "format", scripts.FORMAT + 1)
+    assert_refused(store, "upgrade tarry")
+    for use in (connect(url).migrate, lambda: connect(url).read(["key"])):
+        with pytest.raises(ConfigError, match="upgrade tarry"):
+            use()
+
+
+def test_a_missing_driver_names_the_extra(kind):
+    code = "import sys; sys.modules['redis'] = None; import tarry._stores as s; "
+    code += "s.open_store('redis://:' + 's3c' + 'ret@host')"
+    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert "ConfigError" in error
+    assert "[redis]" in error
+    assert "s3cret" not in error
+
+
+@pytest.mark.parametrize(
+    ("lines", "advice"),
+    [
+        ([], []),
+        (["maxmemory-policy allkeys-lru"], ["evict jobs"]),
+        (["appendonly no"], ["appendonly"]),
+        (["maxmemory-policy volatile-lru", "appendonly no"], ["evict locks", "appendonly"]),
+    ],
+)
+def test_a_server_that_can_lose_data_gets_one_warning(start, connect, caplog, lines, advice):
+    store = connect(start(RedisServer('rename-command CONFIG ""', *lines)).url)
+    in_threads(5, lambda _: store.count())
+    store.close()
+    assert_works(store)
+    assert [(r.name, r.levelno) for r in caplog.records] == [("tarry", logging.WARNING)] * any(
+        advice
+    )
+    assert all(words in caplog.text for words in advice)
+
+
+def test_tls_checks_the_server_and_can_present_a_certificate(start, connect, tmp_path):
+    cert, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
+    request += f" -addext subjectAltName=IP:{HOST} -out {cert} -keyout {key}"
+    subprocess.run(
+        [binary("openssl", "openssl"), *request.split()], check=True, capture_output=True
+    )
+    files = [f"tls-cert-file {cert}", f"tls-key-file {key}", f"tls-ca-cert-file {cert}"]
+    start(RedisServer(f"tls-port {port}", *files))
+    where = f"{HOST}:{port}?ssl_certfile={cert}&ssl_keyfile={key}"
+
+    trusting, heard = connect(f"rediss://{where}&ssl_ca_certs={cert}"), []
+    assert_works(trusting)
+    trusting.listen("news", heard.append)
+    hear_from(connect(f"valkeys://{where}&ssl_cert_reqs=none"), heard)
+    assert_refused(connect(f"rediss://{where}"), "not trusted")
+    misnamed = f"rediss://{where}&ssl_ca_certs={cert}".replace(HOST, "localhost")
+    assert_refused(connect(misnamed), "not trusted")
+    assert increment(connect(f"{misnamed}&ssl_check_hostname=false")) == 2
+
+
+def test_the_pool_is_bounded_and_closed(start, connect):
+    server = start(RedisServer())
+    store = connect(f"{server.url}?max_connections=3")
+    before = int(server.info()["total_connections_received"])
+    in_threads(30, lambda index: [increment(store, f"k{index}") for _ in range(5)])
+    assert int(server.info()["total_connections_received"]) - before - 1 in (1, 2, 3)
+    store.listen("news", lambda _: None)
+    until(lambda: server.info()["pubsub_channels"] == "1")
+    store.close()
+    until(lambda: server.info()["connected_clients"] == "1")
