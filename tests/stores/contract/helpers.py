@@ -82,6 +82,11 @@ def wait_for_clock(store, moment):
     until(lambda: store.now() > moment)
 
 
+def hear_from(publisher, heard, channel="news", message="hello"):
+    """Publish until it is heard: a hint may be lost while the listener is connecting."""
+    until(lambda: publisher.publish(channel, message) or message in heard)
+
+
 def increment(store, key="counter"):
     def decide(tx):
         value = int(tx.records.get(key, b"0")) + 1

@@ -10,13 +10,8 @@ from tarry._errors import ConfigError
 from tarry._stores import open_store
 from tarry._stores.contract import State
 from tests.stores.contract import helpers
-from tests.stores.contract.helpers import NAMES, add, claim, find, get, new, put, row
+from tests.stores.contract.helpers import NAMES, add, claim, find, get, hear_from, new, put, row
 from tests.support.waiting import until
-
-
-def hear_from(publisher, heard, channel="news", message="hello"):
-    """Publish until it is heard: a hint may be lost while the listener is connecting."""
-    until(lambda: publisher.publish(channel, message) or message in heard)
 
 
 def test_the_clock_is_in_seconds_since_the_epoch(store):

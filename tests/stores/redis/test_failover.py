@@ -1,12 +1,11 @@
 """Replicas, Sentinel and Cluster."""
 
 import pytest
-
 from redis.crc import key_slot
+
 from tarry._errors import ConfigError, StoreUnavailable
 from tarry._stores.contract import State
-from tests.stores.contract.helpers import claim, find, finish, increment, new, put
-from tests.stores.contract.test_lifecycle import hear_from
+from tests.stores.contract.helpers import claim, find, finish, hear_from, increment, new, put
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import ClusterNode, RedisServer, Sentinel
 from tests.support.server import HOST

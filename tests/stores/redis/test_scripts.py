@@ -5,21 +5,24 @@ import sys
 import threading
 
 import pytest
+from msgspec.structs import replace
 
 from tarry._stores.contract import State
 from tarry._stores.redis import store as store_module
 from tests.stores.contract.helpers import (
     add,
+    change,
     claim,
     find,
     finish,
+    get,
+    hear_from,
     increment,
     job_ids,
     new,
     put,
     row,
 )
-from tests.stores.contract.test_lifecycle import hear_from
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.stores("redis")
@@ -135,3 +138,16 @@ store.publish("news", "last")
 """
     subprocess.run([sys.executable, "-c", code], check=True)
     until(lambda: "last" in heard)
+
+
+def test_a_job_inserted_alone_is_stored_like_one_in_a_batch(store):
+    fields = {"priority": -3, "owner": "ann", "notes": b"\0n", "task": "é", "payload": b"\0p"}
+    store.insert([new(3, **fields)])
+    store.insert([new(2, **fields), new(9, priority=-4)])
+    store.insert([new(1, **fields)])
+    alone, batched = get(store, 3), get(store, 2)
+    assert alone == replace(batched, id=alone.id, enqueued_at=alone.due, due=alone.enqueued_at)
+    assert find(store, owner="ann") == find(store, task="é") == [3, 2, 1]
+    change(store, 3, state=State.CANCELLED)
+    assert store.count() == {"q": {State.READY: 3, State.CANCELLED: 1}}
+    assert claim(store, 2) == [2, 1]

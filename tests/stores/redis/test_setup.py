@@ -11,8 +11,7 @@ import pytest
 
 from tarry._errors import ConfigError
 from tarry._stores.redis import scripts
-from tests.stores.contract.helpers import claim, finish, in_threads, increment, new
-from tests.stores.contract.test_lifecycle import hear_from
+from tests.stores.contract.helpers import claim, finish, hear_from, in_threads, increment, new
 from tests.support.redis_servers import RedisServer, Sentinel
 from tests.support.server import HOST, binary, free_port
 from tests.support.waiting import until

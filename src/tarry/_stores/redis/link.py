@@ -41,7 +41,8 @@ class Link:
             return self.ask(deadline, b"EVAL", script.source, b"1", *arguments)
 
     def send(self, deadline: float, *command: Argument) -> None:
-        packed = [hiredis.pack_command(command)]  # redis-py would first go over each argument
+        # redis-py's packer first goes over each argument in Python. The stub wants a tuple of one.
+        packed = [hiredis.pack_command(command)]  # type: ignore[arg-type]
         left = _left(deadline)
         if abs(left - self._patience) > 0.02:  # setting it is a system call
             self._socket.settimeout(left)

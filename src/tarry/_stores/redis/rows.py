@@ -3,7 +3,7 @@
 import math
 import struct
 
-from tarry._stores.contract import JobRow, State
+from tarry._stores.contract import JobRow, NewJob, State
 
 STATES = (
     State.WAITING, State.SCHEDULED, State.READY, State.RUNNING,
@@ -17,7 +17,7 @@ RECORD_HEAD_BYTES = 16
 # A head is the status, then the details: each is these fields followed by texts.
 _STATUS = struct.Struct(">BI?ddd")
 _DETAILS = struct.Struct(">16xidd")  # only scripts set and read the sequence number and version
-_PLAIN = _STATUS.pack(0, 0, False, math.nan, math.nan, math.nan)
+_PLAIN = _STATUS.pack(STATE_CODES[State.READY], 0, False, math.nan, math.nan, math.nan)
 _LENGTH = struct.Struct(">I")
 _TIME = struct.Struct(">d")
 
@@ -63,6 +63,17 @@ def encode_new(
         + _DETAILS.pack(priority, delay, _or_nan(at))
         + _texts(optional(owner), b"")
     )
+
+
+def encode_ready(job: NewJob) -> tuple[str | bytes | int, ...]:
+    """The job in pieces, to go around the sequence number and times that only the server knows."""
+    group, owner = f"{job.queue}\0{job.task}".encode(), optional(job.owner)
+    status = _PLAIN + _texts(group, b"", job.notes, b"")
+    before_times, after_times = _DETAILS.pack(job.priority, 0, 0)[8:-16], _texts(owner, b"")
+    return (
+        job.id, job.payload, status, before_times, after_times,
+        job.queue, group, -job.priority, owner,
+    )  # fmt: skip
 
 
 def encode(job: JobRow) -> bytes:

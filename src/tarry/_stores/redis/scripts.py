@@ -35,6 +35,7 @@ def counted(*lists: Collection[Argument]) -> list[Argument]:
 
 MIGRATE = Script("migrate")
 INSERT = Script("jobs", "insert", grows=True)
+INSERT_ONE = Script("insert_one", grows=True)
 POLL = Script("jobs", "poll")
 CLAIM = Script("jobs", "claim", signed=True)
 FINISH = Script("jobs", "finish", signed=True)

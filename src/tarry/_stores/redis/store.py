@@ -50,6 +50,9 @@ class RedisStore(Store):
     def insert(self, jobs: Sequence[NewJob]) -> None:
         if not jobs:
             return
+        if len(jobs) == 1 and not jobs[0].delay and jobs[0].at is None:
+            self._pool.run(scripts.INSERT_ONE, *rows.encode_ready(jobs[0]))
+            return
         arguments = counted([job.id for job in jobs], [job.payload for job in jobs])
         for fields, run in groupby(jobs, _likeness):
             arguments += rows.encode_new(*fields), len(list(run))

@@ -1,0 +1,15 @@
+-- What insert.lua does for one job that is ready at once, without the cost of batching: this is
+-- the script that a web request waits for. ARGV comes from `rows.encode_ready`.
+local id, payload, status, before_times, after_times, queue, group, score, owner = unpack(ARGV)
+if call('HSETNX', STATUSES, id, status) == 1 then
+  local sequence, time = pack('>d', call('HINCRBY', META, 'sequence', '1')), pack('>d', now)
+  call('HSET', DETAILS, id, sequence .. before_times .. time .. time .. after_times)
+  call('HSET', PAYLOADS, id, payload)
+  call('ZADD', P .. 'ids:ready:' .. group, '0', id)
+  call('SADD', P .. 'groups:ready', group)
+  call('ZADD', P .. 'queue:' .. queue, score, time .. sequence .. id)
+  call('SADD', P .. 'queues', queue)
+  if owner ~= '' then
+    call('ZADD', P .. 'owner' .. owner, '0', id)
+  end
+end
