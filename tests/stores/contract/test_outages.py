@@ -146,7 +146,7 @@ def test_a_lost_reply_never_applies_a_transaction_twice(store, remote, proxy, ma
         tx.put("written-blindly", b"")
         tx.wake("gate", 1)
 
-    remote.count()
+    increment(remote, "warm-up")  # or the reply lost might only be that to some preparation
     proxy.lose_reply(marker)
     possible = [1]
     try:
@@ -161,7 +161,7 @@ def test_a_lost_reply_never_applies_a_transaction_twice(store, remote, proxy, ma
 @pytest.mark.parametrize("marker", [b"gate-to-wake", b"COMMIT"])
 def test_a_lost_reply_never_repeats_a_blind_write(store, remote, proxy, marker):
     add(store, *(row(number, State.WAITING, gate="gate-to-wake") for number in range(3)))
-    remote.count()
+    increment(remote, "warm-up")
     proxy.lose_reply(marker)
     try:
         remote.transact(lambda tx: tx.wake("gate-to-wake", 1))
@@ -174,7 +174,7 @@ def test_a_lost_reply_never_repeats_a_blind_write(store, remote, proxy, marker):
 @pytest.mark.parametrize("marker", [b"unlucky-token", b"COMMIT"])
 def test_a_claim_that_returns_names_every_job_that_it_took(store, remote, proxy, marker):
     store.insert([new(number) for number in range(6)])
-    remote.count()
+    claim(remote, queue="warm-up")
     proxy.lose_reply(marker)
     try:
         claimed = claim(remote, 2, token="unlucky-token")
