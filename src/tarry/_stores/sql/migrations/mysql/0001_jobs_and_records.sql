@@ -1,0 +1,48 @@
+-- DDL commits by itself here, so every statement must be safe to run again after an interruption.
+-- Names are binary, because every text collation merges some that differ.
+-- `rest` is the state unless that is ready or running, so a claim leaves its indexes alone.
+-- `place` stands in for a descending index, which MariaDB lacks before 10.8.
+CREATE TABLE IF NOT EXISTS {jobs} (
+    id VARBINARY(255) NOT NULL PRIMARY KEY,
+    seq BIGINT NOT NULL AUTO_INCREMENT,
+    task VARBINARY(255) NOT NULL,
+    queue VARBINARY(255) NOT NULL,
+    priority INTEGER NOT NULL,
+    owner VARBINARY(255),
+    enqueued_at DOUBLE NOT NULL,
+    state VARBINARY(9) NOT NULL,
+    due DOUBLE NOT NULL,
+    watched TINYINT NOT NULL DEFAULT 0,
+    gate VARBINARY(700),
+    attempt INTEGER NOT NULL DEFAULT 0,
+    token VARBINARY(128),
+    started_at DOUBLE,
+    finished_at DOUBLE,
+    notes LONGBLOB NOT NULL,
+    result LONGBLOB,
+    payload LONGBLOB NOT NULL,
+    rest VARBINARY(9) AS (IF(state IN (_binary'ready', _binary'running'), NULL, state)) STORED,
+    place INTEGER AS (-priority) STORED,
+    KEY inserted (seq),
+    KEY ready (state, queue, place, due, seq),
+    KEY listed (rest, queue, task, id),
+    KEY timed (rest, due),
+    KEY gated (gate, place, due, seq),
+    KEY owned (owner, id)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC;
+
+-- Changes to how many jobs rest in each state. Writers only append, so none waits for another.
+CREATE TABLE IF NOT EXISTS {tallies} (
+    seq BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY,
+    state VARBINARY(9) NOT NULL,
+    queue VARBINARY(255) NOT NULL,
+    task VARBINARY(255) NOT NULL,
+    n BIGINT NOT NULL
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC;
+
+CREATE TABLE IF NOT EXISTS {records} (
+    name VARBINARY(700) NOT NULL PRIMARY KEY,
+    expires DOUBLE,
+    value LONGBLOB NOT NULL,
+    KEY expiring (expires)
+) ENGINE = InnoDB ROW_FORMAT = DYNAMIC;

@@ -1,0 +1,228 @@
+"""The statements of MySQL and MariaDB.
+
+InnoDB locks every row that it looks at, so each locking statement names its index.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import Any, TypeVar
+
+from msgspec.structs import astuple
+
+from tarry._errors import StoreUnavailable
+from tarry._stores.contract import Claimed, JobRow, NewJob, State, Success
+from tarry._stores.sql.dialect import (
+    ACTIVE,
+    COLUMNS,
+    MUTABLE,
+    NO_EXPIRY,
+    NO_STATE,
+    Dialect,
+    Tally,
+)
+from tarry._stores.sql.server.batches import split
+from tarry._stores.sql.statements import Program, Rows, Statement
+
+T = TypeVar("T")
+
+_NOW = "@@timestamp"  # unlike NOW(), it has no time zone
+_UNEXPIRED = f"(expires IS NULL OR expires > {_NOW})"
+_JOBS = "{jobs} FORCE INDEX (PRIMARY)"
+_BYTES_AT_ONCE = 400_000  # under 1 MiB even in hex
+_KEYS_AT_ONCE = 2000
+_INTO = (
+    "INSERT INTO {jobs} (id, task, queue, priority, payload, owner, notes, enqueued_at, due, state)"
+)
+_KEEP = "ON DUPLICATE KEY UPDATE id = id"  # INSERT IGNORE would hide other errors too
+_new = attrgetter("id", "task", "queue", "priority", "payload", "owner", "notes")
+_mutable = attrgetter(*MUTABLE)
+
+
+def _weigh(row: Iterable[Any]) -> int:
+    return 150 + sum(len(value) for value in row if isinstance(value, bytes | str))
+
+
+def _values(head: str, row: str, rows: Iterable[Sequence[Any]], tail: str = "") -> list[Statement]:
+    """INSERTs of a bounded size. The ? in `row` stands for all of a row's values."""
+    return [
+        Statement(f"{head} VALUES {','.join([row] * len(part))} {tail}", part, wait=False)
+        for part in split(map(list, rows), _weigh, _BYTES_AT_ONCE)
+    ]
+
+
+def _send(statements: Iterable[Statement]) -> Program[None]:
+    for statement in statements:  # noqa: UP028 (`yield from` could not pass rows to a list)
+        yield statement
+
+
+def _some(keys: Iterable[T]) -> Iterator[list[T]]:
+    return split(keys, lambda key: _weigh([key]), 200 * _KEYS_AT_ONCE)
+
+
+class MySQLDialect(Dialect):
+    name = "mysql"
+    quote = "`"
+    handle = "id"
+    by_priority = "place"
+    by_expiry = "{records} FORCE INDEX (expiring)"
+    locks_rows = True
+
+    def __init__(self, prefix: str, timeout: float, locks_gaps: bool = False) -> None:
+        self._prefix, self._timeout = prefix, timeout
+        self.locks_gaps = locks_gaps
+
+    def in_state(self, state: State) -> str:
+        return f"{'state' if state in ACTIVE else 'rest'} = '{state}'"
+
+    def using(self, index: str) -> str:
+        return f" FORCE INDEX ({({'id': 'PRIMARY', 'running': 'ready'}).get(index, index)})"
+
+    def by_key(self, table: str) -> str:
+        return f"{{{table}}} FORCE INDEX (PRIMARY)"
+
+    def among(self, column: str, values: Collection[Any]) -> tuple[str, list[Any]]:
+        return f"{column} IN (?)", [list(values)]
+
+    def now(self) -> Program[float]:
+        return float((yield Statement(f"SELECT {_NOW}"))[0][0])
+
+    def unexpired(self) -> Program[tuple[str, list[Any]]]:
+        yield from ()
+        return _UNEXPIRED, []
+
+    def version(self) -> Program[int]:
+        exists = (
+            "SELECT 1 FROM information_schema.tables "
+            f"WHERE table_schema = DATABASE() AND table_name = '{self._prefix}schema'"
+        )
+        if (yield Statement(exists)):
+            return int((yield Statement("SELECT COALESCE(MAX(version), 0) FROM {schema}"))[0][0])
+        return 0
+
+    def migrating(self, program: Program[T]) -> Program[T]:
+        lock = f"SELECT GET_LOCK(CONCAT('tarry', CRC32(DATABASE()), '{self._prefix}'), ?)"
+        if (yield Statement(lock, (int(self._timeout) + 1,)))[0][0] != 1:
+            raise StoreUnavailable("another process is still migrating the store")
+        result = yield from program
+        yield Statement("COMMIT", wait=False)
+        yield Statement("DO RELEASE_ALL_LOCKS()", wait=False)
+        return result
+
+    def insert(self, jobs: Sequence[NewJob]) -> Program[None]:
+        if all(job.at is None and job.delay <= 0 for job in jobs):
+            inserts = _values(_INTO, f"(?,{_NOW},{_NOW},'ready')", map(_new, jobs), _KEEP)
+            if len(inserts) == 1:
+                yield inserts[0]._replace(wait=True, alone=True)
+            else:
+                yield from _send(inserts)
+            return
+        # The tallies must know which are new. An id that arrives meanwhile causes a retry.
+        found = []
+        for ids in _some(job.id for job in jobs):
+            select = "SELECT id FROM {jobs} WHERE id IN (?)"
+            found.append((yield Statement(select, (ids,), wait=False)))
+        now = yield from self.now()
+        stored = {row[0] for rows in found for row in rows}
+        new: dict[str, JobRow] = {}
+        for job in jobs:
+            if job.id not in stored and job.id not in new:
+                new[job.id] = job.row(now)
+        yield from self.add_jobs(list(new.values()))
+        yield from self.tally(Tally((job.state, job.queue, job.task) for job in new.values()))
+
+    def claim(self, queue: str, limit: int, token: str, unless: str) -> Program[list[Claimed]]:
+        # As a subquery, this could be checked against every job of a paused queue.
+        paused = yield Statement(
+            f"SELECT 1 FROM {{records}} WHERE name = ? AND {_UNEXPIRED}", (unless,), wait=False
+        )
+        rows = yield Statement(
+            "SELECT id, task, attempt + 1, payload, notes FROM {jobs} FORCE INDEX (ready) "
+            "WHERE state = 'ready' AND queue = ? "
+            "ORDER BY place, due, seq LIMIT ? FOR UPDATE SKIP LOCKED",
+            (queue, limit),
+        )
+        if paused:
+            return []
+        for ids in _some(row[0] for row in rows):
+            yield Statement(
+                f"UPDATE {_JOBS} SET state = 'running', attempt = attempt + 1, token = ?, "
+                f"started_at = {_NOW} WHERE id IN (?)",
+                (token, ids),
+                wait=False,
+            )
+        return [Claimed(*row) for row in rows]
+
+    def finish(self, successes: Sequence[Success]) -> Program[list[str]]:
+        found = []
+        for ids in _some(sorted(success.id for success in successes)):
+            select = (
+                f"SELECT id, token, queue, task FROM {_JOBS} "
+                "WHERE id IN (?) AND state = 'running' AND NOT watched FOR UPDATE"
+            )
+            found.append((yield Statement(select, (ids,), wait=False)))
+        now = yield from self.now()
+        running = {(id, token): (queue, task) for rows in found for id, token, queue, task in rows}
+        alike: dict[tuple[bytes, float], list[str]] = {}
+        tally = Tally()
+        for success in successes:
+            if group := running.pop((success.id, success.token), None):
+                alike.setdefault((success.result, success.keep), []).append(success.id)
+                tally[State.SUCCEEDED, *group] += 1
+        for (result, keep), all_ids in alike.items():
+            for ids in _some(all_ids):
+                yield Statement(
+                    f"UPDATE {_JOBS} SET state = 'succeeded', result = ?, finished_at = ?, due = ? "
+                    "WHERE id IN (?)",
+                    (result, now, now + keep, ids),
+                    wait=False,
+                )
+        yield from self.tally(tally)
+        done = {id for ids in alike.values() for id in ids}
+        return [success.id for success in successes if success.id not in done]
+
+    def reserve_jobs(self, ids: Sequence[str]) -> Program[None]:
+        row = f"(?,'','',0,'',NULL,'',0,0,'{NO_STATE}')"
+        return _send(_values(_INTO, row, zip(ids), _KEEP))
+
+    def add_jobs(self, jobs: Sequence[JobRow]) -> Program[None]:
+        return _send(_values(f"INSERT INTO {{jobs}} ({COLUMNS})", "(?)", map(astuple, jobs)))
+
+    def save_jobs(self, jobs: Sequence[JobRow], payloads: dict[str, bytes]) -> Program[None]:
+        # The rows exist and are locked, so this only updates: it is the one set-wise way to.
+        head = f"INSERT INTO {{jobs}} (id, {', '.join(MUTABLE)}, task, queue, priority, "
+        changes = ", ".join(f"{column} = VALUES({column})" for column in MUTABLE)
+        rows = ((job.id, *_mutable(job)) for job in jobs)
+        tail = f"ON DUPLICATE KEY UPDATE {changes}"
+        yield from _send(_values(f"{head}enqueued_at, payload)", "(?,'','',0,0,'')", rows, tail))
+        for id, payload in payloads.items():
+            text = "UPDATE {jobs} SET payload = ? WHERE id = ?"
+            yield Statement(text, (payload, id), wait=False)
+
+    def delete(self, table: str, column: str, keys: Collection[Any]) -> Program[None]:
+        text = f"DELETE {{{table}}} FROM {self.by_key(table)} WHERE {column} IN (?)"
+        return _send(Statement(text, (some,), wait=False) for some in _some(keys))
+
+    def lock_records(self, keys: Sequence[str]) -> Program[Rows]:
+        head, row = "INSERT INTO {records} (name, value, expires)", f"(?,'',{NO_EXPIRY})"
+        yield from _send(_values(head, row, zip(keys), "ON DUPLICATE KEY UPDATE name = name"))
+        # Only a locking read sees past the snapshot of a caller at REPEATABLE READ.
+        select = f"SELECT name, value, expires FROM {self.by_key('records')} WHERE name IN (?)"
+        return (yield Statement(f"{select} FOR UPDATE", (list(keys),), wait=False))
+
+    def put_records(self, records: Sequence[tuple[str, bytes, float | None]]) -> Program[None]:
+        tail = "ON DUPLICATE KEY UPDATE value = VALUES(value), expires = VALUES(expires)"
+        return _send(_values("INSERT INTO {records} (name, value, expires)", "(?)", records, tail))
+
+    def add_to_tallies(self, changes: Sequence[tuple[str, str, str, int]]) -> Program[None]:
+        return _send(_values("INSERT INTO {tallies} (state, queue, task, n)", "(?)", changes))
+
+    def tidy_tallies(self) -> Program[None]:
+        yield Statement("SELECT 1 FROM {schema} WHERE version = 1 FOR UPDATE", wait=False)
+        # A plain read, which neither sees nor waits for the rows of open transactions.
+        rows = yield Statement("SELECT seq, state, queue, task, n FROM {tallies} LIMIT 50000")
+        sums = Tally()
+        for _, state, queue, task, n in rows:
+            sums[state, queue, task] += n
+        if len(rows) > len(sums):
+            yield from self.delete("tallies", "seq", [row[0] for row in rows])
+            yield from self.tally(sums)

@@ -1,0 +1,31 @@
+"""The store behind mysql:// and mariadb://."""
+
+from collections.abc import Callable
+
+from tarry._stores.hints import Hear, Listeners
+from tarry._stores.sql.mysql import options
+from tarry._stores.sql.mysql.dialect import MySQLDialect
+from tarry._stores.sql.mysql.link import MySQLLink
+from tarry._stores.sql.server.address import parse
+from tarry._stores.sql.server.store import ServerStore
+from tarry._stores.sql.statements import Names
+
+
+class MySQLStore(ServerStore):
+    pushes = False
+
+    def __init__(self, url: str, *, namespace: str, timeout: float, migrate: bool) -> None:
+        address, prefix = parse(url), Names(namespace, "`").prefix
+        super().__init__(MySQLDialect(prefix, timeout), address, namespace, timeout, migrate)
+        self._arguments, self._tls = options.arguments(address)
+        self._listeners = Listeners()
+
+    def _connect(self) -> MySQLLink:
+        arguments = self._arguments | options.tls(self._tls, self._address)
+        return MySQLLink(self._address, arguments, self._names, self.timeout)
+
+    def publish(self, channel: str, message: str = "") -> None:
+        self._listeners.tell(channel, message)
+
+    def listen(self, channel: str, hear: Hear) -> Callable[[], None]:
+        return self._listeners.add(channel, hear)
