@@ -124,7 +124,7 @@ def read(sql: Dialect, keys: Collection[str]) -> Program[dict[str, bytes]]:
     rows = yield Statement(
         f"SELECT name, value FROM {{records}} WHERE {among} AND {unexpired}", [*params, *now]
     )
-    return {key: value for key, value in rows}
+    return {row[0]: row[1] for row in rows}
 
 
 def scan(

@@ -5,6 +5,8 @@ from importlib.resources import files
 
 from tarry._errors import ConfigError
 
+CREATE_VERSIONS = "CREATE TABLE IF NOT EXISTS {schema} (version INTEGER PRIMARY KEY)"
+
 
 @cache
 def migrations(dialect: str) -> list[list[str]]:
@@ -27,7 +29,7 @@ def upgrade(dialect: str, version: int, store: str) -> list[str]:
         )
     statements = []
     if version == 0:
-        statements.append("CREATE TABLE IF NOT EXISTS {schema} (version INTEGER PRIMARY KEY)")
+        statements.append(CREATE_VERSIONS)
     for number, script in enumerate(known[version:], version + 1):
         statements += [*script, f"INSERT INTO {{schema}} (version) VALUES ({number})"]
     return statements

@@ -1,5 +1,6 @@
 """Operations are generators of statements, so one text runs on any connection, sync or async."""
 
+import re
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -33,6 +34,13 @@ def run(program: Program[T], execute: Callable[[Statement], Rows]) -> T:
     except StopIteration as stop:
         result: T = stop.value
         return result
+
+
+def numbered(sql: str) -> tuple[str, list[str]]:
+    """For PostgreSQL: the text with $1 and so on, and each parameter's element type or ""."""
+    first, *rest = sql.split("?")
+    text = first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))
+    return text, re.findall(r"\?(?:::(\w+)\[])?", sql)
 
 
 class Names(dict[str, str]):

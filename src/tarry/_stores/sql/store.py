@@ -1,8 +1,9 @@
 """The store contract in terms of a dialect's statements and a way to run them."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tarry._errors import ConfigError
 from tarry._stores.contract import (
@@ -19,6 +20,9 @@ from tarry._stores.contract import (
     Success,
 )
 from tarry._stores.sql import reads, schema, writes
+from tarry._stores.sql.borrowed import joining
+from tarry._stores.sql.borrowed.drivers import AsyncBorrowed, Borrowed
+from tarry._stores.sql.borrowed.unwrap import aunwrap, unwrap
 from tarry._stores.sql.dialect import Dialect
 from tarry._stores.sql.statements import Names, Program, Statement
 
@@ -26,12 +30,17 @@ T = TypeVar("T")
 
 
 class SQLStore(Store):
+    path: str | None = None  # of the database, where that is a file
+
     def __init__(self, dialect: Dialect, namespace: str, timeout: float, migrate: bool) -> None:
         self.timeout = timeout
         self._sql = dialect
         self._names = Names(namespace, dialect.quote)
         self._may_migrate = migrate
         self._checked = False
+        # For callers' connections
+        self._guest_sql, self._guest_names = dialect, self._names
+        self._place: tuple[Any, ...] | None = None
 
     @abstractmethod
     def _query(self, program: Callable[[], Program[T]]) -> T:
@@ -57,20 +66,23 @@ class SQLStore(Store):
     def _check_schema(self) -> None:
         if self._pending():
             if not self._may_migrate:
-                raise ConfigError(
-                    f"{self.description} has a missing or older schema: run `tarry migrate`"
-                )
+                raise self._outdated()
             self.migrate()
         self._checked = True
 
-    def migrate(self) -> tuple[int, int]:
-        def program() -> Program[tuple[int, int]]:
-            version = yield from self._sql.version()
-            for text in schema.upgrade(self._sql.name, version, self.description):
-                yield Statement(text)
-            return version, len(schema.migrations(self._sql.name))
+    def _outdated(self) -> ConfigError:
+        return ConfigError(f"{self.description} has a missing or older schema: run `tarry migrate`")
 
-        return self._commit(lambda: self._sql.migrating(program()))
+    def _upgrade(self, allowed: bool = True) -> Program[tuple[int, int]]:
+        version = yield from self._sql.version()
+        for text in schema.upgrade(self._sql.name, version, self.description):
+            if not allowed:
+                raise self._outdated()
+            yield Statement(text)
+        return version, len(schema.migrations(self._sql.name))
+
+    def migrate(self) -> tuple[int, int]:
+        return self._commit(lambda: self._sql.migrating(self._upgrade()))
 
     def migration_sql(self) -> str:
         return "\n".join(f"{text.format_map(self._names)};\n" for text in self._pending())
@@ -101,6 +113,66 @@ class SQLStore(Store):
         skip_locked: bool = False,
     ) -> T:
         return self._write(lambda: writes.transact(self._sql, decide, jobs, records, skip_locked))
+
+    def transact_on(
+        self,
+        connection: object,
+        decide: Decide[T],
+        *,
+        jobs: Collection[str] = (),
+        records: Collection[str] = (),
+    ) -> T:
+        borrowed = unwrap(connection)
+        place = borrowed.run(self._locate(borrowed), self._names)
+        if place != self._place:
+            self._admit(place)
+        return borrowed.run(self._step(borrowed, decide, jobs, records), self._guest_names)
+
+    async def atransact_on(
+        self,
+        connection: object,
+        decide: Decide[T],
+        *,
+        jobs: Collection[str] = (),
+        records: Collection[str] = (),
+    ) -> T:
+        import asyncio
+
+        borrowed = await aunwrap(connection)
+        if not isinstance(borrowed, AsyncBorrowed):
+            # aiosqlite has no public way to run a function on its thread.
+            result: T = await borrowed._execute(
+                self.transact_on, borrowed._conn, decide, jobs=jobs, records=records
+            )
+            return result
+        place = await borrowed.run(self._locate(borrowed), self._names)
+        if place != self._place:
+            await asyncio.to_thread(self._admit, place)
+        return await borrowed.run(self._step(borrowed, decide, jobs, records), self._guest_names)
+
+    def _locate(self, borrowed: Borrowed) -> Program[tuple[Any, ...]]:
+        if borrowed.dialect != self._sql.name:
+            raise self._foreign_connection()
+        return joining.place(borrowed.dialect)
+
+    def _admit(self, place: tuple[Any, ...]) -> None:
+        """Accept connections to `place` from now on, or raise if the store is elsewhere."""
+        file = place[2]
+        if not (self.path and file and os.path.realpath(self.path) == os.path.realpath(file)):
+            raise self._foreign_connection()
+        self._place = place
+
+    def _step(
+        self, borrowed: Borrowed, decide: Decide[T], jobs: Collection[str], keys: Collection[str]
+    ) -> Program[T]:
+        def program() -> Program[T]:
+            # Only for a file, whose one write lock the caller has. A rollback would undo this too,
+            # so the schema stays unchecked.
+            if not self._checked:
+                yield from self._upgrade(self._may_migrate)
+            return (yield from writes.transact(self._guest_sql, decide, jobs, keys, False))
+
+        return joining.join(borrowed, program())
 
     def get(self, ids: Collection[str]) -> dict[str, JobRow]:
         return self._read(lambda: reads.get(self._sql, ids))

@@ -18,6 +18,7 @@ class MySQLStore(ServerStore):
         address, prefix = parse(url), Names(namespace, "`").prefix
         super().__init__(MySQLDialect(prefix, timeout), address, namespace, timeout, migrate)
         self._arguments, self._tls = options.arguments(address)
+        self._guest_sql = MySQLDialect(prefix, timeout, locks_gaps=True)  # at REPEATABLE READ
         self._listeners = Listeners()
 
     def _connect(self) -> MySQLLink:

@@ -17,7 +17,7 @@ from tarry._errors import StoreUnavailable
 from tarry._stores.sql.postgres import wire
 from tarry._stores.sql.server.address import Address
 from tarry._stores.sql.server.link import ABANDONED_AFTER, Conflict, Link, Lost, ready, time_left
-from tarry._stores.sql.statements import Names, Rows, Statement
+from tarry._stores.sql.statements import Names, Rows, Statement, numbered
 
 _OLDEST = 13
 # Options that only other drivers know, found in URLs that an application shares with tarry.
@@ -140,7 +140,8 @@ class PostgresLink(Link):
         requests = []
         for sql, params, *_ in batch:
             if sql not in self._texts:
-                self._texts[sql] = wire.numbered(sql.format_map(self._names))
+                source, elements = numbered(sql.format_map(self._names))
+                self._texts[sql] = source.encode(), elements
             text, elements = self._texts[sql]
             requests.append((sql, text, *wire.dump(params, elements)))
 

@@ -19,6 +19,7 @@ class PostgresStore(ServerStore):
         super().__init__(PostgresDialect(prefix), address, namespace, timeout, migrate)
         self._conninfo = conninfo(address, timeout)
         self._hints = Hints(f"{prefix}hints", self._ask, self._connect, timeout)
+        self._namespace = namespace
         self._direct: bool | None = None
 
     def _connect(self) -> PostgresLink:
@@ -28,6 +29,13 @@ class PostgresStore(ServerStore):
 
     def _ask(self, statement: Statement) -> Rows:
         return self._query(lambda: only(statement))
+
+    def _full_names(self) -> Names:
+        # A caller may have another search_path, such as one for each tenant.
+        find = (
+            "SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = '{jobs}'::regclass"
+        )
+        return Names(self._namespace, '"', self._ask(Statement(find))[0][0])
 
     @property
     def pushes(self) -> bool:  # type: ignore[override]

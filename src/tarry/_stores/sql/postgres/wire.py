@@ -1,11 +1,9 @@
 """Parameters in PostgreSQL's own formats. psycopg's dumpers take many times longer over arrays."""
 
-import re
 from collections.abc import Callable, Sequence
 from struct import Struct
 from typing import Any
 
-_PARAMETER = re.compile(r"\?(?:::(\w+)\[])?")
 _HEADER = Struct("!5i").pack
 _LENGTH = Struct("!i").pack
 _FLOAT = Struct("!id").pack
@@ -29,13 +27,6 @@ _ELEMENTS: dict[str, tuple[int, Callable[[Any], bytes]]] = {
     "text": (25, _text),
     "float8": (701, lambda value: _FLOAT(8, value)),
 }
-
-
-def numbered(sql: str) -> tuple[bytes, list[str]]:
-    """The statement with $1 and so on, and each parameter's element type, or "" if it has none."""
-    first, *rest = sql.split("?")
-    text = first + "".join(f"${number}{part}" for number, part in enumerate(rest, 1))
-    return text.encode(), _PARAMETER.findall(sql)
 
 
 def dump(params: Sequence[Any], elements: list[str]) -> tuple[list[bytes | None], list[int]]:

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 from tarry._errors import StoreUnavailable, TarryError
 from tarry._stores.contract import NewJob
+from tarry._stores.sql.borrowed import joining
 from tarry._stores.sql.dialect import Dialect
 from tarry._stores.sql.server.address import Address
 from tarry._stores.sql.server.link import Conflict, Link, Lost, Silent
 from tarry._stores.sql.server.pool import Pool
-from tarry._stores.sql.statements import Program, Rows, Statement, run
+from tarry._stores.sql.statements import Names, Program, Rows, Statement, run
 from tarry._stores.sql.store import SQLStore
 
 T = TypeVar("T")
@@ -126,6 +127,19 @@ class ServerStore(SQLStore):
                 self._pool.give(link)
             else:
                 self._pool.discard(link)
+
+    def _admit(self, place: tuple[Any, ...]) -> None:
+        # Asked afresh, because a restart or a failover changes the answer.
+        if self._query(lambda: joining.place(self._sql.name)) != place:
+            raise self._foreign_connection()
+        if not self._checked:
+            self._check_schema()
+        self._guest_names = self._full_names()
+        self._place = place
+
+    def _full_names(self) -> Names:
+        """Names that mean the store's tables on any connection to its database."""
+        return self._names
 
     def insert(self, jobs: Sequence[NewJob]) -> None:
         if not jobs:

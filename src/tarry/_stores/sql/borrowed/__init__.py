@@ -1,0 +1,1 @@
+"""Running the store's statements on a connection that belongs to the caller."""

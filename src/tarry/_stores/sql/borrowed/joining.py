@@ -1,0 +1,85 @@
+"""Making a program one atomic step of the caller's transaction, or of its own if there is none."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from tarry._stores.sql.borrowed.drivers import Borrowed
+from tarry._stores.sql.schema import CREATE_VERSIONS
+from tarry._stores.sql.statements import Program, Statement
+
+T = TypeVar("T")
+
+# What tells one database from another. None of these can fail, which would abort a transaction.
+_PLACE = {
+    "sqlite": "PRAGMA database_list",
+    "postgres": "SELECT current_database()::text, date_part('epoch', pg_postmaster_start_time())",
+    "mysql": "SELECT DATABASE(), @@hostname, @@port, @@datadir",
+}
+_SAVE, _RELEASE = "SAVEPOINT tarry_step", "RELEASE SAVEPOINT tarry_step"
+_UNDO = "ROLLBACK TO SAVEPOINT tarry_step"
+
+
+def place(dialect: str) -> Program[tuple[Any, ...]]:
+    return tuple((yield Statement(_PLACE[dialect]))[0])
+
+
+def join(borrowed: Borrowed, program: Program[T]) -> Program[T]:
+    if borrowed.dialect == "sqlite":
+        if borrowed.connection.in_transaction:
+            locking = _after_taking_write_lock(program)
+            return (yield from _between([_SAVE], locking, [_RELEASE], [_UNDO, _RELEASE]))
+        end = ["COMMIT"] if borrowed.autocommits() else []
+        return (yield from _between(["BEGIN IMMEDIATE"], program, end, ["ROLLBACK"]))
+    if borrowed.dialect == "mysql":
+        if borrowed.autocommits() and not (yield from _mysql_has_begun()):
+            return (yield from _between(["BEGIN"], program, ["COMMIT"], ["ROLLBACK"]))
+        return (yield from _between([_SAVE], program, [], [_UNDO]))
+    if borrowed.autocommits():
+        begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
+        return (yield from _between([begin], program, ["COMMIT"], ["ROLLBACK"]))
+    return (yield from program)  # PostgreSQL commits nothing of a transaction with an error in it
+
+
+def _between(
+    begin: Sequence[str], program: Program[T], end: Sequence[str], undo: Sequence[str]
+) -> Program[T]:
+    try:
+        yield from _each(begin)
+        result = yield from program
+        yield from _each(end)
+    except GeneratorExit:
+        raise
+    except BaseException:
+        with suppress(Exception):  # the first error is the one to tell
+            yield from _each(undo)
+        raise
+    return result
+
+
+def _each(texts: Sequence[str]) -> Program[None]:
+    for text in texts:
+        yield Statement(text)
+
+
+def _mysql_has_begun() -> Program[bool]:
+    """Neither mysqlclient nor MySQL will say, but a savepoint lasts only inside a transaction."""
+    yield Statement(_SAVE)
+    try:
+        yield Statement(_RELEASE)
+    except Exception as error:
+        if error.args[:1] != (1305,):
+            raise
+        return False
+    return True
+
+
+def _after_taking_write_lock(program: Program[T]) -> Program[T]:
+    """SQLite waits for the write lock only in a transaction that has not read yet."""
+    try:
+        yield Statement("DELETE FROM {schema} WHERE 0")
+    except Exception as error:
+        if "no such table" not in str(error):
+            raise
+        yield Statement(CREATE_VERSIONS)
+    return (yield from program)
