@@ -10,8 +10,10 @@ import uuid
 
 import pytest
 
+import tarry
 from tarry._stores import open_store
 from tests.support import backends
+from tests.support.cluster import Cluster
 from tests.support.proxy import Proxy
 from tests.support.server import Missing
 
@@ -101,3 +103,15 @@ def proxy(backend):
     """A faulty network in front of the server: connect to `proxy.route(url)`."""
     with Proxy(backend.port) as proxy:
         yield proxy
+
+
+@pytest.fixture
+def app(url, namespace):
+    with contextlib.closing(tarry.App(url, namespace=namespace)) as app:
+        yield app
+
+
+@pytest.fixture
+def cluster(url, namespace, tmp_path):
+    with Cluster(url, namespace, tmp_path) as cluster:
+        yield cluster

@@ -1,0 +1,76 @@
+"""Durable jobs, cluster-wide cron, locks, breakers and a stampede-proof cache."""
+
+from tarry._app import App
+from tarry._codec import MissingReference
+from tarry._cron.expression import Cron, InvalidCron
+from tarry._errors import (
+    CircuitOpen,
+    ConfigError,
+    DecryptionFailed,
+    FileGone,
+    InvalidArgument,
+    InvalidState,
+    JobCancelled,
+    JobFailed,
+    JobNotFound,
+    LeaseLost,
+    LockTimeout,
+    ResultTimeout,
+    StoreUnavailable,
+    TarryError,
+    TooLarge,
+)
+from tarry._files.file import File
+from tarry._jobs.batch import Batch, BatchStatus
+from tarry._jobs.calls import Call
+from tarry._jobs.depends import Depends
+from tarry._jobs.job import Job
+from tarry._jobs.policy import Debounce, Limit, Rate
+from tarry._jobs.queues import Queue
+from tarry._jobs.run import Run, current
+from tarry._jobs.signals import Abort, Retry, Snooze
+from tarry._jobs.status import JobError, JobStatus, Progress
+from tarry._jobs.task import Task
+from tarry._stores.contract import State
+
+__all__ = [
+    "Abort",
+    "App",
+    "Batch",
+    "BatchStatus",
+    "Call",
+    "CircuitOpen",
+    "ConfigError",
+    "Cron",
+    "Debounce",
+    "DecryptionFailed",
+    "Depends",
+    "File",
+    "FileGone",
+    "InvalidArgument",
+    "InvalidCron",
+    "InvalidState",
+    "Job",
+    "JobCancelled",
+    "JobError",
+    "JobFailed",
+    "JobNotFound",
+    "JobStatus",
+    "LeaseLost",
+    "Limit",
+    "LockTimeout",
+    "MissingReference",
+    "Progress",
+    "Queue",
+    "Rate",
+    "ResultTimeout",
+    "Retry",
+    "Run",
+    "Snooze",
+    "State",
+    "StoreUnavailable",
+    "TarryError",
+    "Task",
+    "TooLarge",
+    "current",
+]

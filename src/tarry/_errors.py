@@ -43,3 +43,27 @@ class ResultTimeout(TarryError, TimeoutError):
 
 class LeaseLost(TarryError):
     """This run no longer owns its job, so its write was refused."""
+
+
+class DecryptionFailed(TarryError):
+    """Stored data is encrypted with a key that this app lacks, or was altered."""
+
+
+class FileGone(TarryError, FileNotFoundError):
+    """A `File` has been deleted, because no job referred to it any more."""
+
+
+class LockTimeout(TarryError, TimeoutError):
+    """A lock, or another caller's cache load, was not free within `wait`."""
+
+
+class CircuitOpen(TarryError):
+    """A breaker refused the call. `retry_after` is the time until it may admit one."""
+
+    def __init__(self, breaker: str, retry_after: float) -> None:
+        super().__init__(breaker, retry_after)
+        self.breaker = breaker
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        return f"breaker {self.breaker!r} is open; try again in {self.retry_after:.1f} s"

@@ -21,6 +21,7 @@ class Pipes:
         self._open: dict[str, list[int]] = {}
         self._seen = (0, 0.0)  # the folder's modification time, and when to look again anyway
         self._lock = threading.Lock()
+        self._stops: set[Callable[[], None]] = set()
         reset_after_fork(self)
 
     def after_fork(self) -> None:
@@ -64,6 +65,8 @@ class Pipes:
                 os.close(fd)
 
     def close(self) -> None:
+        for stop in list(self._stops):
+            stop()
         with self._lock:
             self._forget()
 
@@ -100,6 +103,7 @@ class Pipes:
             os.close(fd)
 
         def stop() -> None:
+            self._stops.discard(stop)
             if os.getpid() == owner and not stopped.is_set():
                 stopped.set()
                 with contextlib.suppress(OSError):
@@ -108,4 +112,5 @@ class Pipes:
                 os.close(poke)
 
         threading.Thread(target=read, name="tarry-listen", daemon=True).start()
+        self._stops.add(stop)
         return stop

@@ -1,0 +1,3 @@
+from tarry._cli.main import main
+
+main()

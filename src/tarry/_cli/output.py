@@ -1,0 +1,57 @@
+"""Tables for people and JSON for scripts. Stored text is never read as markup or escape codes."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+import click
+import msgspec
+
+from tarry._core.checks import printable
+
+_COLOURS = {"running": "cyan", "succeeded": "green", "failed": "red", "cancelled": "dim"}
+
+
+def print_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value)).decode())
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    rows = list(rows)
+    columns = [
+        Column(
+            title.upper(),
+            justify="right" if rows and type(rows[0][place]) is int else "left",
+            no_wrap=title == "id",  # so that it can be copied
+            overflow="fold",
+        )
+        for place, title in enumerate(header)
+    ]
+    table = Table(*columns, box=None, pad_edge=False, show_header=any(header))
+    for row in rows:
+        cells = [_cell(value) for value in row]
+        table.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in cells))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, datetime):
+        return f"{value.astimezone():%Y-%m-%d %H:%M:%S}"
+    return f"{value:,}" if type(value) is int else printable(str(value))
+
+
+def span(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{max(seconds, 0):.1f} s"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

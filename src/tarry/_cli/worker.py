@@ -1,0 +1,74 @@
+"""`tarry worker`."""
+
+import signal
+import sys
+import time
+from typing import Any
+
+import click
+
+from tarry._cli.options import Seconds, app_option, app_spec
+from tarry._cli.reload import run_with_reload
+from tarry._errors import ConfigError
+from tarry._loading import load_app
+from tarry._worker import logs, settings
+from tarry._worker.supervisor import Supervisor
+
+_LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("target", metavar="[MODULE:APP]", required=False)
+@app_option
+@click.option("--queues", "-q", multiple=True, help="Queues to serve, as a,b. [default: all]")
+@click.option("--strict", is_flag=True, help="Serve a queue only while those before it are empty.")
+@click.option("--processes", "-p", default=settings.default_processes(), help="Child processes.")
+@click.option("--threads", "-t", default=settings.THREADS, help="Jobs at once in each child.")
+@click.option("--grace", type=Seconds(), default=settings.GRACE, help="Time to finish on SIGTERM.")
+@click.option(
+    "--lease", type=Seconds(), default=settings.LEASE, help="Silence after which its jobs move on."
+)
+@click.option(
+    "--max-memory", default=settings.MAX_MEMORY, help="Replace a child above these MiB; 0 never."
+)
+@click.option("--cron/--no-cron", default=True, help="Fire schedules.")
+@click.option("--burst", is_flag=True, help="Exit once nothing is ready or running.")
+@click.option("--reload", is_flag=True, help="Restart when a source file changes.")
+@click.option("--log-format", type=click.Choice(["text", "json"], case_sensitive=False))
+@click.option("--log-level", type=_LEVELS, default="info")
+def worker(
+    target: str | None,
+    spec: str | None,
+    queues: tuple[str, ...],
+    reload: bool,
+    log_format: str | None,
+    log_level: str,
+    **options: Any,
+) -> None:
+    """Run jobs until stopped."""
+    spec = app_spec(target or spec)
+    if not spec:
+        raise click.UsageError("name the app, as in `tarry worker tasks:app`, or set TARRY_APP")
+    if sys.platform == "win32":
+        raise ConfigError("`tarry worker` needs Linux or macOS; on Windows use app.worker()")
+    chosen = settings.Settings(queues=settings.queue_names(",".join(queues)), **options)
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: signals.append(number))
+    if reload:
+        logs.configure(log_format, log_level)
+        run_with_reload([arg for arg in sys.argv[1:] if arg != "--reload"], signals)
+        return
+
+    app = load_app(spec)
+    logs.configure(log_format, log_level)
+    child = [sys.executable, "-u", "-m", "tarry._cli.child", spec, log_format or "", log_level]
+    supervisor = Supervisor(app._engine, chosen, child)
+    supervisor.start()
+    try:
+        while not signals and not (chosen.burst and supervisor.has_drained()):
+            supervisor.check()
+            time.sleep(0.05 if chosen.burst else 0.1)
+    finally:
+        supervisor.stop(hurry=lambda: len(signals) > 1)
+        app.close()

@@ -1,0 +1,1 @@
+"""What all features stand on: the store, the codec, carried context and encryption."""

@@ -1,0 +1,81 @@
+"""One app's connection to its store, and the services that every feature shares."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tarry._codec import Codec
+from tarry._core import checks
+from tarry._core.carried import Carried
+from tarry._core.cipher import Cipher
+from tarry._core.offload import Offload
+from tarry._forking import reset_after_fork
+from tarry._stores import check_address, open_store
+from tarry._stores.contract import Store
+
+log = logging.getLogger("tarry")
+
+
+class Core:
+    def __init__(
+        self,
+        url: str | None,
+        namespace: str | None,
+        timeout: checks.Duration,
+        migrate: bool,
+        encryption_keys: Sequence[str | bytes],
+    ) -> None:
+        given = (url or os.environ.get("TARRY_URL", "")).strip()
+        self._defaulted = not given
+        self.url = given or "sqlite:///tarry.db"
+        if self.url.lower().startswith("sqlite"):
+            self.url = _anchored(self.url)
+        self.namespace = namespace or os.environ.get("TARRY_NAMESPACE") or "default"
+        check_address(self.url, self.namespace)
+        self.timeout = checks.seconds(timeout, "timeout", zero=False)
+        self.migrate = migrate
+        self.codec = Codec()
+        self.carried = Carried(self.codec)
+        self.cipher = Cipher(encryption_keys)
+        self.offload = Offload()
+        self.opened: Store | None = None
+        self.stand_in: Store | None = None  # while set, it stands in for every store of the app
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._opening = threading.Lock()
+
+    @property
+    def store(self) -> Store:
+        if self.opened is None:
+            with self._opening:
+                if self.opened is None:
+                    self.opened = self.open(self.url)
+                    if self._defaulted:
+                        log.info("No store URL was given, so using %s", self.opened.description)
+        return self.opened
+
+    @contextmanager
+    def replaced(self, store: Store) -> Iterator[None]:
+        """Use another store for a while, as a test does."""
+        before = self.opened, self.stand_in
+        self.opened = self.stand_in = store
+        try:
+            yield
+        finally:
+            self.opened, self.stand_in = before
+            store.close()
+
+    def open(self, url: str) -> Store:
+        return open_store(url, namespace=self.namespace, timeout=self.timeout, migrate=self.migrate)
+
+
+def _anchored(url: str) -> str:
+    """Fix a relative path now, so that a later chdir cannot split the app over two files."""
+    scheme, slashes, path = url.partition(":///")
+    if not slashes or not path or path.startswith(("/", "~", ":memory:", "?")):
+        return url
+    return f"{scheme}:///{os.path.join(os.getcwd(), path)}"

@@ -1,0 +1,41 @@
+"""UUIDv7 ids, made by the client so that a write whose reply was lost can be repeated."""
+
+import os
+import threading
+from time import time_ns
+
+from tarry._forking import reset_after_fork
+
+
+class _Source:
+    """Within a millisecond, ids count up from a random point, so they sort as they were made."""
+
+    def __init__(self) -> None:
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._ms, self._prefix, self._next = 0, "", 0
+
+    def reserve(self, count: int = 1) -> str:
+        with self._lock:
+            ms = time_ns() // 1_000_000
+            if ms > self._ms:
+                noise = int.from_bytes(os.urandom(10))
+                self._ms, self._next = ms, noise >> 33
+                self._prefix = (
+                    f"{ms >> 16:08x}-{ms & 0xFFFF:04x}-7{noise & 0xFFF:03x}-"
+                    f"{0x8000 | noise >> 12 & 0x3FFF:04x}-"
+                )
+            self._next += count
+            return f"{self._prefix}{self._next - count:012x}"
+
+
+new_id = _Source().reserve
+
+
+def series(first: str, count: int) -> list[str]:
+    """The ids that `new_id(count)` reserved when it returned `first`."""
+    prefix, start = first[:24], int(first[24:], 16)
+    return [f"{prefix}{number:012x}" for number in range(start, start + count)]

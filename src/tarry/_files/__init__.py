@@ -1,0 +1,1 @@
+"""Files that outlive a request without passing through the payload of a job."""

@@ -1,0 +1,1 @@
+"""Tasks, calls and jobs: enqueueing, running and every change of state."""

@@ -1,0 +1,155 @@
+"""Running one job's code, and turning whatever happens into an outcome."""
+
+import asyncio
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager
+from typing import Any
+
+import msgspec
+
+from tarry._codec import MissingReference
+from tarry._errors import CircuitOpen, DecryptionFailed, InvalidArgument, TooLarge
+from tarry._jobs import payload
+from tarry._jobs.definition import Definition
+from tarry._jobs.features import files
+from tarry._jobs.notes import Failure
+from tarry._jobs.outcomes import Kind, Outcome
+from tarry._jobs.run import CURRENT, Run
+from tarry._jobs.signals import Abort, Retry, Snooze
+from tarry._stores.contract import Claimed, Success
+
+_UNFIT = (InvalidArgument, TooLarge, DecryptionFailed, MissingReference)
+
+
+class _Hopeless(Exception):
+    """The stored call cannot be decoded, which no retry changes. The cause says why."""
+
+
+def execute(run: Run) -> Success | Outcome:
+    """Run a sync job. Call it in a fresh `Context`, so that nothing leaks between jobs."""
+    CURRENT.set(run)
+    task, value = run._task, None
+    try:
+        encoded = _enter_context(run)
+        if task.wrapped or run._engine.middleware:
+            with _middleware(run), ExitStack() as stack:
+                args, kwargs = _decode(task, encoded)
+                if task.policy.breaker:
+                    stack.enter_context(task.policy.breaker)
+                value = task.call(*args, **kwargs)
+        else:
+            args, kwargs = _decode(task, encoded)
+            value = task.call(*args, **kwargs)
+    except BaseException as error:
+        return _raised(run, error)
+    return _returned(run, value)
+
+
+async def aexecute(run: Run) -> Success | Outcome:
+    """Run an async job, as a task with a fresh `Context`."""
+    CURRENT.set(run)
+    task, value, timer = run._task, None, None
+    try:
+        encoded = _enter_context(run)
+        if task.wrapped or run._engine.middleware:
+            with _middleware(run):
+                async with AsyncExitStack() as stack:
+                    args, kwargs = await _adecode(task, encoded)
+                    if task.policy.breaker:
+                        await stack.enter_async_context(task.policy.breaker)
+                    timer = await stack.enter_async_context(asyncio.timeout(task.policy.timeout))
+                    value = await task.call(*args, **kwargs)
+        else:
+            args, kwargs = await _adecode(task, encoded)
+            value = await task.call(*args, **kwargs)
+    except BaseException as error:
+        if timer and timer.expired():
+            return timed_out(task, run._job, run._token, Failure.of(error).traceback)
+        return _raised(run, error)
+    return _returned(run, value)
+
+
+def timed_out(task: Definition, job: Claimed, token: str, traceback: str = "") -> Outcome:
+    failure = Failure("TimeoutError", f"stopped after {task.policy.timeout:g} s", traceback)
+    return Outcome(job.id, token, Kind.TIMED_OUT, failure, task.policy.retry_in(job.attempt))
+
+
+def _enter_context(run: Run) -> msgspec.Raw:
+    core = run._engine.core
+    try:
+        call = payload.unpack(core, run._job.payload)
+        if call.context:
+            core.carried.restore(call.context)
+    except _UNFIT as error:
+        raise _Hopeless from error
+    return call.args
+
+
+def _decode(task: Definition, encoded: msgspec.Raw) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    try:
+        return task.signature.decode(encoded)
+    except _UNFIT as error:
+        raise _Hopeless from error
+
+
+async def _adecode(
+    task: Definition, encoded: msgspec.Raw
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    try:
+        return await task.signature.adecode(encoded)
+    except _UNFIT as error:
+        raise _Hopeless from error
+
+
+@contextmanager
+def _middleware(run: Run) -> Iterator[None]:
+    with ExitStack() as stack:
+        for middleware in (*run._engine.middleware, *run._task.policy.middleware):
+            stack.enter_context(contextmanager(middleware)(run))
+        yield
+
+
+def _returned(run: Run, value: object) -> Success | Outcome:
+    task, job_id, token = run._task, run._job.id, run._token
+    if run._completed:
+        return Outcome(job_id, token, Kind.COMPLETED, delay=task.policy.retry_in(run.attempt))
+    try:
+        data = task.signature.result.encode(value, task.result_label)
+    except Exception as error:
+        return Outcome(job_id, token, Kind.FAILED, Failure.of(error))
+    sealed = run._engine.core.cipher.seal(data)
+    if files.MARKER in data or (run._job.notes and run._notes.linked):
+        return Outcome(job_id, token, Kind.SUCCEEDED, result=sealed, files=files.mentioned(data))
+    return Success(job_id, token, sealed, max(task.policy.keep, run._notes.min_keep))
+
+
+def _raised(run: Run, error: BaseException) -> Outcome:
+    policy, job_id, token = run._task.policy, run._job.id, run._token
+    if isinstance(error, KeyboardInterrupt) and threading.current_thread() is _MAIN:
+        raise error  # Ctrl-C in a test that runs jobs inline
+    if isinstance(error, asyncio.CancelledError) and run.cancelled:
+        return Outcome(job_id, token, Kind.RELEASED)
+    if isinstance(error, Snooze):
+        return Outcome(job_id, token, Kind.RELEASED, delay=error.delay)
+    if isinstance(error, CircuitOpen) and policy.breaker and error.breaker == policy.breaker.name:
+        # Spread out, so that the backlog doesn't hit the upstream in one instant.
+        wait = max(error.retry_after, 0.1) * random.uniform(1, 1.25)
+        return Outcome(job_id, token, Kind.RELEASED, delay=wait)
+    if isinstance(error, _Hopeless) and (cause := error.__cause__):
+        # No traceback: those of validation libraries quote the arguments.
+        failure = Failure.of(cause, trace=False)
+        skip = isinstance(cause, MissingReference) and policy.missing == "skip"
+        return Outcome(job_id, token, Kind.SKIPPED if skip else Kind.FAILED, failure)
+
+    try:
+        again = isinstance(error, Retry) or (not isinstance(error, Abort) and policy.retries(error))
+    except Exception as broken:
+        error, again = broken, True
+    asked = error.delay if isinstance(error, Retry) else None
+    delay = policy.retry_in(run.attempt, asked) if again else None
+    return Outcome(job_id, token, Kind.FAILED, Failure.of(error), delay)
+
+
+_MAIN = threading.main_thread()

@@ -1,0 +1,59 @@
+"""Which jobs refer to which stored files, so that a file goes when its last job does."""
+
+import re
+from collections.abc import Iterable
+
+import msgspec
+
+from tarry._errors import FileGone
+from tarry._jobs.change import Change, Entry
+from tarry._jobs.feature import Feature
+from tarry._jobs.timers import set_timer
+
+TIMER = "file"
+# A File is encoded as an object with this key. Inside JSON text the quotes would be escaped.
+MARKER = b'"$file":"'
+_MENTION = re.compile(re.escape(MARKER) + rb'([0-9a-f-]{36})"')
+
+
+class Stored(msgspec.Struct, omit_defaults=True):
+    jobs: int = 0
+    external: bool = False  # its bytes are at the app's files= URL
+    sealed: bool = False
+
+
+def record_key(file_id: str) -> str:
+    return f"file/{file_id}"
+
+
+def gone(file_id: str) -> FileGone:
+    return FileGone(f"file {file_id} has been deleted, since no job referred to it")
+
+
+def mentioned(encoded: bytes) -> list[str]:
+    return [file_id.decode() for file_id in dict.fromkeys(_MENTION.findall(encoded))]
+
+
+def attach(change: Change, job: Entry, file_ids: Iterable[str], *, new: bool = False) -> None:
+    """Count the job as referring to these files. A `new` job's notes list them already."""
+    fresh = [file_id for file_id in file_ids if new or file_id not in job.notes.files]
+    found = {file_id: change.load(record_key(file_id), Stored) for file_id in fresh}
+    for file_id, stored in found.items():
+        if stored is None:
+            raise gone(file_id)
+    for file_id, stored in found.items():
+        assert stored is not None
+        stored.jobs += 1
+        change.store(record_key(file_id), stored)
+    if not new:
+        job.notes.files += fresh
+
+
+class FileReferences(Feature):
+    def pruning(self, change: Change, job: Entry) -> None:
+        for file_id in job.notes.files:
+            if stored := change.load(record_key(file_id), Stored):
+                stored.jobs -= 1
+                change.store(record_key(file_id), stored)
+                if not stored.jobs:
+                    set_timer(change, TIMER, file_id)

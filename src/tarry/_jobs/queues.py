@@ -1,0 +1,59 @@
+"""A handle on one queue, and the filter for listings."""
+
+from tarry._core import checks
+from tarry._core.paging import records
+from tarry._errors import InvalidArgument
+from tarry._jobs.calls import owner_name
+from tarry._jobs.engine import Engine
+from tarry._stores.contract import JOBS_CHANNEL, JobFilter, State, Store
+
+PAUSED = "paused/"
+
+
+class Queue:
+    def __init__(self, engine: Engine, name: str) -> None:
+        self._core = engine.core
+        self.name = checks.name(name, "queue")
+        self._key = PAUSED + self.name
+
+    def pause(self) -> None:
+        """Have no worker claim from this queue. Running jobs go on, and enqueueing still works."""
+        self._core.store.transact(lambda tx: tx.put(self._key, b"1"))
+
+    async def apause(self) -> None:
+        await self._core.offload(self.pause)
+
+    def resume(self) -> None:
+        self._core.store.transact(lambda tx: tx.delete(self._key))
+        self._core.store.publish(JOBS_CHANNEL, self.name)
+
+    async def aresume(self) -> None:
+        await self._core.offload(self.resume)
+
+    def is_paused(self) -> bool:
+        return bool(self._core.store.read([self._key]))
+
+    async def ais_paused(self) -> bool:
+        return await self._core.offload(self.is_paused)
+
+    def __repr__(self) -> str:
+        return f"<Queue {self.name}>"
+
+
+def paused(store: Store) -> set[str]:
+    return {record.key.removeprefix(PAUSED) for record in records(store, PAUSED)}
+
+
+def job_filter(
+    state: str | None, queue: str | None, task: str | None, owner: str | int | None
+) -> JobFilter:
+    try:
+        wanted = None if state is None else State(str(state).strip().lower())
+    except ValueError:
+        raise InvalidArgument(f"state must be one of {', '.join(State)}, got {state!r}") from None
+    return JobFilter(
+        wanted,
+        None if queue is None else checks.name(queue, "queue"),
+        None if task is None else checks.name(task, "task"),
+        None if owner is None else owner_name(owner),
+    )

@@ -1,0 +1,226 @@
+"""One attempt at a job, as the job itself sees it."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, ParamSpec, TypeVar, overload
+
+from tarry._core import checks
+from tarry._errors import InvalidArgument, InvalidState, LeaseLost, TooLarge
+from tarry._jobs import lifecycle
+from tarry._jobs.batch import Batch
+from tarry._jobs.change import Change, Entry, astage, stage
+from tarry._jobs.definition import Definition
+from tarry._jobs.engine import Engine
+from tarry._jobs.features import completion, files, steps
+from tarry._jobs.job import not_found
+from tarry._jobs.notes import Notes, Reached
+from tarry._jobs.signals import Abort
+from tarry._jobs.status import result_of
+from tarry._stores.contract import Claimed, State
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+CURRENT: ContextVar["Run"] = ContextVar("tarry.run")
+_NO_NOTES = Notes()
+
+
+def current() -> "Run":
+    """The run of the job that this code is part of."""
+    try:
+        return CURRENT.get()
+    except LookupError:
+        raise InvalidState(
+            "tarry.current() was called outside a job. To run a task as a job in a test, "
+            "use tarry.testing"
+        ) from None
+
+
+class Run:
+    # Set on the instance when they change, which keeps the start of a tiny job cheap.
+    _cancelled = False
+    _completed = False
+    _upstream: list[Any] | None = None
+    _stepped: frozenset[str] = frozenset()
+
+    def __init__(
+        self, engine: Engine, job: Claimed, token: str, report: Callable[["Run", Reached], None]
+    ) -> None:
+        self._engine, self._job, self._token, self._report = engine, job, token, report
+        self._task: Definition = engine.tasks[job.task]
+        self._notes = Notes.load(job.notes) if job.notes else _NO_NOTES
+
+    @property
+    def id(self) -> str:
+        return self._job.id
+
+    @property
+    def task(self) -> str:
+        return self._task.name
+
+    @property
+    def attempt(self) -> int:
+        """1 for the first attempt."""
+        return self._job.attempt
+
+    @property
+    def cancelled(self) -> bool:
+        """True once this run should stop: the job was cancelled, or was given to another."""
+        return self._cancelled
+
+    @property
+    def tick(self) -> datetime | None:
+        """The time for which a schedule made this job."""
+        return None if self._notes.tick is None else checks.moment(self._notes.tick)
+
+    @property
+    def batch(self) -> Batch | None:
+        """The batch that this job is a member or a callback of."""
+        batch_id = self._notes.batch or self._notes.callback_of
+        return Batch(self._engine, batch_id) if batch_id else None
+
+    @property
+    def upstream(self) -> list[Any]:
+        """The results of the jobs in `after`, in that order."""
+        if self._upstream is None:
+            after = self._notes.after
+            rows = self._engine.core.store.get(after) if after else {}
+            for job_id in after:
+                if job_id not in rows:
+                    raise not_found(job_id)
+                if (state := rows[job_id].state) is not State.SUCCEEDED:
+                    raise InvalidState(f"upstream job {job_id} was replayed and is now {state}")
+            self._upstream = [result_of(self._engine, rows[job_id]) for job_id in after]
+        return self._upstream
+
+    def progress(self, done: float, total: float | None = None, message: str = "") -> None:
+        """Say how far the job is. It never waits for the store, so call it as often as you like."""
+        self._check_open()
+        for name, number in (("done", done), ("total", total or 0)):
+            if not isinstance(number, int | float) or not 0 <= number < 2**63:
+                raise InvalidArgument(
+                    f"progress(): {name!r} must be a number from 0, got {number!r}"
+                )
+        self._report(
+            self, (_plain(done), total and _plain(total), checks.printable(str(message)[:1000]))
+        )
+
+    async def aprogress(self, done: float, total: float | None = None, message: str = "") -> None:
+        self.progress(done, total, message)
+
+    def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `function` and store its value, or return what an earlier attempt stored."""
+        if inspect.iscoroutinefunction(function):
+            raise InvalidArgument(f"step {name!r} is async: use `await run.astep(...)`")
+        value: T
+        if self._begin_step(name):
+            value = self._load_step(name, function)
+        else:
+            value = function(*args, **kwargs)
+            self._save_step(name, function, value)
+        self._stepped |= {name}
+        return value
+
+    @overload
+    async def astep(
+        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    @overload
+    async def astep(
+        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    async def astep(
+        self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        offload = self._engine.core.offload
+        if self._begin_step(name):
+            value = await offload(self._load_step, name, function)
+        else:
+            value = function(*args, **kwargs)
+            if inspect.isawaitable(value):
+                value = await value
+            await offload(self._save_step, name, function, value)
+        self._stepped |= {name}
+        return value
+
+    def _begin_step(self, name: str) -> bool:
+        """Whether an earlier attempt finished this step."""
+        self._check_open()
+        if checks.name(name, "a step's name") in self._stepped:
+            raise Abort(f"step {name!r} ran twice in one attempt: give each step its own name")
+        if len(self._stepped) >= steps.MAX_STEPS:
+            raise Abort(f"a job may have at most {steps.MAX_STEPS} steps")
+        return name in self._notes.steps
+
+    def _load_step(self, name: str, function: Callable[..., Any]) -> Any:
+        core, key = self._engine.core, steps.record_key(self.id, name)
+        data = core.store.read([key]).get(key)
+        if data is None:
+            raise self._lost()
+        return steps.codec_for(core.codec, function).decode(
+            core.cipher.open(data), f"step {name!r}"
+        )
+
+    def _save_step(self, name: str, function: Callable[..., Any], value: object) -> None:
+        core = self._engine.core
+        try:
+            data = steps.codec_for(core.codec, function).encode(value, f"step {name!r}: the value")
+        except (InvalidArgument, TooLarge) as error:
+            raise Abort(str(error)) from error  # a retry would only repeat the step
+        sealed = core.cipher.seal(data)
+
+        def decide(change: Change) -> None:
+            job = self._own(change)
+            steps.save(change, job, name, sealed)
+            files.attach(change, job, files.mentioned(data))
+
+        self._engine.change(decide, [self.id])
+
+    def complete(self, *, connection: object, result: object = None) -> None:
+        """Finish the job inside the caller's transaction, so its effects happen exactly once."""
+        stage(self._engine.core.store, connection, self._completion(result), [self.id])
+        self._completed = True
+
+    async def acomplete(self, *, connection: object, result: object = None) -> None:
+        await astage(self._engine.core.store, connection, self._completion(result), [self.id])
+        self._completed = True
+
+    def _completion(self, result: object) -> Callable[[Change], None]:
+        self._check_open()
+        data = b"null"
+        if result is not None:
+            data = self._task.signature.result.encode(result, self._task.result_label)
+
+        def decide(change: Change) -> None:
+            job = self._own(change)
+            if job.notes.reason:
+                raise LeaseLost(f"job {self.id} was cancelled, so it cannot complete")
+            files.attach(change, job, files.mentioned(data))
+            job.row.result = self._engine.core.cipher.seal(data)
+            lifecycle.close(self._engine, change, job, State.SUCCEEDED)
+            completion.defer(change, job)
+
+        return decide
+
+    def _own(self, change: Change) -> Entry:
+        job = change.job(self.id)
+        if job is None or not job.held_by(self._token):
+            raise self._lost()
+        return job
+
+    def _lost(self) -> LeaseLost:
+        return LeaseLost(f"this run no longer owns job {self.id}")
+
+    def _check_open(self) -> None:
+        if self._completed:
+            raise InvalidState(f"job {self.id} has called complete(), so it can write no more")
+
+    def __repr__(self) -> str:
+        return f"<Run of {self.task} {self.id}, attempt {self.attempt}>"
+
+
+def _plain(number: float) -> float:
+    """Without a subclass, such as NumPy's, which could not be stored."""
+    return int(number) if isinstance(number, int) else float(number)

@@ -1,0 +1,39 @@
+"""Finding the user's app from `module:attribute` or a file's path."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+
+from tarry._app import App
+from tarry._errors import ConfigError
+from tarry._jobs.definition import importable_name
+
+
+def load_app(spec: str) -> App:
+    name, _, attribute = spec.strip().partition(":")
+    root = Path(os.getcwd())
+    if name.endswith(".py") or os.sep in name:
+        file = Path(name).with_suffix(".py")
+        if not file.is_file():
+            raise ConfigError(f"cannot load the app: there is no file {file}")
+        name, root = importable_name(file)
+    if not name or name.startswith("."):
+        raise ConfigError(f"cannot load the app {spec!r}: write it as module:attribute")
+    if str(root) not in sys.path:
+        sys.path.insert(0, str(root))
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # a fault inside the user's module, which its traceback explains
+        raise ConfigError(f"cannot load the app: no module {name!r} is found from {root}") from None
+
+    apps = {key: value for key, value in vars(module).items() if isinstance(value, App)}
+    if not attribute and len(set(apps.values())) == 1:
+        return next(iter(apps.values()))
+    app = getattr(module, attribute or "app", None)
+    if not isinstance(app, App):
+        found = f"it has {', '.join(f'{name}:{key}' for key in apps)}" if apps else "it has none"
+        raise ConfigError(f"{name}:{attribute or 'app'} is not a tarry.App; {found}")
+    return app

@@ -1,0 +1,100 @@
+"""Storing outcomes in batches: each write takes whatever has gathered during the last one."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable, Sequence
+
+from tarry._errors import StoreUnavailable
+from tarry._jobs import outcomes
+from tarry._jobs.engine import Engine
+from tarry._jobs.features import batches
+from tarry._jobs.notes import Notes, Reached
+from tarry._jobs.outcomes import Outcome, RunKey
+from tarry._stores.contract import Claimed, Success
+
+log = logging.getLogger("tarry")
+
+_AT_ONCE = 1000
+_BACKLOG = 3000
+_MOST_BYTES = 8 << 20
+
+
+class Recorder:
+    """Nothing is dropped until it is stored, so an outage only delays outcomes."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._successes: list[Success] = []
+        self._outcomes: list[Outcome] = []
+        self._progress: dict[RunKey, Reached] = {}
+        self._expected: dict[str, list[str]] = {}
+        self._backlog = self._bytes = 0
+        self.has_work: Callable[[], None] = lambda: None
+        self.has_room: Callable[[], None] = lambda: None
+
+    def is_idle(self) -> bool:
+        return not self._backlog
+
+    def is_behind(self) -> bool:
+        return self._backlog > _BACKLOG or self._bytes > _MOST_BYTES
+
+    def expect(self, job: Claimed) -> None:
+        """Note the records that storing this job's outcome will touch, to save a round trip."""
+        if job.notes:
+            notes = Notes.load(job.notes)
+            batch = notes.batch and batches.record_key(notes.batch)
+            keys = [*notes.limits, notes.unique, notes.debounce, batch]
+            self._expected[job.id] = [key for key in keys if key]
+
+    def add(
+        self,
+        successes: Sequence[Success],
+        others: Sequence[Outcome],
+        progress: Iterable[tuple[str, str, Reached]],
+    ) -> None:
+        with self._lock:
+            self._successes += successes
+            self._outcomes += others
+            self._progress.update(((job_id, token), r) for job_id, token, r in progress)
+            self._backlog += len(successes) + len(others)
+            self._bytes += sum([len(success.result) for success in successes])
+            if not (self._backlog or self._progress):
+                return
+        self.has_work()
+
+    def step(self) -> float:
+        with self._lock:
+            successes, others = self._successes[:_AT_ONCE], self._outcomes[:_AT_ONCE]
+            progress = dict(self._progress)
+        if progress:  # first, since a job that has ended takes no more
+            outcomes.record_progress(self._engine, progress)
+            with self._lock:
+                self._progress = dict(self._progress.items() - progress.items())
+        if successes:
+            refused = outcomes.finish(self._engine, successes)
+            with self._lock:
+                del self._successes[: len(successes)]
+                self._outcomes += refused
+                self._backlog -= len(successes) - len(refused)
+                self._bytes -= sum([len(success.result) for success in successes])
+        again = self._record(others) if others else []
+        with self._lock:
+            self._outcomes[: len(others)] = []
+            self._outcomes += again
+            self._backlog -= len(others) - len(again)
+            more = self._backlog > len(again) or self._progress
+        self.has_room()
+        return 0 if more else 0.05 if again else 1
+
+    def _record(self, batch: list[Outcome]) -> list[Outcome]:
+        expected = {key for outcome in batch for key in self._expected.pop(outcome.id, ())}
+        try:
+            return outcomes.record(self._engine, batch, list(expected))
+        except StoreUnavailable:
+            raise
+        except Exception:
+            if len(batch) > 1:  # one job's trouble must not hold up the others
+                return [again for outcome in batch for again in self._record([outcome])]
+            log.exception("Could not store the outcome of job %s", batch[0].id)
+            return batch

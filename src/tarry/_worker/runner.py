@@ -1,0 +1,202 @@
+"""Runs jobs inside one child: sync ones on threads, async ones on an event loop.
+
+Each slot is a lane that takes job after job until none is pending, moving between a thread and
+the loop as the jobs require. So a run of tiny jobs costs no hand-over between threads.
+"""
+
+import asyncio
+import inspect
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from functools import cached_property
+from queue import SimpleQueue
+from time import monotonic, sleep
+from typing import TypeVar
+
+from tarry._jobs.engine import Engine
+from tarry._jobs.execute import aexecute, execute
+from tarry._jobs.notes import Reached
+from tarry._jobs.outcomes import Kind, Outcome, RunKey
+from tarry._jobs.run import Run
+from tarry._stores.contract import Claimed, Success
+from tarry._worker.event_loop import JobLoop
+from tarry._worker.messages import Began, News, Order, Ready, Report, Start
+
+T = TypeVar("T")
+
+HAND_BACK_AFTER = 0.075
+_TICK = 0.004
+_PROGRESS_EVERY = 0.1
+
+
+class Runner:
+    def __init__(self, engine: Engine, slots: int, tell: Callable[[News], None]) -> None:
+        self._engine, self._slots, self._tell = engine, slots, tell
+        self._lock = threading.Lock()
+        self._telling = threading.Lock()
+        self._pending: deque[tuple[Claimed, str, float]] = deque()
+        self._runs: dict[RunKey, Run] = {}
+        self._tasks: dict[Run, asyncio.Task[None]] = {}
+        self._lanes = self._threads = self._idle_threads = 0
+        self._for_threads: SimpleQueue[Run | None] = SimpleQueue()
+        self._successes: deque[Success] = deque()
+        self._outcomes: deque[Outcome] = deque()
+        self._progress: dict[RunKey, Reached] = {}
+        self._progress_due = 0.0
+        self._busy = threading.Event()
+        self._closed = False
+
+    def start(self) -> None:
+        for hook in self._engine.on_start:
+            if inspect.iscoroutinefunction(hook):
+                asyncio.run_coroutine_threadsafe(hook(), self._loop).result()
+            else:
+                hook()
+        threading.Thread(target=self._tick, name="tarry reports", daemon=True).start()
+        self._tell(Ready())
+
+    @cached_property
+    def _loop(self) -> JobLoop:
+        return JobLoop.started()
+
+    def obey(self, order: Order) -> None:
+        if isinstance(order, Start):
+            token, deadline = order.token, monotonic() + HAND_BACK_AFTER
+            self._pending.extend([(job, token, deadline) for job in order.jobs])
+            while True:
+                with self._lock:
+                    if self._lanes >= self._slots or not self._pending:
+                        break
+                    self._lanes += 1
+                self._continue(self._next())
+            if self._pending:
+                self._busy.set()
+        elif run := self._runs.get((order.id, order.token)):
+            self._interrupt(run)
+
+    def _interrupt(self, run: Run) -> None:
+        if not run._cancelled:
+            run._cancelled = True
+            if task := self._tasks.get(run):
+                self._loop.call_soon_threadsafe(task.cancel)
+
+    def _next(self) -> Run | None:
+        """The lane's next run. With None the lane has ended."""
+        while True:
+            try:
+                job, token, _ = self._pending.popleft()
+                break
+            except IndexError:
+                with self._lock:
+                    if self._pending:
+                        continue
+                    self._lanes -= 1
+                self._flush()
+                return None
+        run = self._runs[job.id, token] = Run(self._engine, job, token, self._note_progress)
+        if run._task.policy.timeout is not None:
+            with self._telling:  # now, since the job may never let another thread run
+                self._tell(Began(job.id, token))
+        return run
+
+    def _continue(self, run: Run | None) -> None:
+        if run is None:
+            return
+        with self._lock:
+            if run._task.is_async:
+                self._loop.call_soon_threadsafe(self._start_task, run)
+                return
+            if self._idle_threads:
+                self._idle_threads -= 1
+            else:
+                self._threads += 1
+                threading.Thread(target=self._thread, name="tarry job", daemon=True).start()
+        self._for_threads.put(run)
+
+    def _thread(self) -> None:
+        while run := self._for_threads.get():
+            while run and not run._task.is_async:
+                self._done(run, Context().run(execute, run))
+                run = self._next()
+            with self._lock:
+                self._idle_threads += 1
+            self._continue(run)
+
+    def _start_task(self, run: Run) -> None:
+        # The loop holds the task until its first step, and from then on `_tasks` does.
+        self._loop.create_task(self._task(run), context=Context())
+
+    async def _task(self, run: Run) -> None:
+        self._tasks[run] = asyncio.current_task()  # type: ignore[assignment]
+        outcome = await aexecute(run)
+        del self._tasks[run]
+        stopped = run._cancelled or (type(outcome) is Outcome and outcome.kind is Kind.TIMED_OUT)
+        self._loop.end_programs(run, kill=stopped)
+        self._done(run, outcome)
+        following = self._next()
+        if following and following._task.is_async:
+            self._start_task(following)
+        else:
+            self._continue(following)
+
+    def _done(self, run: Run, outcome: Success | Outcome) -> None:
+        del self._runs[outcome.id, outcome.token]
+        if isinstance(outcome, Success):
+            self._successes.append(outcome)
+        else:
+            self._outcomes.append(outcome)
+        if not self._busy.is_set():
+            self._busy.set()
+
+    def _note_progress(self, run: Run, reached: Reached) -> None:
+        self._progress[run.id, run._token] = reached
+        if monotonic() >= self._progress_due:
+            self._flush()
+        elif not self._busy.is_set():
+            self._busy.set()
+
+    def _flush(self) -> None:
+        with self._telling:
+            successes, outcomes = _drain(self._successes), _drain(self._outcomes)
+            progress = []
+            if self._progress and (successes or outcomes or monotonic() >= self._progress_due):
+                self._progress_due = monotonic() + _PROGRESS_EVERY
+                progress = [(*key, self._progress.pop(key)) for key in list(self._progress)]
+            if successes or outcomes or progress:
+                self._tell(Report(successes, outcomes, progress))
+
+    def _tick(self) -> None:
+        """While lanes are busy, report for them, and hand back jobs that are kept waiting."""
+        while self._busy.wait() and not self._closed:
+            self._busy.clear()
+            sleep(_TICK)
+            self._hand_back()
+            self._flush()
+            if self._pending or self._progress or self._closed:
+                self._busy.set()
+
+    def _hand_back(self) -> None:
+        try:
+            while self._pending[0][2] < monotonic() and self._lanes >= self._slots:
+                job, token, _ = self._pending.popleft()
+                self._outcomes.append(Outcome(job.id, token, Kind.RELEASED))
+        except IndexError:
+            pass
+
+    def close(self) -> None:
+        """Ask what still runs to stop, and let the threads end."""
+        self._closed = True
+        self._busy.set()
+        self._pending.clear()
+        for run in list(self._runs.values()):
+            self._interrupt(run)
+        for _ in range(self._threads):
+            self._for_threads.put(None)
+        if "_loop" in self.__dict__:
+            self._loop.finish()
+
+
+def _drain(items: deque[T]) -> list[T]:
+    return [items.popleft() for _ in range(len(items))]
