@@ -73,6 +73,10 @@ class Dialect(ABC):
         """`program`, while no other process migrates."""
         return program
 
+    def insert_fresh(self, jobs: Sequence[NewJob]) -> Program[None]:
+        """`insert`, but it may fail on an id that is already stored if that makes it faster."""
+        return self.insert(jobs)
+
     def reserve_jobs(self, ids: Sequence[str]) -> Program[None]:
         """Insert a placeholder for each of the sorted ids that is absent, where rows are locked."""
         yield from ()

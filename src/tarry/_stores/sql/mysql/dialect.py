@@ -153,21 +153,30 @@ class MySQLDialect(Dialect):
         return [Claimed(*row) for row in rows]
 
     def finish(self, successes: Sequence[Success]) -> Program[list[str]]:
-        found = []
-        for ids in _some(sorted(success.id for success in successes)):
-            select = (
-                f"SELECT id, token, queue, task FROM {_JOBS} "
-                "WHERE id IN (?) AND state = 'running' AND NOT watched FOR UPDATE"
-            )
-            found.append((yield Statement(select, (ids,), wait=False)))
-        now = yield from self.now()
-        running = {(id, token): (queue, task) for rows in found for id, token, queue, task in rows}
-        alike: dict[tuple[bytes, float], list[str]] = {}
-        tally = Tally()
+        by_token: dict[str, set[str]] = {}
         for success in successes:
-            if group := running.pop((success.id, success.token), None):
+            by_token.setdefault(success.token, set()).add(success.id)
+        # Counts, because the driver is slow over rows. Ids are read only where some are missing.
+        owned = f"FROM {_JOBS} WHERE id IN (?) AND token = ? AND state = 'running' AND NOT watched"
+        counting = f"SELECT queue, task, COUNT(*) {owned} GROUP BY queue, task FOR UPDATE"
+        parts = []
+        for token, wanted in by_token.items():
+            for ids in _some(sorted(wanted)):
+                parts.append((ids, token, (yield Statement(counting, (ids, token), wait=False))))
+        now = yield from self.now()
+        tally = Tally()
+        running: set[tuple[str, str]] = set()
+        for ids, token, counts in parts:
+            if sum(n for _, _, n in counts) < len(ids):
+                rows = yield Statement(f"SELECT id, queue, task {owned} FOR UPDATE", (ids, token))
+                ids, counts = [row[0] for row in rows], [(*row[1:], 1) for row in rows]
+            for queue, task, n in counts:
+                tally[State.SUCCEEDED, queue, task] += n
+            running.update((id, token) for id in ids)
+        alike: dict[tuple[bytes, float], list[str]] = {}
+        for success in successes:
+            if (success.id, success.token) in running:
                 alike.setdefault((success.result, success.keep), []).append(success.id)
-                tally[State.SUCCEEDED, *group] += 1
         for (result, keep), all_ids in alike.items():
             for ids in _some(all_ids):
                 yield Statement(
@@ -199,8 +208,15 @@ class MySQLDialect(Dialect):
             yield Statement(text, (payload, id), wait=False)
 
     def delete(self, table: str, column: str, keys: Collection[Any]) -> Program[None]:
-        text = f"DELETE {{{table}}} FROM {self.by_key(table)} WHERE {column} IN (?)"
-        return _send(Statement(text, (some,), wait=False) for some in _some(keys))
+        # Given a list, MariaDB's DELETE scans a small table whatever the hint says.
+        for some in split(keys, lambda _: 1, 250):
+            listed = " UNION ALL ".join(["SELECT ? AS k"] * len(some))
+            yield Statement(
+                f"DELETE t FROM ({listed}) AS doomed "
+                f"STRAIGHT_JOIN {{{table}}} AS t FORCE INDEX (PRIMARY) ON t.{column} = doomed.k",
+                some,
+                wait=False,
+            )
 
     def lock_records(self, keys: Sequence[str]) -> Program[Rows]:
         head, row = "INSERT INTO {records} (name, value, expires)", f"(?,'',{NO_EXPIRY})"

@@ -24,6 +24,7 @@ _HOPELESS = (1044, 1045, 1049, 1102, 1130, 1142, 1143, 1146, 1251, 1665, 1698, 2
 # Shutting down, killed, timed out; or read-only, when its name may now lead to a new primary
 _GONE = (1053, 1158, 1159, 1160, 1161, 1290, 1836, 1927, 4031)
 _PACKET = 1 << 20
+_OLDEST = {True: (10, 6), False: (8, 0, 1)}  # by whether it is MariaDB
 
 # wait_timeout is the one limit on an idle transaction that both servers have.
 _BEGIN = [f"SET wait_timeout = {ABANDONED_AFTER}", "BEGIN"]
@@ -34,7 +35,7 @@ def too_old(version: str) -> str | None:
     """What is wrong with a server that reports `version`, if anything."""
     mariadb = "mariadb" in version.lower()
     numbers = tuple(map(int, re.findall(r"\d+", version.removeprefix("5.5.5-"))[:3]))
-    if numbers >= ((10, 6) if mariadb else (8, 0, 1)):
+    if numbers >= _OLDEST[mariadb]:
         return None
     return f"its version is {version}; tarry needs MySQL 8 or MariaDB 10.6, or later"
 

@@ -44,6 +44,10 @@ _INTO = (
 _INSERT_ONE = (
     f"{_INTO} VALUES (?, ?, ?, ?, ?, ?, ?, {_NOW}, {_NOW}, 'ready') ON CONFLICT (id) DO NOTHING"
 )
+_READY = ("id", "task", "queue", "priority", "payload", "owner", "notes")
+_INSERT_READY = (
+    f"{_INTO} SELECT *, (SELECT {_NOW}), (SELECT {_NOW}), 'ready' FROM {_unnest(*_READY)}"
+)
 _INSERT = f"""
 WITH added AS (
     {_INTO} SELECT id, task, queue, priority, payload, owner, notes, now,
@@ -162,6 +166,17 @@ class PostgresDialect(Dialect):
         parts = list(split(jobs, lambda j: 3000 + len(j.payload) + len(j.notes), _BYTES_AT_ONCE))
         for part in parts:
             yield Statement(_INSERT, _arrays(part, _NEW), alone=len(parts) == 1)
+
+    def insert_fresh(self, jobs: Sequence[NewJob]) -> Program[None]:
+        # ON CONFLICT costs each row a second index look-up and a second log record.
+        if (
+            50 <= len(jobs) <= 50_000
+            and all(job.at is None and job.delay <= 0 for job in jobs)
+            and sum([len(job.payload) + len(job.notes) for job in jobs]) < _BYTES_AT_ONCE
+        ):
+            yield Statement(_INSERT_READY, _arrays(jobs, _READY), alone=True)
+        else:
+            yield from self.insert(jobs)
 
     def claim(self, queue: str, limit: int, token: str, unless: str) -> Program[list[Claimed]]:
         rows = yield Statement(_CLAIM, (token, queue, unless, limit), alone=True)

@@ -146,7 +146,8 @@ class ServerStore(SQLStore):
             return
         if not self._checked:
             self._check_schema()
-        self._run(lambda: self._sql.insert(jobs), write=True, repeatable=True)
+        ways = iter([self._sql.insert_fresh])
+        self._run(lambda: next(ways, self._sql.insert)(jobs), write=True, repeatable=True)
         # Scheduling appends to the tallies, and there may be no worker to merge them.
         if (jobs[0].delay or jobs[0].at) and next(self._scheduling) % _TIDY_EVERY == 0:
             with suppress(TarryError):
