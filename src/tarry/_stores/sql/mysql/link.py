@@ -40,13 +40,24 @@ def too_old(version: str) -> str | None:
     return f"its version is {version}; tarry needs MySQL 8 or MariaDB 10.6, or later"
 
 
+class _Connection(pymysql.connections.Connection):
+    def _create_ssl_ctx(self, sslp: object) -> ssl.SSLContext:
+        if isinstance(sslp, ssl.SSLContext):
+            return sslp
+        # TLS is only preferred. PyMySQL would check nothing either, yet load every system
+        # certificate first, which takes far longer than connecting.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+
+
 class MySQLLink(Link):
     def __init__(
         self, address: Address, arguments: dict[str, Any], names: Names, timeout: float
     ) -> None:
         self._address, self._names, self._timeout = address, names, timeout
         try:
-            self._connection: Any = pymysql.connect(
+            self._connection: Any = _Connection(
                 **arguments,
                 charset="utf8mb4",
                 autocommit=True,
