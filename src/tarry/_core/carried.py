@@ -37,7 +37,7 @@ class Carried:
         self.variables[variable.name] = _Variable(variable, annotation, keyed, source)
 
     def capture(self, task: str | None = None) -> dict[str, msgspec.Raw]:
-        """The encoded values of the variables that are set, for a call of `task` if there is one."""
+        """The encoded values of the variables that are set, for a call of `task` if given."""
         return {
             name: msgspec.Raw(self._codec.value(annotation).encode(value, f"carried {name!r}"))
             for name, (variable, annotation, _, source) in self.variables.items()
@@ -50,6 +50,13 @@ class Carried:
             if known := self.variables.get(name):
                 decoder = self._codec.value(known.annotation)
                 known.variable.set(decoder.decode(bytes(data), f"carried {name!r}"))
+
+    async def arestore(self, captured: Mapping[str, msgspec.Raw]) -> None:
+        """Like `restore`, on a loop: loading a reference may block, or need to be awaited."""
+        for name, data in captured.items():
+            if known := self.variables.get(name):
+                decoder = self._codec.value(known.annotation)
+                known.variable.set(await decoder.adecode(bytes(data), f"carried {name!r}"))
 
     def key(self) -> bytes:
         """The current values' part of a unique, debounce or cache key. Empty if there are none."""

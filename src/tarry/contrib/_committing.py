@@ -1,0 +1,21 @@
+"""What the after-commit helpers share."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tarry._errors import InvalidArgument
+from tarry._jobs.calls import Call
+from tarry._jobs.enqueue import Submission
+
+
+def submission(calls: Sequence[Call[Any]]) -> Submission:
+    """Check the calls now, since after the commit it is too late to refuse them."""
+    if not isinstance(calls[0], Call):
+        raise InvalidArgument(
+            f"enqueue_after_commit() takes calls from a task's prepare(), "
+            f"got a {type(calls[0]).__name__}"
+        )
+    checked = Submission(calls[0]._engine, calls, None)
+    if checked.connection is not None:
+        raise InvalidArgument("a call with connection= joins that transaction: enqueue it directly")
+    return checked
