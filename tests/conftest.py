@@ -29,13 +29,14 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "stores(*names): the stores that a test applies to")
+    config.addinivalue_line("markers", "on_store: set on every test that runs once per store")
 
 
 def pytest_generate_tests(metafunc):
     if "kind" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("stores")
         names = [n for arg in mark.args for n in GROUPS.get(arg, [arg])] if mark else backends.NAMES
-        metafunc.parametrize("kind", names)
+        metafunc.parametrize("kind", [pytest.param(n, marks=pytest.mark.on_store) for n in names])
 
 
 def pytest_collection_modifyitems(config, items):

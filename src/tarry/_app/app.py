@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
+from tarry._app.broker import BrokerMethods
+from tarry._app.cache import CacheMethods
+from tarry._app.cron import CronMethods
+from tarry._app.guards import GuardMethods
 from tarry._app.jobs import JobMethods
 from tarry._app.tasks import TaskMethods
 from tarry._core import checks
@@ -24,7 +28,7 @@ from tarry._worker.embedded import Worker
 from tarry._worker.settings import GRACE, LEASE, THREADS, Settings, queue_names
 
 
-class App(TaskMethods, JobMethods):
+class App(TaskMethods, JobMethods, CronMethods, GuardMethods, CacheMethods, BrokerMethods):
     """Tasks, and the store that holds their jobs. Making one opens no connection.
 
     Without `url` it uses $TARRY_URL, or else the SQLite file tarry.db in the current folder.
@@ -41,6 +45,10 @@ class App(TaskMethods, JobMethods):
         encryption_keys: Sequence[str | bytes] = (),
         files: str | None = None,
         max_file_size: int = 1 << 30,
+        cache_url: str | None = None,
+        max_cache_size: int = 256 << 20,
+        max_local_cache_size: int = 32 << 20,
+        broker: str | None = None,
     ) -> None:
         self._core = Core(url, namespace, timeout, migrate, encryption_keys)
         self._engine = engine = Engine(self._core, checks.whole(max_finished, "max_finished", 0))
@@ -57,6 +65,10 @@ class App(TaskMethods, JobMethods):
             FileReferences(),
             FailureCallbacks(engine),
         ]
+        self._set_up_cron()
+        self._set_up_guards()
+        self._set_up_cache(cache_url, max_cache_size, max_local_cache_size)
+        self._set_up_broker(broker)
 
     def worker(
         self,

@@ -1,6 +1,7 @@
 """Commands on jobs: jobs, job, enqueue, replay and cancel."""
 
 import functools
+import sys
 from collections.abc import Callable
 from datetime import datetime
 from difflib import get_close_matches
@@ -109,7 +110,7 @@ def job(app: App, job_id: str, show_args: bool, as_json: bool) -> None:
 def _arguments(words: tuple[str, ...], is_text: Callable[[str, str], bool]) -> dict[str, Any]:
     """From one JSON object, "-" for one on standard input, or name=value pairs."""
     if words == ("-",):
-        text = click.get_binary_stream("stdin").read(8 * MAX_BYTES + 1)
+        text = sys.stdin.buffer.read(8 * MAX_BYTES + 1)
         if len(text) > 8 * MAX_BYTES:
             raise TooLarge("the arguments are over 1 MiB")
         words = (text.decode("utf-8-sig", "surrogateescape"),)

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from tarry._cli import jobs, overview, worker
+from tarry._cli import cache, cron, dashboard, jobs, overview, worker
 from tarry._cli.options import app_option
 from tarry._core.checks import printable
 from tarry._errors import TarryError
@@ -28,6 +28,9 @@ for _command in (
     jobs.enqueue,
     jobs.replay,
     jobs.cancel,
+    *cron.COMMANDS,
+    *cache.COMMANDS,
+    *dashboard.COMMANDS,
 ):
     cli.add_command(_command)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from tarry._cli.dashboard import serve_probe
 from tarry._cli.options import Seconds, app_option, app_spec
 from tarry._cli.reload import run_with_reload
 from tarry._errors import ConfigError
@@ -34,6 +35,7 @@ _LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=Fal
 @click.option("--cron/--no-cron", default=True, help="Fire schedules.")
 @click.option("--burst", is_flag=True, help="Exit once nothing is ready or running.")
 @click.option("--reload", is_flag=True, help="Restart when a source file changes.")
+@click.option("--probe", metavar="[HOST:]PORT", help="Serve /healthz and /metrics there.")
 @click.option("--log-format", type=click.Choice(["text", "json"], case_sensitive=False))
 @click.option("--log-level", type=_LEVELS, default="info")
 def worker(
@@ -41,6 +43,7 @@ def worker(
     spec: str | None,
     queues: tuple[str, ...],
     reload: bool,
+    probe: str | None,
     log_format: str | None,
     log_level: str,
     **options: Any,
@@ -64,6 +67,8 @@ def worker(
     logs.configure(log_format, log_level)
     child = [sys.executable, "-u", "-m", "tarry._cli.child", spec, log_format or "", log_level]
     supervisor = Supervisor(app._engine, chosen, child)
+    if probe:
+        serve_probe(probe, supervisor)
     supervisor.start()
     try:
         while not signals and not (chosen.burst and supervisor.has_drained()):

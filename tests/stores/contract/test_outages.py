@@ -153,7 +153,8 @@ def test_a_lost_reply_never_applies_a_transaction_twice(store, remote, proxy, ma
         remote.transact(decide, records=["counter"])
     except StoreUnavailable:
         possible = [0, 1]
-    applied = int(store.read(["counter"]).get("counter", b"0"))
+    # Under the record's lock, since the commit may still be on its way.
+    applied = int(store.transact(lambda tx: tx.records, records=["counter"]).get("counter", b"0"))
     assert applied in possible
     assert len(claim(store)) == applied
 

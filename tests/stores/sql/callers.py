@@ -4,18 +4,18 @@ Each is set up awkwardly, with rows that are not tuples and values that are not 
 """
 
 import asyncio
+import importlib
 import inspect
 import sqlite3
 from decimal import Decimal
 
 import aiosqlite
 import asyncpg
-import MySQLdb
-import MySQLdb.cursors
 import psycopg
 import psycopg2
 import psycopg2.extras
 import pymysql
+import pytest
 import sqlalchemy
 from psycopg.rows import dict_row
 from psycopg.types.numeric import NumericBinaryLoader
@@ -95,8 +95,12 @@ class Caller:
                     ssl_disabled=True,
                 )
             case "mysqldb":
-                connection = MySQLdb.connect(
-                    **mysql, cursorclass=MySQLdb.cursors.DictCursor, charset="latin1"
+                how = "apt-get install libmariadb-dev pkg-config, then pip install mysqlclient"
+                driver = pytest.importorskip("MySQLdb", reason=f"mysqlclient is missing: {how}")
+                connection = driver.connect(
+                    **mysql,
+                    cursorclass=importlib.import_module("MySQLdb.cursors").DictCursor,
+                    charset="latin1",
                 )
         return connection
 

@@ -1,0 +1,67 @@
+# Each target makes the environment that it needs, in .venv or .venv-bench.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
+STORES ?= sqlite postgres mysql redis
+SEED ?= 1
+
+.PHONY: demo serve test quick lint docs chaos bench test-newest pin
+
+demo: .venv/example
+	$(BIN)/python -m hospital.demo
+
+serve: .venv/example
+	$(BIN)/python -m hospital.serve
+
+# Most tests wait on processes, so there are more runners than cores.
+test: .venv/dev
+	$(BIN)/pytest -n 4 --dist loadgroup
+
+quick: .venv/dev
+	$(BIN)/pytest -n 2 --stores memory -m "not slow"
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+docs: .venv/dev
+	$(BIN)/mkdocs build --strict
+
+chaos: .venv/dev
+	for store in $(STORES); do \
+	    $(BIN)/python -m tests.chaos --store $$store --jobs 100000 --seed $(SEED) || exit 1; done
+
+bench: .venv-bench/peers
+	.venv-bench/bin/python -m benchmarks $(BENCH)
+
+# The suite on conda-forge's newest servers. Needs micromamba.
+SERVERS ?= /tmp/tarry-servers
+test-newest: .venv/dev
+	for pair in postgres:postgresql mysql:mysql-server redis:valkey-server; do \
+	    folder=$(SERVERS)/$${pair#*:}; \
+	    [ -d $$folder ] || micromamba create -q -y -p $$folder -c conda-forge $${pair#*:} || exit 1; \
+	    TARRY_TEST_BIN=$$folder/bin $(BIN)/pytest -n 4 --dist loadgroup \
+	        --stores $${pair%:*} -m on_store || exit 1; done
+
+pin: .venv/dev
+	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
+
+%/pyvenv.cfg:
+	$(PYTHON) -m venv $*
+	$(PIP) "pip>=25.1"
+
+.venv/example: .venv/pyvenv.cfg pyproject.toml examples/hospital/pyproject.toml constraints.txt
+	$(PIP) -c constraints.txt -e ".[postgres,mysql,redis,web]" -e examples/hospital
+	touch $@
+
+.venv/dev: .venv/example
+	$(PIP) -c constraints.txt -e ".[all]" --group dev
+	touch $@
+
+.venv-bench/peers: .venv-bench/pyvenv.cfg pyproject.toml benchmarks/requirements.txt
+	$(PIP) -e ".[all]" -e examples/hospital -r benchmarks/requirements.txt
+	touch $@
+
+.PRECIOUS: %/pyvenv.cfg

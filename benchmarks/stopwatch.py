@@ -1,0 +1,27 @@
+"""The body of every benchmark job: it notes its start in shared memory, so no library is asked."""
+
+import mmap
+import os
+import time
+
+CAPACITY = 1_100_000
+SIZE = 9 * CAPACITY
+URL = os.environ.get("BENCH_URL", "")
+
+
+class Stopwatch:
+    def __init__(self, path):
+        with open(path, "r+b") as file:
+            shared = memoryview(mmap.mmap(file.fileno(), SIZE))
+        self.starts, self.counts = shared[: 8 * CAPACITY].cast("d"), shared[8 * CAPACITY :]
+
+    def mark(self, number):
+        self.starts[number] = time.monotonic()
+        self.counts[number] += 1
+
+    def pending(self, total):
+        return self.counts[:total].tobytes().count(0)
+
+
+shared = Stopwatch(os.environ["BENCH_STOPWATCH"]) if "BENCH_STOPWATCH" in os.environ else None
+mark = shared and shared.mark

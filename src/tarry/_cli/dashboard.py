@@ -1,0 +1,7 @@
+import click
+
+COMMANDS: list[click.Command] = []
+
+
+def serve_probe(address: str, supervisor: object) -> None:
+    pass

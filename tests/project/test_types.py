@@ -1,0 +1,60 @@
+"""What `mypy --strict` makes of users' code."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+PROGRAM = """
+from collections.abc import Iterator
+from datetime import date
+from typing import assert_type
+import tarry
+
+app = tarry.App()
+
+def get_db() -> Iterator[bytes]:
+    yield b""
+
+@app.task(queue="exports")
+def export(user: int, start: date, db: bytes = tarry.Depends(get_db)) -> str:
+    return ""
+
+@app.task
+async def fetch(user: int) -> list[int]:
+    return []
+
+@app.task(attempts=2)
+async def count() -> int:
+    return 0
+
+async def main() -> None:
+    assert_type(export.enqueue(7, date.min), tarry.Job[str])
+    assert_type(export.using(delay=5).enqueue(7, start=date.min).result(), str)
+    assert_type(export(7, date.min), str)
+    assert_type(fetch.enqueue(7), tarry.Job[list[int]])
+    assert_type(await (await count.aenqueue()).aresult(), int)
+    assert_type(await fetch(7), list[int])
+    assert_type(app.enqueue_many([count.prepare()]), list[tarry.Job[int]])
+    app.chain(count.prepare(), fetch.using(after=[count.enqueue()]).prepare(1))
+
+    export.enqueue("7", date.min)  # arg-type
+    export.enqueue(7)  # call-arg
+    export.using(delay=5).enqueue(7, date.min, strat=1)  # call-arg
+    export.using(dealy=5)  # call-arg
+    fetch.prepare(None)  # arg-type
+    await fetch.aenqueue("7")  # arg-type
+    app.task(attempts="2")  # call-overload
+"""
+
+
+@pytest.mark.slow
+def test_mypy_rejects_wrong_arguments_and_nothing_else(tmp_path):
+    (tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "mypy", "--strict", "program.py"]
+    output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+
+    lines = enumerate(PROGRAM.splitlines(), 1)
+    expected = {(str(number), line.partition("# ")[2]) for number, line in lines if "# " in line}
+    assert set(re.findall(r"program\.py:(\d+): error: .*\[([a-z-]+)\]$", output, re.M)) == expected
