@@ -1,0 +1,1 @@
+"""A hospital's back office, built on tarry. Start reading at `core.py`."""
