@@ -163,7 +163,7 @@ def test_a_bad_argument_raises_at_the_call_and_stores_nothing(local, args, kwarg
         {"delay": float("inf")},
         {"delay": -1},
         {"delay": "60"},
-        {"delay": 1, "at": datetime.now(UTC)},
+        {"delay": 1, "at": datetime(2030, 1, 1, tzinfo=UTC)},
         {"at": datetime(2027, 1, 1)},
         {"expires": datetime(2027, 1, 1)},
         {"priority": 101},
