@@ -5,8 +5,9 @@ import json
 import statistics
 import sys
 
+from benchmarks import chart
 from benchmarks.harness import in_subprocess, table
-from tests.support.backends import backend
+from benchmarks.servers import server
 
 # For each store, the libraries and how many jobs give each a drain of a few seconds.
 # The first peer is the one that ratios refer to.
@@ -33,8 +34,8 @@ def compare(store, rounds, only):
     results = {name: [] for name in libraries}
     for _ in range(rounds):
         for name, jobs in libraries.items():
-            with backend(store) as server:
-                figures = json.loads(in_subprocess("benchmarks.measure", server.url, name, jobs))
+            with server(store) as fresh:
+                figures = json.loads(in_subprocess("benchmarks.measure", fresh.url, name, jobs))
             print(store, name, {k: round(v, 1) for k, v in figures.items()}, file=sys.stderr)
             results[name].append(figures)
     return results
@@ -56,14 +57,23 @@ def rows(store, results):
         )  # fmt: skip
 
 
+def drain_rates(results):
+    return {
+        name.replace("_", ", "): statistics.median(run["drain"] for run in runs)
+        for name, runs in results.items()
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stores", nargs="+", default=list(FIELD), choices=list(FIELD))
     parser.add_argument("--only", nargs="+", default=[], metavar="LIBRARY")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    found = [row for s in args.stores for row in rows(s, compare(s, args.rounds, args.only))]
-    print(table(HEADER, found))
+    results = {store: compare(store, args.rounds, args.only) for store in args.stores}
+    print(table(HEADER, [row for store in results for row in rows(store, results[store])]))
+    if not args.only and args.stores == list(FIELD):
+        chart.draw({store: drain_rates(libraries) for store, libraries in results.items()})
 
 
 if __name__ == "__main__":
