@@ -21,6 +21,10 @@ from tarry._errors import (
     TooLarge,
 )
 from tarry._files.file import File
+from tarry._guards.breaker import Breaker
+from tarry._guards.lease import Lease
+from tarry._guards.lock import Lock
+from tarry._guards.retry import retrying
 from tarry._jobs.batch import Batch, BatchStatus
 from tarry._jobs.calls import Call
 from tarry._jobs.depends import Depends
@@ -38,6 +42,7 @@ __all__ = [
     "App",
     "Batch",
     "BatchStatus",
+    "Breaker",
     "Call",
     "CircuitOpen",
     "ConfigError",
@@ -56,8 +61,10 @@ __all__ = [
     "JobFailed",
     "JobNotFound",
     "JobStatus",
+    "Lease",
     "LeaseLost",
     "Limit",
+    "Lock",
     "LockTimeout",
     "MissingReference",
     "Progress",
@@ -73,4 +80,5 @@ __all__ = [
     "Task",
     "TooLarge",
     "current",
+    "retrying",
 ]

@@ -1,0 +1,1 @@
+"""Locks, breakers and retrying."""

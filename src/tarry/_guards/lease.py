@@ -1,0 +1,156 @@
+"""A held lock, and the thread that renews all that a process holds."""
+
+import logging
+import os
+import threading
+from contextlib import suppress
+from time import monotonic
+
+from tarry._core.offload import Offload
+from tarry._errors import LeaseLost, StoreUnavailable
+from tarry._guards import lock_record
+from tarry._guards.lock_record import CHANNEL, PREFIX, Holder
+from tarry._stores.contract import Store, Transaction
+
+log = logging.getLogger("tarry")
+
+_RENEWALS_PER_LEASE = 6
+_AT_ONCE = 200
+
+
+class Lease:
+    """One hold on a lock. `token` is greater than that of every earlier hold on the same name."""
+
+    def __init__(
+        self, renewer: "Renewer", name: str, holder: Holder, length: float, asked_at: float
+    ) -> None:
+        self.name = name
+        self.token = holder.token
+        self._renewer, self._holder, self._length = renewer, holder, length
+        self._lost = self._released = False
+        self._extend(asked_at)
+
+    @property
+    def held(self) -> bool:
+        """Whether the lock is still this lease's. It asks no one, and once false stays false."""
+        if monotonic() >= self._good_until:
+            self._lost = True
+        return not (self._lost or self._released) and os.getpid() == self._holder.pid
+
+    def check(self) -> None:
+        """Raise `LeaseLost` unless the lock is still held."""
+        if not self.held:
+            raise LeaseLost(f"lock {self.name!r} is no longer held")
+
+    def release(self) -> None:
+        """Free the lock if it is still this lease's. With the store down, it lapses instead."""
+        if self._end():
+            give_up(self._renewer.store, self.name, self._holder.id)
+
+    async def arelease(self) -> None:
+        import asyncio
+
+        async def free() -> None:
+            with suppress(StoreUnavailable):
+                await renewer.offload(give_up, renewer.store, self.name, self._holder.id)
+
+        renewer = self._renewer
+        if self._end():
+            await asyncio.shield(free())
+
+    def _end(self) -> bool:
+        if self._released or os.getpid() != self._holder.pid:
+            return False
+        if not self.held:
+            self._lose()
+        self._released = True
+        self._renewer.drop(self)
+        return True
+
+    def _extend(self, asked_at: float) -> None:
+        # Counted from before the request, so it runs out here no later than in the store.
+        self._good_until = asked_at + self._length
+        self._renew_at = asked_at + self._length / _RENEWALS_PER_LEASE
+
+    def _lose(self) -> None:
+        self._lost = True
+        if self._renewer.drop(self) and not self._released:
+            log.warning("Lost lock %r: it was not renewed within %g s", self.name, self._length)
+
+    def __repr__(self) -> str:
+        return f"<Lease {self.name!r} token={self.token} held={self.held}>"
+
+
+def give_up(store: Store, name: str, taker_id: str) -> None:
+    try:
+        if store.transact(
+            lambda tx: lock_record.give_up(tx, name, taker_id), records=[PREFIX + name]
+        ):
+            store.publish(CHANNEL, name)
+    except StoreUnavailable as error:
+        log.warning("Could not release lock %r, so leaving it to lapse: %s", name, error)
+
+
+class Renewer:
+    """Its thread runs only while there are leases."""
+
+    def __init__(self, store: Store, offload: Offload) -> None:
+        self.store, self.offload = store, offload
+        self._leases: set[Lease] = set()
+        self._changed = threading.Condition()
+        self._wakes_at: float | None = None  # None without a thread
+
+    def add(self, lease: Lease) -> None:
+        with self._changed:
+            if self._wakes_at is None:
+                threading.Thread(target=self._run, name="tarry-locks", daemon=True).start()
+                self._wakes_at = 0.0
+            elif lease._renew_at < self._wakes_at:
+                self._changed.notify()
+            self._leases.add(lease)
+
+    def drop(self, lease: Lease) -> bool:
+        with self._changed:
+            known = lease in self._leases
+            self._leases.discard(lease)
+            return known
+
+    def _run(self) -> None:
+        while due := self._wait_for_due():
+            for start in range(0, len(due), _AT_ONCE):
+                self._renew(due[start : start + _AT_ONCE])
+
+    def _wait_for_due(self) -> list[Lease]:
+        with self._changed:
+            while self._leases:
+                now, self._wakes_at = monotonic(), min(x._renew_at for x in self._leases)
+                if self._wakes_at <= now:
+                    # Those that are nearly due come along, and so fall into step.
+                    early = 0.5 / _RENEWALS_PER_LEASE
+                    return [x for x in self._leases if x._renew_at - x._length * early <= now]
+                self._changed.wait(self._wakes_at - now)
+            self._wakes_at = None
+            return []
+
+    def _renew(self, leases: list[Lease]) -> None:
+        asked_at, live = monotonic(), [lease for lease in leases if lease.held]
+
+        def decide(tx: Transaction) -> set[Lease]:
+            return {x for x in live if lock_record.renew(tx, x.name, x._holder.id, x._length)}
+
+        for lease in set(leases).difference(live):
+            lease._lose()
+        if not live:
+            return
+        try:
+            renewed = self.store.transact(decide, records={PREFIX + x.name for x in live})
+        except Exception as error:
+            log.debug("Could not renew locks: %s", error)
+            for lease in live:
+                lease._renew_at = monotonic() + min(lease._length / _RENEWALS_PER_LEASE, 0.5)
+            return
+        for lease in live:
+            if lease in renewed and lease.held:
+                lease._extend(asked_at)
+            else:
+                lease._lose()

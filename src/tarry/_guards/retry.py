@@ -1,0 +1,139 @@
+"""Trying a call again, here and now. Jobs have their own, durable retries."""
+
+import functools
+import inspect
+import logging
+import math
+import random
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from tarry._core import checks
+from tarry._core.checks import Duration
+from tarry._errors import CircuitOpen, ConfigError
+from tarry._guards import rules
+
+log = logging.getLogger("tarry")
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _doubling(attempt: int) -> float:
+    return min(0.1 * 2.0 ** min(attempt - 1, 10), 5) * random.uniform(0.5, 1)
+
+
+def retrying(
+    *,
+    on: rules.Errors | rules.Matcher,
+    attempts: int = 3,
+    backoff: rules.Backoff | None = None,
+    within: Duration | None = None,
+    before_retry: Callable[[], object] | Callable[[Any], object] | None = None,
+    fallback: Callable[..., object] | None = None,
+) -> Callable[[F], F]:
+    """Call the decorated function again when it raises one of `on`, up to `attempts` times in all.
+
+    No retry starts later than `within` after the first attempt. `before_retry` is called before
+    each retry, with the error if it needs an argument. `fallback` gets the call's own arguments
+    and answers instead when the retries run out or a breaker refuses the call.
+    """
+    plan = _Plan(on, attempts, backoff, within, before_retry, fallback)
+
+    def decorate(function: F) -> F:
+        wrap = _async if rules.is_async(function, "retrying") else _sync
+        return cast(F, functools.wraps(function)(wrap(function, plan)))
+
+    return decorate
+
+
+class _Plan:
+    def __init__(
+        self,
+        on: rules.Errors | rules.Matcher,
+        attempts: int,
+        backoff: rules.Backoff | None,
+        within: Duration | None,
+        before_retry: Callable[..., object] | None,
+        fallback: Callable[..., object] | None,
+    ) -> None:
+        self._is_failure = rules.failures(on)
+        self._attempts = checks.whole(attempts, "attempts", 1)
+        self._waits = _doubling if backoff is None else rules.waits(backoff)
+        self._within = math.inf if within is None else checks.seconds(within, "within", zero=False)
+        hooks = {"before_retry": before_retry, "fallback": fallback}
+        self.async_hooks = [n for n, h in hooks.items() if h is not None and rules.is_async(h, n)]
+        self.before_retry = _given_the_error(before_retry)
+        self.fallback = fallback
+
+    def wait(self, function: object, error: Exception, attempt: int, began: float) -> float | None:
+        """The wait before the next attempt, or None to fall back. Else it raises the error."""
+        name = getattr(function, "__qualname__", type(function).__name__)
+        kind = type(error).__name__  # its text may quote the arguments
+        if not all(isinstance(leaf, CircuitOpen) for leaf in rules.leaves(error)):
+            if not self._is_failure(error):
+                raise error
+            if attempt < self._attempts:
+                wait = checks.seconds(self._waits(attempt), "backoff's result")
+                if time.monotonic() + wait - began <= self._within:
+                    log.info("%s() will retry in %.3g s after %s", name, wait, kind)
+                    return wait
+        if self.fallback is None:
+            raise error
+        log.info("%s() falls back after %s", name, kind)
+        return None
+
+
+def _given_the_error(hook: Callable[..., object] | None) -> Callable[[Exception], object]:
+    if hook is None:
+        return lambda _: None
+    try:
+        inspect.signature(hook).bind()
+    except TypeError:
+        return hook
+    except ValueError:  # a builtin with no signature, such as dict.clear
+        pass
+    return lambda _: hook()
+
+
+def _sync(function: Callable[..., Any], plan: _Plan) -> Callable[..., Any]:
+    if plan.async_hooks:
+        raise ConfigError(f"{plan.async_hooks[0]} is async, so {function!r} has to be too")
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        began, attempt = time.monotonic(), 0
+        while True:
+            attempt += 1
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                if (wait := plan.wait(function, error, attempt, began)) is None:
+                    assert plan.fallback is not None
+                    return plan.fallback(*args, **kwargs)
+                time.sleep(wait)
+                plan.before_retry(error)
+
+    return call
+
+
+def _async(function: Callable[..., Any], plan: _Plan) -> Callable[..., Any]:
+    import asyncio
+
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        began, attempt = time.monotonic(), 0
+        while True:
+            attempt += 1
+            try:
+                return await function(*args, **kwargs)
+            except Exception as error:
+                if (wait := plan.wait(function, error, attempt, began)) is None:
+                    assert plan.fallback is not None
+                    return await _settled(plan.fallback(*args, **kwargs))
+                await asyncio.sleep(wait)
+                await _settled(plan.before_retry(error))
+
+    return call
+
+
+async def _settled(value: object) -> object:
+    return await value if inspect.isawaitable(value) else value
