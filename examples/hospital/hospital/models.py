@@ -1,0 +1,137 @@
+"""The hospital's own tables. Their prefix lets them share a database with anything else."""
+
+from datetime import date, datetime, time
+from typing import Any, ClassVar
+
+from sqlalchemy import Engine, ForeignKey, String, UniqueConstraint, create_engine, make_url
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
+
+_DRIVERS = {
+    "postgres": "postgresql+psycopg",
+    "postgresql": "postgresql+psycopg",
+    "mysql": "mysql+pymysql",
+    "mariadb": "mariadb+pymysql",
+}
+
+
+def connect(address: str) -> Engine:
+    """An engine for a URL as tarry spells it, on the driver that tarry uses."""
+    url = make_url(address)
+    if url.drivername == "sqlite":
+        return create_engine(url, connect_args={"timeout": 30})
+    url = url.set(drivername=_DRIVERS.get(url.drivername, url.drivername))
+    return create_engine(url, isolation_level="READ COMMITTED", pool_pre_ping=True)
+
+
+class Base(DeclarativeBase):
+    type_annotation_map: ClassVar[dict[Any, Any]] = {str: String(200)}
+
+    id: Mapped[int] = mapped_column(primary_key=True, sort_order=-1)
+
+
+class User(Base):
+    __tablename__ = "hospital_users"
+
+    name: Mapped[str]
+    email: Mapped[str]
+    branch: Mapped[str]
+    role: Mapped[str]
+    token_hash: Mapped[str | None] = mapped_column(String(64), unique=True)
+
+
+class Delegate(Base):
+    """A user who holds a second role for a while."""
+
+    __tablename__ = "hospital_delegates"
+
+    user_id: Mapped[int] = mapped_column(ForeignKey(User.id))
+    role: Mapped[str]
+    last_day: Mapped[date]
+
+
+class Doctor(Base):
+    __tablename__ = "hospital_doctors"
+
+    name: Mapped[str]
+    specialty: Mapped[str]
+    branch: Mapped[str]
+    version: Mapped[int] = mapped_column()
+
+    __mapper_args__ = {"version_id_col": version}  # noqa: RUF012
+
+
+class Appointment(Base):
+    __tablename__ = "hospital_appointments"
+    # Without autoincrement, SQLite gives a cancelled appointment's id to the next one.
+    __table_args__ = (UniqueConstraint("doctor_id", "day", "slot"), {"sqlite_autoincrement": True})
+
+    doctor_id: Mapped[int] = mapped_column(ForeignKey(Doctor.id))
+    doctor: Mapped[Doctor] = relationship(lazy="joined")
+    day: Mapped[date] = mapped_column(index=True)
+    slot: Mapped[time]
+    patient: Mapped[str]
+    email: Mapped[str]
+    version: Mapped[int] = mapped_column()
+
+    # An UPDATE matches only the version that was read, so no edit overwrites another.
+    __mapper_args__ = {"version_id_col": version}  # noqa: RUF012
+
+
+class Payment(Base):
+    __tablename__ = "hospital_payments"
+
+    reference: Mapped[str] = mapped_column(String(32), unique=True)
+    payee: Mapped[str]
+    account: Mapped[str]
+    satang: Mapped[int]  # hundredths of a baht
+    status: Mapped[str] = mapped_column(default="pending")  # then sent, then paid or rejected
+    sent_by_job: Mapped[str | None]
+    settled_on: Mapped[date | None]
+    note: Mapped[str] = mapped_column(default="")
+    imported_by: Mapped[int | None] = mapped_column(ForeignKey(User.id))
+
+
+class Employee(Base):
+    __tablename__ = "hospital_employees"
+
+    code: Mapped[str]
+    name: Mapped[str]
+    department: Mapped[str]
+    branch: Mapped[str]
+    hired_on: Mapped[date]
+
+
+class Transfer(Base):
+    """One try at sending a file by SFTP."""
+
+    __tablename__ = "hospital_transfers"
+
+    at: Mapped[datetime]
+    name: Mapped[str]
+    rows: Mapped[int]
+    size: Mapped[int]
+    error: Mapped[str | None]
+    started_by: Mapped[int | None] = mapped_column(ForeignKey(User.id))  # None for the schedule
+
+
+class FundRate(Base):
+    __tablename__ = "hospital_fund_rates"
+
+    at: Mapped[datetime] = mapped_column(index=True)
+    fund: Mapped[str]
+    basis_points: Mapped[int]
+
+
+class DailyCount(Base):
+    __tablename__ = "hospital_daily_counts"
+
+    day: Mapped[date]
+    branch: Mapped[str]
+    appointments: Mapped[int]
+
+
+class Discount(Base):
+    __tablename__ = "hospital_discounts"
+
+    code: Mapped[str]
+    percent: Mapped[int]

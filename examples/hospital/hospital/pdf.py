@@ -1,0 +1,117 @@
+"""A long table as a PDF, with Thai and Vietnamese text that can be read and searched."""
+
+import io
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from typing import IO
+
+import fontpkg
+import pikepdf
+from reportlab.lib.pagesizes import A4
+from reportlab.pdfbase.pdfmetrics import registerFont, stringWidth
+from reportlab.pdfbase.ttfonts import TTFont, shapeStr
+from reportlab.pdfgen.canvas import Canvas
+
+registerFont(TTFont("Regular", fontpkg.path("Sarabun")))
+registerFont(TTFont("Bold", fontpkg.path("Sarabun", weight=700)))
+
+_WIDTH, _HEIGHT = A4
+_MARGIN, _PADDING, _LINE, _SIZE = 36, 4, 15, 9
+_INK, _BAND, _STRIPE = "#1c2733", "#17566e", "#eef3f6"
+
+
+def write(
+    output: IO[bytes],
+    title: str,
+    columns: Sequence[str],
+    widths: Sequence[float],
+    rows: Iterable[Sequence[str]],
+    password: str | None = None,
+) -> None:
+    plain = io.BytesIO()
+    table = _Table(Canvas(plain, A4, initialFontName="Regular"), title, columns, widths)
+    count = 0
+    for count, row in enumerate(rows, 1):
+        table.add(row, background=_STRIPE if count % 2 == 0 else None)
+    table.add([f"Rows: {count:,}"], font="Bold")
+    table.canvas.save()
+    if password:
+        with pikepdf.open(plain) as document:  # revision 6 is AES-256
+            document.save(output, encryption=pikepdf.Encryption(password, password, R=6))
+    else:
+        output.write(plain.getbuffer())
+
+
+class _Table:
+    """Drawn row by row: reportlab's own Table would hold and measure every cell first."""
+
+    def __init__(
+        self, canvas: Canvas, title: str, columns: Sequence[str], widths: Sequence[float]
+    ) -> None:
+        self.canvas, self._title, self._columns, self._widths = canvas, title, columns, widths
+        self._lefts = list(accumulate(widths, initial=_MARGIN + _PADDING))
+        canvas.setTitle(title)
+        self._start_page()
+
+    def _start_page(self) -> None:
+        self._y = _HEIGHT - _MARGIN - 24
+        self.canvas.setFillColor(_INK)
+        self.canvas.setFont("Bold", 14)
+        self.canvas.drawString(_MARGIN, self._y + 10, self._title)
+        self.canvas.setFont("Regular", _SIZE)
+        self.canvas.drawRightString(_WIDTH - _MARGIN, 24, f"Page {self.canvas.getPageNumber()}")
+        self.add(self._columns, "Bold", "#ffffff", _BAND)
+
+    def add(
+        self,
+        row: Sequence[str],
+        font: str = "Regular",
+        ink: str = _INK,
+        background: str | None = None,
+    ) -> None:
+        cells = [_wrap(text, font, width) for text, width in zip(row, self._widths, strict=False)]
+        height = _LINE * max(map(len, cells))
+        if self._y - height < _MARGIN + 4:
+            self.canvas.showPage()
+            self._start_page()
+        if background:
+            self.canvas.setFillColor(background)
+            self.canvas.rect(_MARGIN, self._y, sum(self._widths), -height, stroke=0, fill=1)
+        self.canvas.setFillColor(ink)
+        self.canvas.setFont(font, _SIZE)
+        for left, lines in zip(self._lefts, cells, strict=False):
+            for number, line in enumerate(lines, 1):
+                self._draw(left, self._y - number * _LINE + 4, line, font)
+        self._y -= height
+
+    def _draw(self, x: float, y: float, line: str, font: str) -> None:
+        text = self.canvas.beginText(x, y)
+        if line.isascii():
+            text.textLine(line)
+            self.canvas.drawText(text)
+            return
+        # Shaping stacks the Thai marks, which otherwise collide. It swaps in glyphs that have
+        # no character, so the span tells a reader's search what the text really is.
+        text.textLine(_shape(line, font, _SIZE))
+        self.canvas.addLiteral(f"/Span <</ActualText <feff{line.encode('utf-16-be').hex()}>>> BDC")
+        self.canvas.drawText(text)
+        self.canvas.addLiteral("EMC")
+
+
+_shape = lru_cache(1024)(shapeStr)
+
+
+@lru_cache(1024)
+def _wrap(text: str, font: str, width: float) -> tuple[str, ...]:
+    """Thai has no spaces between words, so a line that has none breaks anywhere."""
+    text = unicodedata.normalize("NFC", " ".join(text.split()))
+    room, lines = width - 2 * _PADDING, []
+    while stringWidth(text, font, _SIZE) > room:
+        ends = accumulate(stringWidth(character, font, _SIZE) for character in text)
+        fits = sum(end <= room for end in ends)  # marks have no width, so stay with their letter
+        cut = text.rfind(" ", 0, fits) + 1 or fits
+        lines.append(text[:cut].rstrip())
+        text = text[cut:].lstrip()
+    return (*lines, text)
