@@ -1,0 +1,31 @@
+"""The invariants. A check yields once for each thing that it checks: what is wrong, or nothing."""
+
+from functools import partial
+
+from tests.chaos.checks import effects, fencing, flows, health, jobs, limits, steps
+
+NEED_SQL = {
+    "a stale completion is refused": partial(fencing.refused, "completion"),
+    "an effect appears exactly once": effects.once,
+    "a job commits with its producer's data": effects.with_data,
+}
+CHECKS = {
+    "an acknowledged job is stored": jobs.kept,
+    "an enqueue stores all its jobs or none": jobs.whole,
+    "a job ends as its runs did": jobs.ended,
+    "a job runs again only for a reason": jobs.rerun,
+    "a delayed job doesn't start early": jobs.on_time,
+    "a stale result is refused": partial(fencing.refused, "result"),
+    "a stale failure is refused": partial(fencing.refused, "failure"),
+    "stale progress is refused": partial(fencing.refused, "progress"),
+    "a stale step is refused": partial(fencing.refused, "step"),
+    **NEED_SQL,
+    "a full concurrency limit holds": limits.concurrency,
+    "a rate limit holds": limits.rate,
+    "a unique key has one job at a time": limits.unique,
+    "no key stays stuck": limits.freed,
+    "a dependant runs after its upstream jobs": flows.ordered,
+    "a batch's callback runs once, when due": flows.callbacks,
+    "a finished step doesn't run again": steps.resumed,
+    "no process dies or raises unexpectedly": health.steady,
+}

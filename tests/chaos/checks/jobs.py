@@ -1,0 +1,65 @@
+"""Nothing is lost, invented, repeated without a reason or started early."""
+
+import itertools
+
+from tests.chaos.checks.flows import CALLBACKS
+from tests.chaos.history import grouped, is_before
+from tests.chaos.rules import DRIFT, MAX_CRASHES
+
+
+def kept(history):
+    for ack in history.acks.values():
+        for job in ack["jobs"]:
+            yield job not in history.stored and f"job {job} was acknowledged and is gone"
+
+
+def whole(history):
+    for name, offer in history.offers.items():
+        ack, size = history.acks.get(name), offer["size"]
+        allowed = {0, size} if ack is None else {0} if ack["duplicate"] else {size}
+        found = len(history.jobs_of[name])
+        yield found not in allowed and f"{offer['kind']} offer {name} of {size} has {found} jobs"
+
+
+def ended(history):
+    # Whether these were rightly cancelled is for the checks of flows to say.
+    may_cancel = {e["job"] for e in history.events["cancel"]} | history.upstream().keys()
+    for job, stored in history.stored.items():
+        run, state = history.winner(job), stored["state"]
+        if state == "succeeded":
+            # After a completion only the commit decides, whatever the run went on to raise.
+            sound = run and run.done and (not run.error or run.done != run.end)
+        elif state == "failed" and stored["errors"][-1][0] == "Crashed":
+            sound = len(history.claims_of[job]) >= MAX_CRASHES
+        elif state == "failed":
+            sound = run and run.error == "Abort"
+        else:
+            sound = state == "cancelled" and (job in may_cancel or stored["task"] in CALLBACKS)
+        yield not sound and f"{stored['task']} job {job} is {state}, which no run bears out"
+
+
+def rerun(history):
+    doomed = grouped(history.events["doomed"], lambda e: e["victim"])
+    for job, runs in history.runs_of.items():
+        for run, later in itertools.pairwise(sorted(runs, key=lambda run: run.claim["asked"])):
+            if run.claim is later.claim:
+                yield f"job {job} ran twice on one claim"
+                continue
+            # Where two claims overlap, either may have been the first.
+            firsts = [run] if is_before(run.claim, later.claim) else [run, later]
+            by = max(run.claim["time"], later.claim["time"])
+            excused = any(
+                first.error
+                or history.lapse(first.claim) < by
+                or any(e["time"] < by for e in doomed[first.pid] + doomed[first.claim["pid"]])
+                for first in firsts
+            )
+            yield not excused and f"job {job} ran again as {later.name}, with {run.name} unharmed"
+
+
+def on_time(history):
+    for offer in history.offers_of("delayed"):
+        for stored in history.jobs_of[offer["offer"]]:
+            for run in history.runs_of[stored["job"]]:
+                early = offer["time"] + offer["delay"] - run.start
+                yield early > DRIFT and f"job {run.job} started {early:.2f} s early"

@@ -1,0 +1,122 @@
+"""The journal, arranged for the checks.
+
+Who owned a job, and when, comes from the claims and heartbeats that were seen from outside. Each of
+those took effect at some moment between being asked for and being answered, and the checks conclude
+only what holds for every such moment. So a slow machine causes no false alarm.
+"""
+
+import bisect
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tests.chaos.rules import DRIFT, LEASE
+
+
+@dataclass(slots=True)
+class Run:
+    name: str
+    job: str
+    task: str
+    pid: int
+    facts: dict
+    claim: dict
+    start: float
+    end: float | None = None  # None if it was killed
+    error: str | None = None
+    writes: list = field(default_factory=list)
+
+    @property
+    def done(self):
+        """The earliest time at which its job can have ended by this run."""
+        return next((w["time"] for w in self.writes if w["kind"] == "completion"), self.end)
+
+
+def grouped(items, key):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def is_before(claim, other):
+    return claim["time"] < other["asked"]
+
+
+class History:
+    def __init__(self, events):
+        self.events = events = defaultdict(list, events)
+        self.stored = {e["job"]: e for e in events["stored"]}
+        self.offers = {e["offer"]: e for e in events["offer"]}
+        self.acks = {e["offer"]: e for e in events["ack"]}
+        self.jobs_of = grouped(sorted(self.stored.values(), key=_id), lambda e: e["offer"])
+        self.claims_of = defaultdict(list)
+        for claim in events["claim"]:
+            for job in claim["jobs"]:
+                self.claims_of[job].append(claim)
+        claims = {e["token"]: e for e in events["claim"]}
+        self.runs = {
+            e["run"]: Run(
+                e["run"], e["job"], e["task"], e["pid"], e["facts"], claims[e["token"]], e["time"]
+            )
+            for e in events["start"]
+        }
+        for e in events["end"]:
+            self.runs[e["run"]].end, self.runs[e["run"]].error = e["time"], e["error"]
+        for e in events["write"]:
+            self.runs[e["run"]].writes.append(e)
+        self.runs_of = grouped(self.runs.values(), lambda run: run.job)
+        self.runs_by_task = grouped(self.runs.values(), lambda run: run.task)
+        beats = grouped(events["beat"], lambda e: e["pid"])
+        self._leases = {pid: _unbroken(own) for pid, own in beats.items()}
+
+    def offers_of(self, kind):
+        return [offer for offer in self.offers.values() if offer["kind"] == kind]
+
+    def lapse(self, claim):
+        """The first time at which this claim's worker may have been without its lease."""
+        leases = self._leases.get(claim["pid"], [])
+        place = bisect.bisect(leases, [claim["asked"], math.inf])
+        return max(leases[place - 1][1], claim["asked"]) if place else claim["asked"]
+
+    def is_stale(self, run, time):
+        """Whether by then the run's job had certainly been claimed again."""
+        return any(is_before(run.claim, c) and c["time"] < time for c in self.claims_of[run.job])
+
+    def winner(self, job):
+        """The run of this job that the store names as having succeeded or failed it, if any."""
+        stored = self.stored.get(job)
+        if stored and stored["state"] == "succeeded":
+            run = self.runs.get(stored["result"])
+        elif stored and stored["state"] == "failed":
+            run = self.runs.get(stored["errors"][-1][1])
+        else:
+            return None
+        return run if run and run.job == job else None
+
+    def upstream(self):
+        """The upstream jobs of each dependant, as its producer asked for them."""
+        after = {}
+        for offer in self.offers_of("chain"):
+            ack, stored = self.acks.get(offer["offer"]), self.jobs_of[offer["offer"]]
+            jobs = ack["jobs"] if ack else list(map(_id, stored))
+            after |= {job: [jobs[place]] for place, job in enumerate(jobs[1:])}
+        for offer in self.offers_of("join"):
+            after |= {_id(job): offer["after"] for job in self.jobs_of[offer["offer"]]}
+        return after
+
+
+def _id(stored):
+    return stored["job"]
+
+
+def _unbroken(beats):
+    """The spans in which a worker certainly had its lease."""
+    spans = []
+    for beat in beats:
+        until = beat["asked"] + LEASE - DRIFT
+        if spans and beat["time"] < spans[-1][1]:
+            spans[-1][1] = until
+        elif beat["time"] < until:
+            spans.append([beat["time"], until])
+    return spans

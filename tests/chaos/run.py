@@ -1,0 +1,168 @@
+"""One chaos run: faults while the producers work, then calm, then the evidence."""
+
+import contextlib
+import math
+import re
+import threading
+import time
+from collections import Counter
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from random import Random
+
+from tests.chaos import faults
+from tests.chaos.database import TABLES, Database
+from tests.chaos.history import History
+from tests.chaos.report import Report
+from tests.chaos.rules import CONCURRENCY, ROUND, TENANTS
+from tests.chaos.stage import PRODUCERS, WORKERS, Stage
+from tests.chaos.takeovers import Takeovers, within
+from tests.support.waiting import until
+
+_JOBS_A_SECOND = 2000
+_SHORTEST = 10
+_STALLED = 60  # seconds without progress, after which what is left counts as stuck
+_UNFINISHED = ("waiting", "scheduled", "ready", "running")
+
+
+def run(kind, jobs, seed, folder, fencing=True):
+    started = time.monotonic()
+    rounds = max(jobs / _JOBS_A_SECOND, _SHORTEST) / ROUND * PRODUCERS
+    module = "tests.chaos.worker" if fencing else "tests.chaos.unfenced"
+    with Stage(kind, folder) as stage:
+        stage.set_up(module, seed, math.ceil(jobs / rounds))
+        journal = stage.journal
+        until(lambda: len({e["pid"] for e in journal.read()["beat"]}) == WORKERS, 120, _logs(stage))
+        injected = _Storm(stage, jobs, seed).rage()
+        _calm(stage)
+        _probe(stage)
+        _gather(stage)
+        history = History(journal.read())
+    if stage.has_server:
+        true = time.time() - time.monotonic()
+        skewed = {e["pid"] for e in history.events["beat"] if abs(e["clock"] - true) > 5}
+        injected["worker with a wrong clock"] = len(skewed)
+    return Report(injected, history, stage.has_sql, time.monotonic() - started)
+
+
+def _logs(stage):
+    return lambda: "\n".join(process.log()[-3000:] for process in stage.cluster.processes)
+
+
+class _Storm:
+    """Two decks of faults, played side by side until all have struck and the jobs are in."""
+
+    def __init__(self, stage, jobs, seed):
+        self._stage, self._jobs, self._seed = stage, jobs, seed
+        self._takeovers = Takeovers(stage)
+        self._decks = [faults.deck(stage), self._takeovers.deck()]
+        self._injected = Counter({name: 0 for deck in self._decks for name in deck})
+        self._over = threading.Event()
+
+    def rage(self):
+        with ThreadPoolExecutor() as pool:
+            lanes = [pool.submit(self._play, deck) for deck in self._decks]
+            try:
+                best, since = None, 0
+                while not wait(lanes, 0.2, FIRST_EXCEPTION).done and any(left := self._left()):
+                    if left != best:
+                        best, since = left, time.monotonic()
+                    elif time.monotonic() - since > 3 * _STALLED:
+                        self._stage.journal.note("surprise", text=f"the run stalled at {left}")
+                        break
+            finally:
+                self._over.set()
+            for lane in lanes:
+                lane.result()
+        return dict(self._injected)
+
+    def _left(self):
+        return self._jobs_left(), self._unplayed(self._injected), len(self._takeovers.owed)
+
+    def _jobs_left(self):
+        acks = self._stage.journal.read()["ack"]
+        return max(self._jobs - sum(len(e["jobs"]) for e in acks if not e["duplicate"]), 0)
+
+    def _unplayed(self, names):
+        return [name for name in names if not self._injected[name]]
+
+    def _play(self, deck):
+        random = Random(f"{self._seed}/{min(deck)}")
+        while not self._over.is_set():
+            # Once the jobs are in, only what is missing is played, or the decks could starve
+            # each other: after every outage a takeover has to wait a whole lease again.
+            wanted = self._jobs_left() or (self._takeovers.owed and deck is self._decks[1])
+            names = self._unplayed(deck) or (list(deck) if wanted else [])
+            for name in random.sample(names, len(names)):
+                if self._over.wait(random.uniform(0.1, 0.7)):
+                    return
+                began = time.monotonic()
+                struck = deck[name](self._stage, random)
+                self._stage.journal.note("fault", name=name, began=began, struck=struck)
+                self._injected[name] += struck
+            self._over.wait(0.2)
+
+
+def _calm(stage):
+    stage.cluster.open("calm")
+    for host in stage.producers:
+        if host.process.wait() == 0:
+            stage.journal.note("doomed", victim=host.process.pid)
+    _drain(stage)
+
+
+def _drain(stage):
+    fewest, since = math.inf, 0
+    while left := sum(n.get(s, 0) for n in stage.app.counts().values() for s in _UNFINISHED):
+        if left < fewest:
+            fewest, since = left, time.monotonic()
+        elif time.monotonic() - since > _STALLED:
+            return
+        time.sleep(0.2)
+
+
+def _probe(stage):
+    """With nothing left to run, every unique key and every place under a limit must be free."""
+    app, journal = stage.app, stage.journal
+    seen = len(journal.read()["start"])
+    for tenant in TENANTS * CONCURRENCY:
+        app.send("limited", {"tenant": tenant, "gate": "probed"})
+
+    def inside():
+        starts = journal.read()["start"][seen:]
+        return {e["job"]: e["facts"]["tenant"] for e in starts if e["facts"].get("gate")}
+
+    within(_STALLED, lambda: len(inside()) == len(TENANTS) * CONCURRENCY)
+    for tenant in TENANTS:
+        journal.note("places", tenant=tenant, free=list(inside().values()).count(tenant))
+    stage.cluster.open("probed")
+    app.send("try_keys")  # by a job, since only a process that knows a task can make its key
+    _drain(stage)
+
+
+def _gather(stage):
+    """Add to the journal how things stand at the end."""
+    note = stage.journal.note
+    for process in stage.cluster.processes:
+        if process.popen.poll() is not None:
+            note("exit", victim=process.pid, log=process.log()[-2000:])
+    stage.kill_all()
+    for process in stage.cluster.processes:
+        for text in re.findall(r".*\n.*Traceback \(most(?:.*\n){1,40}", process.log()):
+            if "failed for good" not in text:
+                note("surprise", text=text)
+    for job in stage.app.jobs():
+        note(
+            "stored",
+            job=job.id,
+            task=job.task,
+            offer=job.owner,
+            state=job.state,
+            result=job.result,
+            progress=job.progress and job.progress.message,
+            errors=[(error.type, error.message) for error in job.errors],
+        )
+    if stage.has_sql:
+        with contextlib.closing(Database(stage.backend.url)) as database:
+            for table in TABLES:
+                for row in database.rows(table):
+                    note(table, **row)
