@@ -46,6 +46,7 @@ class Placement(msgspec.Struct):
     owner: str | None = None
     after: tuple[str, ...] = ()
     connection: object = None
+    handles: tuple[Job[object], ...] = ()  # those of `after` that were given as jobs
 
     @classmethod
     def of(cls, task: Definition | None) -> "Placement":
@@ -78,7 +79,7 @@ class Placement(msgspec.Struct):
         if (owner := options.get("owner")) is not None:
             new.owner = owner_name(owner)
         if (after := options.get("after")) is not None:
-            new.after = _upstream(after)
+            new.after, new.handles = _upstream(after)
         if (connection := options.get("connection")) is not None:
             new.connection = connection
         return new
@@ -88,15 +89,18 @@ def owner_name(owner: str | int) -> str:
     return str(owner) if type(owner) is int else checks.name(owner, "owner")  # type: ignore[arg-type]
 
 
-def _upstream(after: Job[object] | str | Iterable[Job[object] | str]) -> tuple[str, ...]:
-    ids = []
+def _upstream(
+    after: Job[object] | str | Iterable[Job[object] | str],
+) -> tuple[tuple[str, ...], tuple[Job[object], ...]]:
+    ids, handles = [], []
     for job in after if isinstance(after, Iterable) and not isinstance(after, str) else [after]:
         if not isinstance(job, Job | str):
             raise InvalidArgument(f"after takes enqueued jobs or their ids, got {job!r}")
         ids.append(job.id if isinstance(job, Job) else checks.name(job, "after").lower())
+        handles += [job] if isinstance(job, Job) else []
         if len(ids) > MAX_UPSTREAM:
             raise TooLarge(f"after takes at most {MAX_UPSTREAM} jobs; for more, use a batch")
-    return tuple(ids)
+    return tuple(ids), tuple(handles)
 
 
 class Call(Generic[R]):

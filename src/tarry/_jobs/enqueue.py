@@ -32,6 +32,8 @@ def enter(
         return Job(engine, twin, duplicate=True)
     change.add(job)
     files.attach(change, job, job.notes.files, new=True)
+    for upstream in call._place.handles:
+        upstream._take_in(change)
     dependencies.follow(engine, change, job)
     # A caller's transaction may stay open long, and must not hold up the limit's other jobs.
     if call._task and job.notes.limits and job.row.state is State.READY and not change.staged:
@@ -49,7 +51,9 @@ def _broker_for(call: Call[Any]) -> Dispatcher | None:
     if timed or in_test or place.connection is not None:
         return None
     notes = Notes.load(call._notes)
-    return None if notes.unique or notes.debounce or notes.after or notes.files else engine.broker
+    if notes.unique or notes.debounce or notes.after or notes.files:
+        return None
+    return engine.broker if engine.broker.accepts(call) else None
 
 
 def enqueue(call: Call[R]) -> Job[R]:

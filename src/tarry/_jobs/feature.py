@@ -54,5 +54,9 @@ class Feature:
     def duties(self, worker: WorkerInfo) -> list[Duty]:
         return []
 
+    def has_drained(self, worker: WorkerInfo) -> bool:
+        """False while it holds jobs for this worker that the store doesn't show yet."""
+        return True
+
     def close(self) -> None:
         """The app is closing: release any threads and connections. It may be used again."""

@@ -37,6 +37,9 @@ class Job(Generic[R]):
             raise not_found(self.id)
         return row
 
+    def _take_in(self, change: Change) -> None:
+        """Make sure that the store has the job. Only one that is still at a broker needs this."""
+
     def _entry(self, change: Change) -> Entry:
         job = change.job(self.id)
         if job is None:

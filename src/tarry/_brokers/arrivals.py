@@ -1,0 +1,150 @@
+"""Turning messages into stored jobs, each once however often it is delivered."""
+
+import contextvars
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from tarry._brokers import envelope
+from tarry._brokers.contract import Message
+from tarry._brokers.envelope import Envelope
+from tarry._core.ids import new_id
+from tarry._errors import FileGone, InvalidArgument, TooLarge
+from tarry._files.file import File
+from tarry._jobs import payload
+from tarry._jobs.calls import Call, Placement
+from tarry._jobs.change import Change, Entry
+from tarry._jobs.definition import Definition
+from tarry._jobs.engine import Engine
+from tarry._jobs.enqueue import enter
+from tarry._jobs.features import files
+from tarry._jobs.notes import Notes
+from tarry._jobs.policy import KEEP
+from tarry._jobs.shared_insert import insert
+from tarry._jobs.signals import Abort
+from tarry._stores.contract import NewJob
+
+REDELIVERY = KEEP  # for how long a second delivery is recognised
+UNREADABLE = "tarry.unreadable_message"
+
+_RECEIPT = "received/"  # stands for a message that left no job under its own id
+_LONGEST_TEXT = 128 << 10  # even if every byte needs escaping, it fits in the arguments
+_PLAIN_NOTES = Notes(min_keep=REDELIVERY).dump()
+
+
+class Arrivals:
+    def __init__(self, engine: Engine, save_file: Callable[[bytes, str], File]) -> None:
+        self._engine, self._save_file = engine, save_file
+        self._unreadable = engine.define(self.unreadable_message, {"name": UNREADABLE})
+
+    def store(self, messages: Sequence[Message]) -> list[NewJob]:
+        """Durably store a job for each message. Returns the jobs, new or not."""
+        jobs: list[NewJob] = []
+        plain: list[NewJob] = []
+        for queue, body in messages:
+            try:
+                message = envelope.load(body)
+            except (InvalidArgument, TooLarge):
+                jobs.append(self._set_aside(queue, body))
+                continue
+            task = self._engine.tasks.get(message.task)
+            jobs.append(job := self._job(queue, message, task))
+            if not (task and self._enter(job, task, body)):
+                plain.append(job)
+        if plain:
+            insert(self._engine.core.store, plain)
+        return jobs
+
+    def _job(self, queue: str, message: Envelope, task: Definition | None) -> NewJob:
+        notes, priority = _PLAIN_NOTES, message.priority
+        if message.expires_at or (task and task.noted):
+            expiry = message.expires_at.timestamp() if message.expires_at else None
+            keep, hidden = (task.keep, task.policy.hidden) if task else (None, [])
+            notes = Notes(expiry, keep=keep, min_keep=REDELIVERY, hidden=hidden).dump()
+        if priority is None:
+            priority = task.policy.priority if task else 0
+        return NewJob(
+            str(message.id),
+            task.name if task else message.task,
+            queue,
+            priority,
+            message.payload(self._engine.core.cipher),
+            None if message.owner is None else str(message.owner),
+            notes,
+            at=message.run_at.timestamp() if message.run_at else None,
+        )
+
+    def _enter(self, job: NewJob, task: Definition, body: bytes) -> bool:
+        """Store a job that features must see arrive, as other producers may send. Else False."""
+        if not (task.policy.unique or task.policy.debounce or files.MARKER in body):
+            return False
+        try:
+            call = contextvars.Context().run(self._call, job, task)
+        except Exception:  # running it meets the same error, and reports it where users look
+            return False
+        try:
+            self._enter_once(call, job.id, job.id)
+        except FileGone:
+            return False
+        return True
+
+    def _call(self, job: NewJob, task: Definition) -> Call[Any]:
+        engine = self._engine
+        stored = payload.unpack(engine.core, job.payload)
+        engine.core.carried.restore(stored.context or {})  # they are part of unique keys
+        expiry = Notes.load(job.notes).expires_at
+        place = Placement(job.queue, job.priority, at=job.at, expires_at=expiry, owner=job.owner)
+        call: Call[Any] = Call(engine, task.name, task, bytes(stored.args), place)
+        call._payload = job.payload
+        return call
+
+    def _enter_once(self, call: Call[Any], job_id: str, name: str) -> None:
+        receipt = _RECEIPT + name
+
+        def decide(change: Change) -> None:
+            if change.job(job_id) is None and change.record(receipt) is None:
+                enter(self._engine, change, call, job_id, partial(keep_for, REDELIVERY))
+                change.tx.put(receipt, b"", change.now + REDELIVERY)
+
+        self._engine.change(decide, [job_id], [receipt])
+
+    def _set_aside(self, queue: str, body: bytes) -> NewJob:
+        """Make a job that holds the message. Running it fails, and says why."""
+        task, kept = self._unreadable, self._keep(body)
+        args = task.signature.encode((queue,), kept)
+        call: Call[Any] = Call(self._engine, task.name, task, args, Placement(queue))
+        job_id, digest = new_id(), hashlib.sha256(body).hexdigest()
+        self._enter_once(call, job_id, f"{queue}/{digest}")
+        return call._job(job_id)
+
+    def _keep(self, body: bytes) -> dict[str, Any]:
+        text = body[:_LONGEST_TEXT].decode(errors="replace")
+        if text.encode() == body:
+            return {"text": text}
+        try:
+            return {"file": self._save_file(body, "message")}
+        except TooLarge:
+            return {"text": text, "cut_from": len(body)}
+
+    def unreadable_message(
+        self, queue: str, text: str = "", file: File | None = None, cut_from: int = 0
+    ) -> str:
+        """Fails for as long as the message can't be read, so a replay after an upgrade works."""
+        if cut_from:
+            raise Abort(
+                f"a message in the broker's queue {queue} cannot be read. Only its start is kept, "
+                f"since its {cut_from:,} bytes are over max_file_size"
+            )
+        body = file.open().read() if file else text.encode()
+        try:
+            envelope.load(body)
+        except (InvalidArgument, TooLarge) as error:
+            raise Abort(
+                f"a message in the broker's queue {queue} cannot be read: {error}"
+            ) from None
+        return self.store([(queue, body)])[0].id
+
+
+def keep_for(seconds: float, job: Entry) -> None:
+    job.notes.min_keep = seconds

@@ -1,0 +1,165 @@
+"""An app's use of its broker: enqueueing by a publish, and giving workers an intake."""
+
+import logging
+import threading
+from concurrent.futures import Future
+from time import time
+from typing import Any, TypeVar
+from uuid import UUID
+
+import msgspec
+
+from tarry._brokers import envelope, kind_of, open_broker
+from tarry._brokers.arrivals import REDELIVERY, Arrivals, keep_for
+from tarry._brokers.contract import Broker, check_queue
+from tarry._brokers.intake import Intake
+from tarry._core.checks import moment
+from tarry._errors import JobNotFound
+from tarry._forking import reset_after_fork
+from tarry._jobs import payload
+from tarry._jobs.calls import Call
+from tarry._jobs.change import Change, Entry
+from tarry._jobs.engine import Engine
+from tarry._jobs.feature import Duty, Feature, WorkerInfo
+from tarry._jobs.job import Job
+from tarry._jobs.policy import KEEP_FAILED
+from tarry._stores.contract import JobRow
+
+R = TypeVar("R", covariant=True)
+
+log = logging.getLogger("tarry")
+
+# Larger calls go straight to the store: even in base64, this fits Kafka's default limit of 1 MB.
+LARGEST_CALL = 512 << 10
+_LATE = 0.25  # past the timeout, in which the broker's own, more telling error can arrive
+
+
+class SentJob(Job[R]):
+    """The enqueuer's handle. Until a worker takes the job in, it is all that knows of it."""
+
+    __slots__ = ("_call", "_sent_at")
+
+    def __init__(self, call: Call[R], job_id: str) -> None:
+        super().__init__(call._engine, job_id)
+        self._call: Call[R] | None = call
+        self._sent_at = time()
+
+    def _row(self) -> JobRow:
+        call = self._call
+        try:
+            row = super()._row()
+        except JobNotFound:
+            if call is None:
+                raise
+            return call._job(self.id).row(self._sent_at)
+        self._call = None  # from now on, missing means pruned
+        return row
+
+    def _take_in(self, change: Change) -> None:
+        if time() - self._sent_at < REDELIVERY:  # or it may have run and been pruned unseen
+            self._overtake(change)
+
+    def _entry(self, change: Change) -> Entry:
+        self._overtake(change)
+        return super()._entry(change)
+
+    def _overtake(self, change: Change) -> None:
+        """Store the job ahead of its message, which is then dropped as a second delivery."""
+        if (call := self._call) and change.job(self.id) is None:
+            job = Entry(call._job(self.id).row(change.now))
+            job.notes.limits = []  # worked out when it is claimed, as for any message
+            keep_for(KEEP_FAILED, job)  # the message may be far back in a long line
+            change.add(job)
+
+
+class Dispatcher(Feature):
+    def __init__(self, engine: Engine, url: str, arrivals: Arrivals) -> None:
+        kind_of(url)
+        self._engine, self._url, self._arrivals = engine, url, arrivals
+        self._opened: Broker | None = None
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._opening = threading.Lock()
+        self._intakes: dict[str, Intake] = {}
+
+    @property
+    def _broker(self) -> Broker:
+        if self._opened is None:
+            with self._opening:
+                core = self._engine.core
+                self._opened = self._opened or open_broker(self._url, core.namespace, core.timeout)
+        return self._opened
+
+    def _queues(self) -> list[str]:
+        """A broker cannot be asked what queues it has, so these are the ones that tasks name."""
+        if self._engine.core.stand_in:
+            return []
+        policies = [task.policy for task in self._engine.tasks.values()]
+        return sorted({check_queue(policy.queue) for policy in policies if policy.via == "broker"})
+
+    def accepts(self, call: Call[Any]) -> bool:
+        queue = call._place.queue
+        served = (call._task and queue == call._task.policy.queue) or queue in self._queues()
+        return served and len(call._payload) <= LARGEST_CALL
+
+    def send(self, call: Call[Any], job_id: str) -> Job[Any]:
+        try:
+            self._publish(call, job_id).result(self._broker.timeout + _LATE)
+        except TimeoutError:
+            raise self._broker.unconfirmed() from None
+        return SentJob(call, job_id)
+
+    async def asend(self, call: Call[Any], job_id: str) -> Job[Any]:
+        import asyncio
+
+        broker = self._opened or await asyncio.to_thread(lambda: self._broker)  # a slow import
+        try:
+            async with asyncio.timeout(broker.timeout + _LATE):
+                await asyncio.wrap_future(self._publish(call, job_id))
+        except TimeoutError:
+            raise self._broker.unconfirmed() from None
+        return SentJob(call, job_id)
+
+    def _publish(self, call: Call[Any], job_id: str) -> Future[None]:
+        core, place = self._engine.core, call._place
+        message = envelope.Envelope(
+            envelope.VERSION, UUID(job_id), call._name, priority=place.priority, owner=place.owner
+        )
+        if core.cipher.active:
+            message.sealed = call._payload
+        else:
+            stored = payload.unpack(core, call._payload)
+            message.args = stored.args
+            if stored.context:
+                message.context = msgspec.Raw(msgspec.json.encode(stored.context))
+        expiry = place.expires_at if place.expires_in is None else time() + place.expires_in
+        message.expires_at = None if expiry is None else moment(expiry)
+        return self._broker.publish(check_queue(place.queue), job_id, envelope.dump(message))
+
+    def backlog(self) -> dict[str, int]:
+        queues = self._queues()
+        return self._broker.backlog(queues) if queues else {}
+
+    def duties(self, worker: WorkerInfo) -> list[Duty]:
+        served = [queue for queue in self._queues() if queue in (worker.queues or [queue])]
+        if not served:
+            return []
+        intake = Intake(self._broker, self._engine.core.store, self._arrivals, served)
+        self._intakes[worker.id] = intake
+        log.info("Taking in %s from %s", ", ".join(served), self._broker.description)
+
+        def close() -> None:
+            del self._intakes[worker.id]
+            intake.close()
+
+        return [Duty("broker intake", intake.step, close=close)]
+
+    def has_drained(self, worker: WorkerInfo) -> bool:
+        intake = self._intakes.get(worker.id)
+        return intake is None or intake.has_drained()
+
+    def close(self) -> None:
+        if self._opened:
+            self._opened.close()
