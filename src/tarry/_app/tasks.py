@@ -8,7 +8,8 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 from tarry._app.base import AppBase
 from tarry._errors import ConfigError, InvalidArgument
 from tarry._jobs.calls import JobOptions
-from tarry._jobs.commands import handler_of
+from tarry._jobs.commands import HandlerDecorator, handler_of
+from tarry._jobs.depends import dependencies, with_dependencies
 from tarry._jobs.features import on_failure
 from tarry._jobs.job import Job
 from tarry._jobs.policy import Middleware, TaskOptions
@@ -40,6 +41,8 @@ class TaskMethods(AppBase):
         """Register a function, sync or async, as a task."""
         if function is None:
             return lambda function: self.task(function, **options)
+        if callable(options.get("middleware")):
+            raise ConfigError("middleware= takes a list, as in middleware=[timing]")
         for middleware in options.get("middleware", ()):
             _check_middleware(middleware)
         task = self._engine.define(function, options)
@@ -48,9 +51,17 @@ class TaskMethods(AppBase):
         return (AsyncTask if task.is_async else SyncTask)(self._engine, task)
 
     @overload
-    def handler(self, target: F, /, **options: Unpack[TaskOptions]) -> F: ...
+    def handler(self, target: type[T], /, **options: Unpack[TaskOptions]) -> type[T]: ...  # type: ignore[overload-overlap]
     @overload
-    def handler(self, /, **options: Unpack[TaskOptions]) -> Callable[[F], F]: ...
+    def handler(  # type: ignore[overload-overlap]
+        self, target: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[TaskOptions]
+    ) -> AsyncTask[P, R]: ...
+    @overload
+    def handler(
+        self, target: Callable[P, R], /, **options: Unpack[TaskOptions]
+    ) -> SyncTask[P, R]: ...
+    @overload
+    def handler(self, /, **options: Unpack[TaskOptions]) -> HandlerDecorator: ...
     def handler(
         self, target: Callable[..., Any] | None = None, /, **options: Unpack[TaskOptions]
     ) -> Any:
@@ -60,7 +71,11 @@ class TaskMethods(AppBase):
         command, function = handler_of(target)
         if command in self._handlers:
             raise ConfigError(f"{command.__name__} has a handler already")
-        self._handlers[command] = self.task(function, **options)
+        task = self._handlers[command] = self.task(function, **options)
+        if target is not command:
+            return task
+        if dependencies(function):  # so that a plain call of handle() gets them too
+            target.handle = with_dependencies(target.handle, task._definition.is_async)  # type: ignore[attr-defined]
         return target
 
     def _handler(self, command: object, options: JobOptions) -> Task[..., Any]:
@@ -82,6 +97,8 @@ class TaskMethods(AppBase):
 
     def on_start(self, hook: F, /) -> F:
         """Call `hook`, sync or async, once in each worker child before its first job."""
+        if not callable(hook):
+            raise ConfigError(f"on_start() takes a function, got {hook!r}")
         self._engine.on_start.append(hook)
         return hook
 

@@ -1,17 +1,24 @@
 """Context variables that travel from a request to its jobs and cached calls."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
 from tarry._codec import Codec
 from tarry._errors import ConfigError
 
-_UNSET: Any = object()
+UNSET: Any = object()
 
-Source = Callable[[str], Any]  # from the name of the task being enqueued to the value to carry
+# Gives the value to carry, or UNSET, in the variable's place. It is told which task is being
+# enqueued, if one is.
+Source = Callable[[str | None], Any]
+
+
+class Scope(AbstractContextManager[Any], AbstractAsyncContextManager[Any], Protocol):
+    """What a framework does around each request, such as renewing its database connections."""
 
 
 class _Variable(NamedTuple):
@@ -20,11 +27,16 @@ class _Variable(NamedTuple):
     keyed: bool
     source: Source | None
 
+    def get(self, task: str | None) -> Any:
+        return self.source(task) if self.source else self.variable.get(UNSET)
+
 
 class Carried:
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
         self.variables: dict[str, _Variable] = {}
+        # Entered before `restore`, which may already need the framework to load a reference.
+        self.scope: Callable[[], Scope] | None = None
 
     def add(
         self, variable: ContextVar[Any], annotation: Any, keyed: bool, source: Source | None = None
@@ -39,9 +51,9 @@ class Carried:
     def capture(self, task: str | None = None) -> dict[str, msgspec.Raw]:
         """The encoded values of the variables that are set, for a call of `task` if given."""
         return {
-            name: msgspec.Raw(self._codec.value(annotation).encode(value, f"carried {name!r}"))
-            for name, (variable, annotation, _, source) in self.variables.items()
-            if (value := source(task) if source and task else variable.get(_UNSET)) is not _UNSET
+            name: msgspec.Raw(self._codec.value(it.annotation).encode(value, f"carried {name!r}"))
+            for name, it in self.variables.items()
+            if (value := it.get(task)) is not UNSET
         }
 
     def restore(self, captured: Mapping[str, msgspec.Raw]) -> None:
@@ -61,8 +73,8 @@ class Carried:
     def key(self) -> bytes:
         """The current values' part of a unique, debounce or cache key. Empty if there are none."""
         parts = sorted(
-            (name, self._codec.value(annotation).key(value, f"carried {name!r}"))
-            for name, (variable, annotation, keyed, _) in self.variables.items()
-            if keyed and (value := variable.get(_UNSET)) is not _UNSET
+            (name, self._codec.value(it.annotation).key(value, f"carried {name!r}"))
+            for name, it in self.variables.items()
+            if it.keyed and (value := it.get(None)) is not UNSET
         )
         return msgspec.msgpack.encode(parts) if parts else b""

@@ -15,24 +15,28 @@ if TYPE_CHECKING:
 _MARKER = b"\x01"
 OVERHEAD = 1 + 4 + 12 + 16
 _SHORTEST_KEY = 32
+_ALTERED = "the encrypted data was damaged or altered"
 
 
 class Cipher:
     def __init__(self, keys: Sequence[str | bytes]) -> None:
-        if isinstance(keys, str | bytes):
+        if isinstance(keys, str | bytes) or not isinstance(keys, Sequence):
             raise ConfigError("encryption_keys must be a list of keys, the newest first")
         self._keys = dict(map(_derive, keys))
         self.active = bool(self._keys)
 
-    def seal(self, data: bytes) -> bytes:
+    def seal(self, data: bytes, place: bytes | None = None) -> bytes:
+        """Data sealed for a `place` opens only there, and plain data never passes for it."""
         if not self.active:
             return data
         key_id, key = next(iter(self._keys.items()))
         nonce = os.urandom(12)
-        return b"".join((_MARKER, key_id, nonce, key.encrypt(nonce, data, None)))
+        return b"".join((_MARKER, key_id, nonce, key.encrypt(nonce, data, place)))
 
-    def open(self, data: bytes) -> bytes:
+    def open(self, data: bytes, place: bytes | None = None) -> bytes:
         if data[:1] != _MARKER:
+            if place:
+                raise DecryptionFailed(_ALTERED)
             return data
         key = self._keys.get(data[1:5])
         if key is None:
@@ -43,9 +47,9 @@ class Cipher:
         from cryptography.exceptions import InvalidTag
 
         try:
-            return key.decrypt(data[5:17], data[17:], None)
+            return key.decrypt(data[5:17], data[17:], place)
         except (InvalidTag, ValueError):
-            raise DecryptionFailed("the encrypted data was damaged or altered") from None
+            raise DecryptionFailed(_ALTERED) from None
 
 
 def _derive(key: str | bytes) -> "tuple[bytes, AESGCM]":

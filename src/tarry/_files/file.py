@@ -3,7 +3,7 @@
 import io
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
-from typing import IO, Any, Literal, overload
+from typing import IO, Any, Literal, Self, overload
 
 from tarry._core.offload import Offload
 from tarry._errors import InvalidArgument
@@ -18,29 +18,35 @@ class File:
     id: str
     name: str
     size: int
-    _connect: Callable[[str], Callable[[int], bytes]] = field(repr=False, compare=False)
+    _connect: Callable[[], Callable[[int], bytes]] = field(repr=False, compare=False)
     _offload: Offload = field(repr=False, compare=False)
 
     @overload
     def open(self, mode: Literal["rb"] = "rb") -> IO[bytes]: ...
     @overload
     def open(
-        self, mode: Literal["r"], *, encoding: str = "utf-8", newline: str | None = None
+        self, mode: Literal["r"], *, encoding: str = "utf-8-sig", newline: str | None = None
     ) -> IO[str]: ...
     def open(
-        self, mode: str = "rb", *, encoding: str = "utf-8", newline: str | None = None
+        self, mode: str = "rb", *, encoding: str = "utf-8-sig", newline: str | None = None
     ) -> IO[Any]:
-        """A seekable stream that holds one chunk in memory at a time."""
+        """A seekable stream that holds one chunk in memory at a time.
+
+        Text is UTF-8 by default, without the byte order mark that spreadsheets put first.
+        """
         if mode not in ("rb", "r"):
             raise InvalidArgument(f"a File opens only for reading, as 'rb' or 'r', not {mode!r}")
-        stream = io.BufferedReader(_Reader(self.size, self._connect(self.id)))
+        stream = io.BufferedReader(_Reader(self.size, self._connect()))
         return stream if mode == "rb" else io.TextIOWrapper(stream, encoding, newline=newline)
 
     async def achunks(self) -> AsyncIterator[bytes]:
         """The content in parts, without blocking the event loop."""
-        fetch = await self._offload(self._connect, self.id)
+        fetch = await self._offload(self._connect)
         for index in range(-(-self.size // CHUNK)):
             yield await self._offload(fetch, index)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # it is immutable, and a copy would take the app along
 
 
 class _Reader(io.RawIOBase):

@@ -3,7 +3,6 @@
 import asyncio
 import random
 import threading
-from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import Any
 
@@ -21,26 +20,26 @@ from tarry._jobs.signals import Abort, Retry, Snooze
 from tarry._stores.contract import Claimed, Success
 
 _UNFIT = (InvalidArgument, TooLarge, DecryptionFailed, MissingReference)
-
-
-class _Hopeless(Exception):
-    """The stored call cannot be decoded, which no retry changes. The cause says why."""
+_HOPELESS = "_tarry_hopeless"
 
 
 def execute(run: Run) -> Success | Outcome:
     """Run a sync job. Call it in a fresh `Context`, so that nothing leaks between jobs."""
     CURRENT.set(run)
-    task, value = run._task, None
+    task, carried, value = run._task, run._engine.core.carried, None
     try:
-        encoded = _enter_context(run)
-        if task.wrapped or run._engine.middleware:
-            with _middleware(run), ExitStack() as stack:
+        if task.wrapped or run._engine.middleware or carried.scope:
+            with ExitStack() as stack:
+                if carried.scope:
+                    stack.enter_context(carried.scope())
+                encoded = _enter_context(run)
+                _enter_middleware(run, stack)
                 args, kwargs = _decode(task, encoded)
                 if task.policy.breaker:
                     stack.enter_context(task.policy.breaker)
                 value = task.call(*args, **kwargs)
         else:
-            args, kwargs = _decode(task, encoded)
+            args, kwargs = _decode(task, _enter_context(run))
             value = task.call(*args, **kwargs)
     except BaseException as error:
         return _raised(run, error)
@@ -50,19 +49,21 @@ def execute(run: Run) -> Success | Outcome:
 async def aexecute(run: Run) -> Success | Outcome:
     """Run an async job, as a task with a fresh `Context`."""
     CURRENT.set(run)
-    task, value, timer = run._task, None, None
+    task, carried, value, timer = run._task, run._engine.core.carried, None, None
     try:
-        encoded = _enter_context(run)
-        if task.wrapped or run._engine.middleware:
-            with _middleware(run):
-                async with AsyncExitStack() as stack:
-                    args, kwargs = await _adecode(task, encoded)
-                    if task.policy.breaker:
-                        await stack.enter_async_context(task.policy.breaker)
-                    timer = await stack.enter_async_context(asyncio.timeout(task.policy.timeout))
-                    value = await task.call(*args, **kwargs)
+        if task.wrapped or run._engine.middleware or carried.scope:
+            async with AsyncExitStack() as stack:
+                if carried.scope:
+                    await stack.enter_async_context(carried.scope())
+                encoded = await _aenter_context(run)
+                _enter_middleware(run, stack)
+                args, kwargs = await _adecode(task, encoded)
+                if task.policy.breaker:
+                    await stack.enter_async_context(task.policy.breaker)
+                timer = await stack.enter_async_context(asyncio.timeout(task.policy.timeout))
+                value = await task.call(*args, **kwargs)
         else:
-            args, kwargs = await _adecode(task, encoded)
+            args, kwargs = await _adecode(task, await _aenter_context(run))
             value = await task.call(*args, **kwargs)
     except BaseException as error:
         if timer and timer.expired():
@@ -76,6 +77,11 @@ def timed_out(task: Definition, job: Claimed, token: str, traceback: str = "") -
     return Outcome(job.id, token, Kind.TIMED_OUT, failure, task.policy.retry_in(job.attempt))
 
 
+def _mark_hopeless(error: Exception) -> None:
+    """The stored call can't be decoded, which no retry changes. Middleware still sees why."""
+    setattr(error, _HOPELESS, True)
+
+
 def _enter_context(run: Run) -> msgspec.Raw:
     core = run._engine.core
     try:
@@ -83,7 +89,20 @@ def _enter_context(run: Run) -> msgspec.Raw:
         if call.context:
             core.carried.restore(call.context)
     except _UNFIT as error:
-        raise _Hopeless from error
+        _mark_hopeless(error)
+        raise
+    return call.args
+
+
+async def _aenter_context(run: Run) -> msgspec.Raw:
+    core = run._engine.core
+    try:
+        call = payload.unpack(core, run._job.payload)
+        if call.context:
+            await core.carried.arestore(call.context)
+    except _UNFIT as error:
+        _mark_hopeless(error)
+        raise
     return call.args
 
 
@@ -91,7 +110,8 @@ def _decode(task: Definition, encoded: msgspec.Raw) -> tuple[tuple[Any, ...], di
     try:
         return task.signature.decode(encoded)
     except _UNFIT as error:
-        raise _Hopeless from error
+        _mark_hopeless(error)
+        raise
 
 
 async def _adecode(
@@ -100,15 +120,19 @@ async def _adecode(
     try:
         return await task.signature.adecode(encoded)
     except _UNFIT as error:
-        raise _Hopeless from error
+        _mark_hopeless(error)
+        raise
 
 
-@contextmanager
-def _middleware(run: Run) -> Iterator[None]:
-    with ExitStack() as stack:
-        for middleware in (*run._engine.middleware, *run._task.policy.middleware):
+def _enter_middleware(run: Run, stack: ExitStack | AsyncExitStack) -> None:
+    for middleware in (*run._engine.middleware, *run._task.policy.middleware):
+        try:
             stack.enter_context(contextmanager(middleware)(run))
-        yield
+        except RuntimeError as error:
+            if not isinstance(error.__context__, StopIteration):
+                raise
+            name = getattr(middleware, "__name__", middleware)
+            raise Abort(f"middleware {name} did not yield, so the job did not run") from None
 
 
 def _returned(run: Run, value: object) -> Success | Outcome:
@@ -137,10 +161,10 @@ def _raised(run: Run, error: BaseException) -> Outcome:
         # Spread out, so that the backlog doesn't hit the upstream in one instant.
         wait = max(error.retry_after, 0.1) * random.uniform(1, 1.25)
         return Outcome(job_id, token, Kind.RELEASED, delay=wait)
-    if isinstance(error, _Hopeless) and (cause := error.__cause__):
+    if hasattr(error, _HOPELESS):
         # No traceback: those of validation libraries quote the arguments.
-        failure = Failure.of(cause, trace=False)
-        skip = isinstance(cause, MissingReference) and policy.missing == "skip"
+        failure = Failure.of(error, trace=False)
+        skip = isinstance(error, MissingReference) and policy.missing == "skip"
         return Outcome(job_id, token, Kind.SKIPPED if skip else Kind.FAILED, failure)
 
     try:
