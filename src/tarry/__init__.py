@@ -1,9 +1,12 @@
 """Durable jobs, cluster-wide cron, locks, breakers and a stampede-proof cache."""
 
+from tarry._alerts.alert import Alert
 from tarry._app import App
 from tarry._codec import MissingReference
 from tarry._cron.expression import Cron, InvalidCron
+from tarry._cron.status import ScheduleStatus, Tick
 from tarry._errors import (
+    BrokerUnavailable,
     CircuitOpen,
     ConfigError,
     DecryptionFailed,
@@ -16,6 +19,7 @@ from tarry._errors import (
     LeaseLost,
     LockTimeout,
     ResultTimeout,
+    ScheduleNotFound,
     StoreUnavailable,
     TarryError,
     TooLarge,
@@ -39,10 +43,12 @@ from tarry._stores.contract import State
 
 __all__ = [
     "Abort",
+    "Alert",
     "App",
     "Batch",
     "BatchStatus",
     "Breaker",
+    "BrokerUnavailable",
     "Call",
     "CircuitOpen",
     "ConfigError",
@@ -73,11 +79,14 @@ __all__ = [
     "ResultTimeout",
     "Retry",
     "Run",
+    "ScheduleNotFound",
+    "ScheduleStatus",
     "Snooze",
     "State",
     "StoreUnavailable",
     "TarryError",
     "Task",
+    "Tick",
     "TooLarge",
     "current",
     "retrying",

@@ -21,8 +21,16 @@ class StoreUnavailable(TarryError):
     """The store refused, failed or did not answer in time. A write may have been applied."""
 
 
+class BrokerUnavailable(StoreUnavailable):
+    """The broker refused, failed or did not confirm in time. The job may still run."""
+
+
 class JobNotFound(TarryError, LookupError):
     """No job has this id: it never existed, or it was pruned."""
+
+
+class ScheduleNotFound(TarryError, LookupError):
+    """No schedule has this name."""
 
 
 class InvalidState(TarryError):

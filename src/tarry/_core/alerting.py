@@ -29,3 +29,11 @@ def post_alert(
     """Part of the change that it reports, so the cluster posts it exactly once."""
     posted = Posted(kind, subject, message[:1000], job_id, tx.now)
     tx.put(PREFIX + new_id(), msgspec.json.encode(posted), tx.now + _WAITS_FOR)
+
+
+def span(seconds: float) -> str:
+    """A length of time, in round words."""
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{max(seconds, 0):.1f} s"

@@ -1,0 +1,1 @@
+"""Grouping, logging and delivering alerts, and noticing stalled queues."""

@@ -1,0 +1,76 @@
+"""`on_alert` handlers. Each is a task, so a delivery is retried and survives restarts."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, TypedDict, get_args
+
+import msgspec
+
+from tarry._alerts.alert import Alert
+from tarry._core.alerting import AlertKind
+from tarry._core.checks import Duration
+from tarry._errors import ConfigError, InvalidArgument
+from tarry._jobs.definition import default_name
+from tarry._jobs.engine import Engine
+from tarry._jobs.policy import Backoff, TaskOptions
+
+_SUFFIX = ":on_alert"
+
+
+class HandlerOptions(TypedDict, total=False):
+    kinds: AlertKind | Iterable[AlertKind]
+    name: str
+    queue: str
+    attempts: int
+    backoff: Backoff
+    timeout: Duration | None
+
+
+class Handler(msgspec.Struct, frozen=True):
+    task: str
+    queue: str | None
+    kinds: tuple[str, ...] | None  # None for all
+
+    def wants(self, alert: Alert) -> bool:
+        # A handler's own failure goes to no handler, or a broken one would feed itself.
+        return not is_handler(alert.subject) and (self.kinds is None or alert.kind in self.kinds)
+
+
+def is_handler(task: str) -> bool:
+    return task.endswith(_SUFFIX)
+
+
+def register(engine: Engine, callback: Callable[[Alert], Any], options: HandlerOptions) -> Handler:
+    if unknown := options.keys() - HandlerOptions.__optional_keys__:
+        known = ", ".join(HandlerOptions.__annotations__)
+        raise InvalidArgument(f"on_alert has no option {min(unknown)!r}; there are {known}")
+    try:
+        inspect.signature(callback).bind(None)
+    except TypeError:
+        raise ConfigError(f"on_alert takes a function of one alert, got {callback!r}") from None
+    if "name" not in options and not hasattr(callback, "__qualname__"):
+        raise ConfigError(f"{callback!r} has no name of its own: give on_alert a name=")
+    kinds = _kinds(options["kinds"]) if "kinds" in options else None
+    name = (options.get("name") or default_name(callback)) + _SUFFIX
+    if name in engine.tasks:
+        raise ConfigError(f"two alert handlers are named {name!r}: give one another name=")
+
+    def on_alert(alert: Alert) -> None:
+        callback(alert)
+
+    async def aon_alert(alert: Alert) -> None:
+        await callback(alert)
+
+    # A task that wraps a coroutine function is not one itself before Python 3.12.
+    is_async = inspect.iscoroutinefunction(inspect.unwrap(callback))
+    rest: Any = {option: value for option, value in options.items() if option != "kinds"}
+    task_options: TaskOptions = rest | {"name": name}
+    engine.define(aon_alert if is_async else on_alert, task_options)
+    return Handler(name, options.get("queue"), kinds)
+
+
+def _kinds(given: str | Iterable[str]) -> tuple[str, ...]:
+    kinds, known = (given,) if isinstance(given, str) else tuple(given), get_args(AlertKind)
+    if not kinds or any(kind not in known for kind in kinds):
+        raise InvalidArgument(f"kinds must be some of {', '.join(known)}, got {given!r}")
+    return kinds

@@ -1,0 +1,146 @@
+"""Schedules as users write them: checked once, and put in the store."""
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from contextvars import Context
+from functools import cached_property
+from typing import Any, Literal, TypedDict, get_args
+from zoneinfo import ZoneInfo
+
+import msgspec
+
+from tarry._core import checks
+from tarry._core.checks import Duration
+from tarry._cron.expression import Cron
+from tarry._cron.records import CALLS, PREFIX, Rule, Stored, StoredCall
+from tarry._cron.timing import Timing, offset
+from tarry._errors import ConfigError, InvalidArgument
+from tarry._jobs.calls import Call
+from tarry._jobs.change import Change
+from tarry._jobs.engine import Engine
+from tarry._jobs.notes import Notes
+from tarry._jobs.task import Task
+
+CatchUp = Literal["latest", "all", "none"]
+Target = Call[Any] | Task[[], Any]
+
+
+class TickOptions(TypedDict, total=False):
+    tz: str | ZoneInfo | None
+    spread: Duration
+    catch_up: CatchUp
+    overlap: bool
+
+
+class ScheduleOptions(TickOptions, total=False):
+    cron: str | Cron | None
+    every: Duration | None
+
+
+class Declaration:
+    def __init__(self, engine: Engine, name: str, target: Target, options: ScheduleOptions) -> None:
+        self.name = checks.name(name, "a schedule's name")
+        if unknown := options.keys() - ScheduleOptions.__optional_keys__:
+            known = ", ".join(sorted(ScheduleOptions.__optional_keys__))
+            raise InvalidArgument(f"a schedule has no option {min(unknown)!r}; there are {known}")
+        catch_up, overlap = options.get("catch_up", "latest"), options.get("overlap", False)
+        if catch_up not in get_args(CatchUp):
+            raise InvalidArgument(f"catch_up must be 'latest', 'all' or 'none', got {catch_up!r}")
+        if not isinstance(overlap, bool):
+            raise InvalidArgument(f"overlap must be True or False, got {overlap!r}")
+        timing = Timing.of(options.get("cron"), options.get("every"), options.get("tz"))
+        spread = checks.seconds(options.get("spread", 0), "spread")
+        task, self._prepare = _check_target(engine, target)
+        self.rule = Rule(
+            task, target._place.queue, timing, spread, offset(name, spread), catch_up, overlap
+        )
+        self._cipher = engine.core.cipher
+
+    @cached_property
+    def call(self) -> StoredCall:
+        call = self._prepare()
+        place = call._place
+        return StoredCall(call._payload, call._notes, place.priority, place.owner, place.delay)
+
+    def fingerprint(self) -> bytes:
+        # Sealing gives new bytes each time, but their start names the key.
+        sealed = self.call.payload
+        call = msgspec.structs.replace(self.call, payload=sealed[:5] + self._cipher.open(sealed))
+        return msgspec.json.encode((self.name, self.rule, call))
+
+    def apply(self, before: Stored | None, release: str | None, now: float) -> Stored:
+        """The schedule under this rule. Its pause, history and unfired ticks carry over."""
+        rule = self.rule
+        if before is None:
+            return Stored(rule, rule.timing.next(now - rule.offset), release=release)
+        tick = before.tick
+        if (before.rule.timing, before.rule.offset) != (rule.timing, rule.offset):
+            since = min(now - rule.offset, before.tick - 0.001)
+            tick = rule.timing.next(max(since, before.passed))
+        return msgspec.structs.replace(
+            before, rule=rule, tick=tick, release=release, undeclared=None
+        )
+
+    def put(self, change: Change, release: str | None) -> Stored:
+        stored = self.apply(change.load(PREFIX + self.name, Stored), release, change.now)
+        change.store(PREFIX + self.name, stored)
+        change.store(CALLS + self.name, self.call)
+        return stored
+
+
+def _check_target(engine: Engine, target: Target) -> tuple[str, Callable[[], Call[Any]]]:
+    if not isinstance(target, Call | Task):
+        raise InvalidArgument(f"a schedule takes a task or a call from prepare(), got {target!r}")
+    if target._engine is not engine:
+        raise InvalidArgument(f"{target!r} belongs to another app")
+    place = target._place
+    once = {
+        "at": place.at,
+        "after": place.after or None,
+        "connection": place.connection,
+        "a datetime for expires": place.expires_at,
+    }
+    for option, value in once.items():
+        if value is not None:
+            raise InvalidArgument(f"a schedule repeats its call, so the call can't have {option}")
+    if isinstance(target, Task):
+        function = target._definition.function
+        try:
+            inspect.signature(function).bind()
+        except TypeError as error:
+            raise InvalidArgument(
+                f"{function.__name__}() is {error}. To schedule a call with arguments, "
+                f"use app.schedule(name, {function.__name__}.prepare(...), ...)"
+            ) from None
+        # Later, once its annotations resolve, and with nobody's carried values.
+        return target.name, lambda: Context().run(target.prepare)
+    if Notes.load(target._notes).files:
+        raise InvalidArgument("a schedule's call can't hold a File, which goes with its last job")
+    return target._name, lambda: target
+
+
+class Declarations:
+    """The schedules in an app's code."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Declaration] = {}
+        self._release: tuple[int, str] = (-1, "")
+        self._revision = 0
+
+    def add(self, new: Declaration, reloaded: bool = False) -> None:
+        old = self.by_name.get(new.name)
+        if old and not reloaded and old.fingerprint() != new.fingerprint():
+            raise ConfigError(f"two schedules are named {new.name!r}: give one another name")
+        self.by_name[new.name] = new
+        self._revision += 1
+
+    @property
+    def release(self) -> str:
+        """Equal in the processes that declare the same schedules, which is how they are matched."""
+        if self._release[0] != (revision := self._revision):
+            digest = hashlib.sha256()
+            for _, declaration in sorted(self.by_name.copy().items()):
+                digest.update(declaration.fingerprint())
+            self._release = (revision, digest.hexdigest()[:24])
+        return self._release[1]
