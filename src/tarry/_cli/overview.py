@@ -1,55 +1,42 @@
 """Commands on the store as a whole: status, queues and migrate."""
 
 import functools
-from typing import Any
 
 import click
-import msgspec
 
 from tarry._app import App
 from tarry._cli.options import json_option, with_app
 from tarry._cli.output import plural, print_json, print_table, span
-from tarry._core.checks import moment
-from tarry._jobs import workers
+from tarry._core.checks import printable
 from tarry._jobs.features import unknown
-from tarry._jobs.queues import paused
+from tarry._jobs.overview import Overview, overview, worker_statuses
 from tarry._stores.contract import State
 
 
-def _queues(app: App) -> list[dict[str, Any]]:
-    store = app._core.store
-    outlook, counts, stopped = store.poll(), store.count(), paused(store)
-    backlog = app._engine.broker.backlog() if app._engine.broker else {}
-    declared = {task.policy.queue for task in app._engine.tasks.values()}
-    return [
-        {
-            "name": name,
-            "paused": name in stopped,
-            "counts": {state: counts.get(name, {}).get(state, 0) for state in State},
-            "broker": backlog.get(name),
-            "wait": outlook.now - outlook.ready[name] if name in outlook.ready else None,
-        }
-        for name in sorted({*counts, *stopped, *declared, *backlog})
-    ]
-
-
-def _print_queues(queues: list[dict[str, Any]]) -> None:
-    if not queues:
-        click.echo("No jobs yet.")
-        return
-    brokered = any(queue["broker"] is not None for queue in queues)
-    print_table(
-        ("queue", *["at broker"] * brokered, *State, "next has waited"),
-        (
+def _print_queues(seen: Overview) -> None:
+    brokered = any(queue.broker is not None for queue in seen.queues)
+    if seen.queues:
+        print_table(
+            ("queue", *["at broker"] * brokered, *State, "next has waited"),
             (
-                queue["name"] + " (paused)" * queue["paused"],
-                *[queue["broker"] or 0] * brokered,
-                *queue["counts"].values(),
-                None if queue["wait"] is None else span(queue["wait"]),
-            )
-            for queue in queues
-        ),
-    )
+                (
+                    queue.name + " (paused)" * queue.paused,
+                    *[queue.broker or 0] * brokered,
+                    *queue.counts.values(),
+                    None if queue.wait is None else span(queue.wait),
+                )
+                for queue in seen.queues
+            ),
+        )
+    else:
+        click.echo("No jobs yet.")
+
+
+def _overview(app: App) -> Overview:
+    seen = overview(app._engine)
+    if seen.broker_error:
+        click.echo(f"The broker's backlog is not known: {printable(seen.broker_error)}", err=True)
+    return seen
 
 
 @click.command()
@@ -58,25 +45,21 @@ def _print_queues(queues: list[dict[str, Any]]) -> None:
 def status(app: App, as_json: bool) -> None:
     """Show queues and workers."""
     store = app._core.store
-    queues, waiting = _queues(app), unknown.waiting(store)
-    known, now = workers.registered(store), store.now()
+    seen, waiting = _overview(app), unknown.waiting(store)
+    known = worker_statuses(store, seen.now)
     if as_json:
         print_json(
             {
                 "store": store.description,
                 "namespace": app._core.namespace,
-                "queues": queues,
-                "workers": [
-                    msgspec.structs.asdict(w)
-                    | {"started": moment(w.started), "seen": moment(w.seen), "live": w.is_live(now)}
-                    for w in known
-                ],
+                "queues": seen.queues,
+                "workers": known,
                 "unknown_tasks": waiting,
             }
         )
         return
     click.echo(f"{store.description}, namespace {app._core.namespace}\n")
-    _print_queues(queues)
+    _print_queues(seen)
     click.echo()
     if known:
         print_table(
@@ -84,17 +67,17 @@ def status(app: App, as_json: bool) -> None:
             (
                 (
                     w.id,
-                    "lost" if not w.is_live(now) else "stopping" if w.stopping else "live",
+                    w.state,
                     ", ".join(w.queues) or "all",
                     w.running,
                     w.slots,
-                    span(w.seen - w.started),
-                    f"{span(now - w.seen)} ago",
+                    span((w.seen - w.started).total_seconds()),
+                    f"{span(seen.now - w.seen.timestamp())} ago",
                 )
                 for w in known
             ),
         )
-    if not any(worker.is_live(now) for worker in known):
+    if not any(worker.live for worker in known):
         click.echo("No worker is running. Start one with `tarry worker MODULE:APP`.")
     for task, count in waiting.items():
         click.echo(f"Waiting for a worker that knows the task {task}: {plural(count, 'job')}.")
@@ -113,7 +96,11 @@ def queues(app: App, action: str | None, names: tuple[str, ...], as_json: bool) 
         raise click.UsageError(f"name the queue to {action}")
     for queue in map(app.queue, names):
         (queue.pause if action == "pause" else queue.resume)()
-    (print_json if as_json else _print_queues)(_queues(app))
+    seen = _overview(app)
+    if as_json:
+        print_json(seen.queues)
+    else:
+        _print_queues(seen)
 
 
 @click.command()

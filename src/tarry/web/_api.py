@@ -1,0 +1,204 @@
+"""The HTTP API. The dashboard's buttons call it too. A docstring is its route's OpenAPI summary."""
+
+import re
+from datetime import datetime
+from typing import Annotated, Any, cast
+
+from msgspec import Meta, Struct
+
+from tarry._app import App
+from tarry._codec.nodes import suggestion
+from tarry._core import checks
+from tarry._errors import DecryptionFailed, InvalidArgument, JobNotFound, TarryError, TooLarge
+from tarry._jobs.calls import JobOptions, Placement
+from tarry._jobs.overview import QueueStatus, WorkerStatus, overview, worker_statuses
+from tarry._jobs.queues import Queue
+from tarry._jobs.status import JobStatus, plain_status, visible_arguments
+from tarry._stores.contract import FINAL, State
+from tarry.web import _changes
+from tarry.web._changes import Changed
+from tarry.web._http import Refusal
+from tarry.web._routes import Routes
+from tarry.web._search import Filter, find
+
+ROUTES = Routes()
+
+
+class Listing(Filter, kw_only=True):
+    limit: Annotated[int, Meta(ge=1, le=200)] = 50
+
+
+class Selection(Filter, kw_only=True):
+    state: str  # required, so that no slip selects every job
+
+
+class Seen(Struct):
+    state: str | None = None
+
+
+class Jobs(Struct):
+    """Pass `next` as `before` until it is null. A search can give a short page before the end."""
+
+    jobs: list[JobStatus]
+    next: str | None
+
+
+class Arguments(Struct):
+    """`hidden` names the arguments that their task hides, which are left out of `args`."""
+
+    args: dict[str, Any]
+    hidden: list[str]
+
+
+class JobRequest(Struct, forbid_unknown_fields=True):
+    task: str
+    args: dict[str, Any] = {}
+    queue: str | None = None
+    priority: int | None = None
+    delay: float | None = None
+    at: Annotated[datetime, Meta(tz=True)] | None = None
+    expires: float | Annotated[datetime, Meta(tz=True)] | None = None
+    owner: str | int | None = None
+    after: list[str] | None = None
+
+
+class Enqueued(Struct):
+    """`duplicate` is true if the job was there already."""
+
+    id: str
+    duplicate: bool
+
+
+class Queues(Struct):
+    queues: list[QueueStatus]
+    broker_error: str | None
+
+
+class Paused(Struct):
+    name: str
+    paused: bool
+
+
+class Workers(Struct):
+    workers: list[WorkerStatus]
+
+
+@ROUTES.get("/api/jobs")
+def list_jobs(app: App, query: Listing) -> Jobs:
+    """List or search jobs, newest first."""
+    found = find(app._engine, query, query.limit)
+    statuses = [plain_status(app._engine, row) for row in found.rows]
+    return Jobs(cast(list[JobStatus], statuses), found.next)
+
+
+@ROUTES.post("/api/jobs")
+def enqueue(app: App, body: JobRequest) -> Enqueued:
+    """Enqueue a job by its task's name."""
+    options = {name: getattr(body, name) for name in JobRequest.__struct_fields__[2:]}
+    field, tasks = "task", app._engine.tasks
+    try:
+        if checks.name(body.task, "task") not in tasks and tasks:
+            hint = suggestion(body.task, tasks.keys())
+            raise InvalidArgument(f"the app has no task {body.task!r}{hint}")
+        tried: dict[str, Any] = {}
+        for field, value in options.items():  # one more at a time, to learn which is at fault
+            tried[field] = value
+            Placement().using(cast(JobOptions, tried))
+        field = "args"
+        job = app.send(body.task, body.args, **options)
+    except (InvalidArgument, TooLarge) as error:
+        named = re.match(r"\S*\(\): (?:there is no parameter )?'(\w+)'", str(error))
+        field += f".{named[1]}" if named else ""
+        raise Refusal(Refusal.of(error).status, str(error), field) from None
+    except JobNotFound as error:
+        raise Refusal(400, str(error), "after") from None
+    return Enqueued(job.id, job.duplicate)
+
+
+@ROUTES.get("/api/jobs/{id}")
+def get_job(app: App, id: str) -> JobStatus:
+    """Show a job's state, progress, result and errors."""
+    return cast(JobStatus, plain_status(app._engine, app.job(id)._row()))
+
+
+@ROUTES.get("/api/jobs/{id}/args")
+def get_arguments(app: App, id: str) -> Arguments:
+    """Show a job's arguments."""
+    try:
+        stored = visible_arguments(app._engine, app.job(id)._row()).items()
+    except DecryptionFailed as error:
+        raise Refusal(409, str(error)) from None
+    shown = {name: value for name, value in stored if value is not None}
+    return Arguments(shown, [name for name, value in stored if value is None])
+
+
+def _change_one(app: App, act: _changes.Act, id: str, seen: Seen) -> JobStatus:
+    state = Filter(state=seen.state).where().state
+    act(app._engine, app.job(id).id, state)
+    return get_job(app, id)
+
+
+@ROUTES.post("/api/jobs/{id}/replay")
+def replay_job(app: App, id: str, query: Seen) -> JobStatus:
+    """Run a job that has ended again; with `state`, only if it is in that state."""
+    return _change_one(app, _changes.replay, id, query)
+
+
+@ROUTES.post("/api/jobs/{id}/cancel")
+def cancel_job(app: App, id: str, query: Seen) -> JobStatus:
+    """Cancel a job that has not ended; with `state`, only if it is in that state."""
+    return _change_one(app, _changes.cancel, id, query)
+
+
+def _change_many(app: App, act: _changes.Act, wanted: Selection, *, ended: bool) -> Changed:
+    states = [state for state in State if (state in FINAL) == ended]
+    if wanted.where().state not in states:
+        raise Refusal(400, f"state must be one of {', '.join(states)}", "state")
+    return _changes.in_bulk(app._engine, act, wanted)
+
+
+@ROUTES.post("/api/jobs/replay")
+def replay_jobs(app: App, query: Selection) -> Changed:
+    """Replay the jobs that match, a part at a time."""
+    return _change_many(app, _changes.replay, query, ended=True)
+
+
+@ROUTES.post("/api/jobs/cancel")
+def cancel_jobs(app: App, query: Selection) -> Changed:
+    """Cancel the jobs that match, a part at a time."""
+    return _change_many(app, _changes.cancel, query, ended=False)
+
+
+@ROUTES.get("/api/queues")
+def list_queues(app: App) -> Queues:
+    """List queues, with their counts by state and their backlog at the broker."""
+    seen = overview(app._engine)
+    return Queues(seen.queues, seen.broker_error)
+
+
+def _queue(app: App, name: str) -> Queue:
+    try:
+        return app.queue(name)
+    except TarryError as error:
+        raise Refusal(400, str(error), "name") from None
+
+
+@ROUTES.post("/api/queues/{name:path}/pause")
+def pause_queue(app: App, name: str) -> Paused:
+    """Have no worker claim from a queue."""
+    _queue(app, name).pause()
+    return Paused(name, True)
+
+
+@ROUTES.post("/api/queues/{name:path}/resume")
+def resume_queue(app: App, name: str) -> Paused:
+    """Let workers claim from a queue again."""
+    _queue(app, name).resume()
+    return Paused(name, False)
+
+
+@ROUTES.get("/api/workers")
+def list_workers(app: App) -> Workers:
+    """List live workers, and lost ones whose jobs are yet to be rescued."""
+    store = app._core.store
+    return Workers(worker_statuses(store, store.now()))

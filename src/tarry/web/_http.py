@@ -1,0 +1,107 @@
+"""Reading requests within limits, and the errors that name what is wrong with them."""
+
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+from urllib.parse import quote
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from tarry import _errors
+
+T = TypeVar("T")
+
+_STATUSES: dict[type[Exception], int] = {
+    _errors.StoreUnavailable: 503,
+    _errors.InvalidState: 409,
+    _errors.TooLarge: 413,
+    _errors.InvalidArgument: 400,
+    _errors.FileGone: 400,
+    LookupError: 404,
+}
+_FIELD = re.compile(r" field `(.*)`| - at `\$\.(\w+)")
+
+
+class Problem(msgspec.Struct):
+    """Why a request was refused."""
+
+    error: str
+    field: str | None = None
+
+
+class Refusal(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        field: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self.status, self.headers = status, headers or {}
+        self.problem = Problem(message[:1000], field and field[:255])
+
+    @classmethod
+    def of(cls, error: _errors.TarryError) -> "Refusal":
+        status = next((s for kind, s in _STATUSES.items() if isinstance(error, kind)), 500)
+        return cls(status, str(error))
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def root_of(request: Request) -> str:
+    """Where the site is mounted, as the start of a link."""
+    return quote(request.scope.get("root_path", "").rstrip("/"))
+
+
+def _invalid(error: msgspec.ValidationError) -> Refusal:
+    found = _FIELD.search(str(error))
+    return Refusal(400, str(error), found and (found[1] or found[2]))
+
+
+def read_query(request: Request, kind: type[T], *, strict: bool) -> T:
+    """A form sends its empty fields too. To a script, those and unknown ones are mistakes."""
+    given: dict[str, str] = {}
+    known = getattr(kind, "__struct_fields__", ())
+    for name, value in request.query_params.multi_items():
+        if name in known and name not in given and value.strip():
+            given[name] = value
+        elif strict:
+            fault = "is given twice" if name in given else "is empty"
+            if name not in known:
+                fault = f"is not a parameter here; there are: {', '.join(known) or 'none'}"
+            raise Refusal(400, f"{name!r} {fault}", name)
+    try:
+        return msgspec.convert(given, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _invalid(error) from None
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    excess = Refusal(413, f"the body is over {limit:,} bytes")
+    if not limit:
+        excess = Refusal(400, "this route takes no body: put its parameters in the query")
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and float(declared) > limit:
+        raise excess
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise excess
+    except ClientDisconnect:
+        raise Refusal(400, "the body was cut short") from None
+    return bytes(body)
+
+
+def decode_body(body: bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body.decode("utf-8-sig"), type=kind)
+    except msgspec.ValidationError as error:
+        raise _invalid(error) from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Refusal(400, f"the body must be a JSON object in UTF-8: {error}") from None

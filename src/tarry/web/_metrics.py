@@ -1,0 +1,73 @@
+"""Prometheus metrics: the cluster's, read from the store, and one worker's, from its memory."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tarry._app import App
+from tarry._jobs.features import unknown
+from tarry._jobs.overview import overview, worker_statuses
+from tarry._worker.supervisor import Supervisor
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+Samples = Mapping[Any, float]  # by the values of the labels
+
+
+class _Collected(Collector):
+    def __init__(self, metrics: Iterable[Metric]) -> None:
+        self._metrics = metrics
+
+    def collect(self) -> Iterable[Metric]:
+        return self._metrics
+
+
+def _metric(name: str, meaning: str, labels: Sequence[str], samples: Samples) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"tarry_{name}", meaning, labels=labels)
+    for values, number in samples.items():
+        family.add_metric(values, number)
+    return family
+
+
+def of_cluster(app: App) -> bytes:
+    return generate_latest(_Collected(_cluster(app)))
+
+
+def of_worker(supervisor: Supervisor) -> bytes:
+    return generate_latest(_Collected(_worker(supervisor)))
+
+
+def _cluster(app: App) -> Iterator[Metric]:
+    store, seen = app._core.store, overview(app._engine)
+    jobs = {(q.name, state.value): n for q in seen.queues for state, n in q.counts.items()}
+    yield _metric("jobs", "Stored jobs.", ["queue", "state"], jobs)
+    waits = {(q.name,): q.wait or 0 for q in seen.queues}
+    yield _metric("queue_wait_seconds", "How long the next job has been ready.", ["queue"], waits)
+    paused = {(q.name,): q.paused for q in seen.queues}
+    yield _metric("queue_paused", "1 while the queue is paused.", ["queue"], paused)
+    if app._engine.broker:
+        yield _metric("broker_up", "1 if the broker answered.", [], {(): not seen.broker_error})
+        backlog = {(q.name,): q.broker for q in seen.queues if q.broker is not None}
+        yield _metric("broker_backlog", "Messages that wait at the broker.", ["queue"], backlog)
+    waiting = {(task,): n for task, n in unknown.waiting(store).items()}
+    meaning = "Jobs that wait for a worker that knows their task."
+    yield _metric("unknown_task_jobs", meaning, ["task"], waiting)
+    states = Counter(worker.state for worker in worker_statuses(store, seen.now))
+    workers = {(state,): states[state] for state in ("live", "stopping", "lost")}
+    yield _metric("workers", "Registered workers.", ["state"], workers)
+
+
+def _worker(supervisor: Supervisor) -> Iterator[Metric]:
+    (held, slots), (runs, seconds) = supervisor.load, supervisor.meter.totals()
+    yield _metric("worker_healthy", "1 while /healthz passes.", [], {(): not supervisor.faults()})
+    yield _metric("worker_jobs", "Jobs that the worker holds.", [], {(): held})
+    yield _metric("worker_slots", "Jobs that it can run at once.", [], {(): slots})
+    outcomes = {(queue, task, kind.name.lower()): n for (queue, task, kind), n in runs.items()}
+    yield _metric("runs_total", "Runs that have ended.", ["queue", "task", "outcome"], outcomes)
+    meaning = "Time from claim to outcome, summed over runs."
+    yield _metric("run_seconds_total", meaning, ["queue", "task"], seconds)
