@@ -3,6 +3,7 @@
 from tarry._alerts.delivery import Delivery
 from tarry._alerts.handlers import Handler
 from tarry._alerts.stalls import StallWatch
+from tarry._core.alerting import PREFIX
 from tarry._jobs.engine import Engine
 from tarry._jobs.feature import Duty, Feature, WorkerInfo
 
@@ -19,3 +20,6 @@ class Alerts(Feature):
             Duty("stalled queues", StallWatch(self._engine, self.patience).step),
             Duty("alerts", delivery.step, close=delivery.close),
         ]
+
+    def has_drained(self, worker: WorkerInfo) -> bool:
+        return not self._engine.core.store.scan(PREFIX, 1, values=False)

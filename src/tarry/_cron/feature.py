@@ -17,11 +17,22 @@ _NEXT_IN_TURN = "schedule"
 class Ticks(Feature):
     def __init__(self, engine: Engine, declared: Declarations) -> None:
         self._engine, self._declared = engine, declared
+        self._starting: set[str] = set()  # workers that have yet to look for due ticks
         engine.timers.handlers[_NEXT_IN_TURN] = self._fire_next
 
     def duties(self, worker: WorkerInfo) -> list[Duty]:
         scheduler = Scheduler(self._engine, self._declared, worker)
-        return [Duty("schedules", scheduler.step, CHANNEL, scheduler.close)]
+        self._starting.add(worker.id)
+
+        def step() -> float:
+            pause = scheduler.step()
+            self._starting.discard(worker.id)
+            return pause
+
+        return [Duty("schedules", step, CHANNEL, scheduler.close)]
+
+    def has_drained(self, worker: WorkerInfo) -> bool:
+        return worker.id not in self._starting
 
     def ended(self, change: Change, job: Entry) -> None:
         name = job.notes.schedule

@@ -12,7 +12,7 @@ from tarry._cron import records
 from tarry._cron.declarations import Declaration, Declarations, ScheduleOptions, Target
 from tarry._cron.firing import Firing, last_runs, read
 from tarry._cron.records import CALLS, CHANGES, CHANNEL, HISTORY, PREFIX, Line, Stored
-from tarry._cron.status import ScheduleStatus, Tick, refresh, status_of, tick_of
+from tarry._cron.status import UNSTORED, ScheduleStatus, Tick, refresh, status_of, tick_of
 from tarry._errors import InvalidArgument, InvalidState, ScheduleNotFound, TooLarge
 from tarry._jobs.change import Change
 from tarry._jobs.engine import Engine
@@ -134,18 +134,16 @@ class Schedules:
 
     def _start(self) -> None:
         """Store the schedules in this app's code that no worker has, so that their time runs."""
-        for batch in records.batches(self._declared.by_name):
-            self._engine.change(
-                lambda change, batch=batch: [self._load(change, name) for name in batch],  # type: ignore[misc]
-                records=[PREFIX + name for name in batch],
-            )
+        if names := list(self._declared.by_name):
+            keys = [CHANGES, *(PREFIX + name for name in names)]
+            self._engine.change(lambda change: [self._load(change, n) for n in names], records=keys)
 
     def _stored(self) -> tuple[dict[str, Stored], float]:
         store = self._core.store
         found = {r.key.removeprefix(PREFIX): records.decode(r.value) for r in scan(store, PREFIX)}
         now = store.now()
         for name in self._declared.by_name.keys() - found.keys():
-            found[name] = self._declared.by_name[name].apply(None, "", now)
+            found[name] = self._declared.by_name[name].apply(None, UNSTORED, now)
         return found, now
 
     def _statuses(self, found: dict[str, Stored], now: float) -> list[ScheduleStatus]:
@@ -155,7 +153,7 @@ class Schedules:
     def _read(self, name: str) -> Stored:
         store = self._core.store
         stored = read(store, [_checked(name)]).get(name)
-        return stored or self._declaration(name).apply(None, "", store.now())
+        return stored or self._declaration(name).apply(None, UNSTORED, store.now())
 
     def _load(self, change: Change, name: str) -> Stored:
         if stored := change.load(PREFIX + name, Stored):

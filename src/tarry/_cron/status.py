@@ -12,6 +12,8 @@ from tarry._cron.scheduler import OVERDUE_AFTER
 from tarry._jobs.change import Entry
 from tarry._stores.contract import FINAL, Store
 
+UNSTORED = ""  # the release of a schedule that is only in this process's code so far
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tick:
@@ -46,7 +48,7 @@ class ScheduleStatus:
     catch_up: str
     overlap: bool
     in_code: bool
-    state: str  # "active", "overdue", "catching up", "paused" or "undeclared"
+    state: str  # "active", "overdue", "catching up", "paused", "new" or "undeclared"
     paused: bool
     next_run: datetime | None  # with its spread; in the past while overdue
     last_run: Tick | None  # the latest that got a job
@@ -92,6 +94,8 @@ def _state(stored: Stored, now: float) -> str:
         return "paused"
     if stored.undeclared is not None:
         return "undeclared"
+    if stored.release == UNSTORED:
+        return "new"
     if stored.is_overdue(now, OVERDUE_AFTER):
         return "overdue"
     return "catching up" if stored.behind else "active"

@@ -1,0 +1,170 @@
+"""`tarry schedules`: did it run, where, for how long, and if not, why?"""
+
+import dataclasses
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import click
+
+from tarry._app import App
+from tarry._cli.options import json_option, with_app
+from tarry._cli.output import plural, print_json, print_table
+from tarry._core.alerting import span
+from tarry._core.checks import moment, printable
+from tarry._cron.records import HISTORY
+from tarry._cron.status import ScheduleStatus, Tick
+from tarry._cron.timeline import pile_ups
+
+_ACTIONS = ("show", "pause", "resume", "trigger", "remove")
+_FEW = 5
+_ADVICE = {
+    "overdue": "no worker is firing it. Start one, without --no-cron",
+    "new": "no worker has started with it yet",
+    "undeclared": "no running worker has it in its code",
+}
+
+
+@click.command()
+@with_app
+@click.argument("words", metavar=f"[{'|'.join(_ACTIONS)}] [NAME]...", nargs=-1)
+@click.option(
+    "--limit", "-n", type=click.IntRange(1, HISTORY), default=20, help="Lines of history to show."
+)
+@json_option
+def schedules(app: App, words: tuple[str, ...], limit: int, as_json: bool) -> None:
+    """List schedules, show one's history, or pause, resume, trigger or remove some."""
+    if not words:
+        _list(app, as_json)
+        return
+    given = words[0].lower() in _ACTIONS
+    action, names = (words[0].lower(), words[1:]) if given else ("show", words)
+    if not names:
+        raise click.UsageError(f"name the schedule to {action}")
+    if action == "show" and len(names) > 1:
+        raise click.UsageError(f"give one name, or one of {', '.join(_ACTIONS)} and then names")
+    found = [app.schedules.get(name) for name in names]  # so that a typo changes nothing
+    if action == "show":
+        _show(found[0], app.schedules.history(names[0], limit), as_json)
+        return
+    results = []
+    for name in dict.fromkeys(names):
+        job = getattr(app.schedules, action)(name)
+        results.append({"name": name, "action": action, "job_id": job and job.id})
+        if not as_json:
+            done = f"{action.removesuffix('e').capitalize()}ed {name}"
+            click.echo(f"{done} as job {job.id}." if job else f"{done}.")
+    if as_json:
+        print_json(results)
+
+
+def _time(at: datetime, tz: str) -> str:
+    """In the schedule's own zone, so that the 03:30 job is found at 03:30."""
+    return f"{at.astimezone(ZoneInfo(tz)):%Y-%m-%d %H:%M:%S %Z}"
+
+
+def _took(tick: Tick) -> str | None:
+    if tick.duration is None:
+        return None
+    return f"{tick.duration * 1000:.0f} ms" if tick.duration < 1 else span(tick.duration)
+
+
+def _when(schedule: ScheduleStatus) -> str:
+    return schedule.sentence + (f", spread over {span(schedule.spread)}" if schedule.spread else "")
+
+
+def _list(app: App, as_json: bool) -> None:
+    found = app.schedules.all()
+    if as_json:
+        print_json(found)
+        return
+    if not found:
+        click.echo("No schedules. Those in code appear once a worker has started, or with --app.")
+        return
+    print_table(
+        ("schedule", "when", "state", "next run", "last run", "outcome", "took", "worker"),
+        (
+            (
+                s.name,
+                _when(s),
+                s.state,
+                s.next_run and _time(s.next_run, s.tz),
+                *(
+                    (_time(run.at, s.tz), run.outcome, _took(run), run.worker)
+                    if (run := s.last_run)
+                    else ("never", None, None, None)
+                ),
+            )
+            for s in found
+        ),
+    )
+    notes = [f"{s.name}: {note}" for s in found for note in _notes(s)]
+    for pile in pile_ups(found, moment(app._core.store.now()))[:_FEW]:
+        zone = next(s.tz for s in found if s.name == pile.names[0])
+        names = ", ".join(pile.names[:_FEW]) + ", ..." * (len(pile.names) > _FEW)
+        notes.append(
+            f"{plural(len(pile.names), 'schedule')} start in the minute of {_time(pile.at, zone)}: "
+            f"{names}. Give them other minutes, or spread=."
+        )
+    if notes:
+        click.echo("\n".join(["", *map(printable, notes)]))
+
+
+def _notes(schedule: ScheduleStatus) -> list[str]:
+    notes = list(schedule.warnings)
+    if advice := _ADVICE.get(schedule.state):
+        notes.append(f"It is {schedule.state}: {advice}.")
+    if (gap := schedule.last_missed) and gap.outcome != "paused":
+        since = _time(gap.at, schedule.tz)
+        notes.append(f"{plural(gap.count, 'tick')} {gap.outcome} from {since}: {gap.reason}.")
+    if (run := schedule.last_run) and run.reason:
+        notes.append(f"The last run is {run.outcome}: {run.reason}")
+    return notes
+
+
+def _show(schedule: ScheduleStatus, history: list[Tick], as_json: bool) -> None:
+    if as_json:
+        print_json({**dataclasses.asdict(schedule), "history": history})
+        return
+    tz = schedule.tz
+    print_table(
+        ("", ""),
+        (
+            ("Schedule", schedule.name),
+            ("Task", f"{schedule.task}, in queue {schedule.queue}"),
+            ("When", _when(schedule) + (f": {schedule.cron}" if schedule.cron else "")),
+            ("Options", f"catch_up={schedule.catch_up}, overlap={schedule.overlap}"),
+            ("From", "code" if schedule.in_code else "schedules.add()"),
+            ("State", schedule.state),
+            ("Next run", schedule.next_run and _time(schedule.next_run, tz)),
+            *(("Note", note) for note in _notes(schedule)),
+        ),
+    )
+    click.echo()
+    if not history:
+        click.echo("It has had no tick yet.")
+        return
+    print_table(
+        ("tick", "outcome", "started", "took", "worker", "id", "detail"),
+        (
+            (
+                _time(tick.at, tz),
+                tick.outcome,
+                tick.started_at and _time(tick.started_at, tz),
+                _took(tick),
+                tick.worker,
+                tick.job_id,
+                _detail(tick, tz),
+            )
+            for tick in history
+        ),
+    )
+
+
+def _detail(tick: Tick, tz: str) -> str | None:
+    parts = [
+        tick.until and f"{tick.count:,} ticks, until {_time(tick.until, tz)}",
+        tick.triggered and "by hand",
+        tick.attempt > 1 and f"attempt {tick.attempt}",
+        tick.reason,
+    ]
+    return "; ".join(part for part in parts if isinstance(part, str)) or None
