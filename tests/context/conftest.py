@@ -1,0 +1,9 @@
+import pytest
+
+import tarry
+
+
+@pytest.fixture
+def local():
+    """For what no store can affect."""
+    return tarry.App("memory://")
