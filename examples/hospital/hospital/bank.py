@@ -20,7 +20,9 @@ def export_payments(db: Session = tarry.Depends(get_db)) -> tarry.File:
     job = tarry.current().id
     mine = select(Payment).filter_by(sent_by_job=job).order_by(Payment.reference)
     if not db.scalar(mine.limit(1)):
-        db.execute(update(Payment).filter_by(status="pending").values(status="sent", sent_by_job=job))
+        db.execute(
+            update(Payment).filter_by(status="pending").values(status="sent", sent_by_job=job)
+        )
         db.commit()
     output = io.BytesIO()
     rows = ([p.reference, p.payee, p.account, _baht(p.satang)] for p in db.scalars(mine))

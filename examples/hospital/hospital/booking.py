@@ -11,12 +11,16 @@ from hospital import mail
 from hospital.core import app, commit
 from hospital.models import Appointment, Doctor
 
+_CHANGED = "Someone else has changed this. Load it again, then repeat your edit."
+
 
 class Conflict(Exception):
     """Someone else got there first."""
 
 
-def book(db: Session, doctor: Doctor, day: date, slot: time, patient: str, email: str) -> Appointment:
+def book(
+    db: Session, doctor: Doctor, day: date, slot: time, patient: str, email: str
+) -> Appointment:
     appointment = Appointment(doctor=doctor, day=day, slot=slot, patient=patient, email=email)
     db.add(appointment)
     _save(db, appointment)
@@ -26,6 +30,12 @@ def book(db: Session, doctor: Doctor, day: date, slot: time, patient: str, email
 def move(db: Session, appointment: Appointment, version: int, day: date, slot: time) -> None:
     edit(db, appointment, version, day=day, slot=slot)
     _save(db, appointment)
+
+
+def cancel(db: Session, appointment: Appointment) -> None:
+    db.delete(appointment)
+    _flush(db)
+    db.commit()
 
 
 def _save(db: Session, appointment: Appointment) -> None:
@@ -40,9 +50,6 @@ def edit(db: Session, row: Appointment | Doctor, version: int, **changes: Any) -
     for name, value in changes.items():
         setattr(row, name, value)
     _flush(db)
-
-
-_CHANGED = "Someone else has changed this. Load it again, then repeat your edit."
 
 
 def _flush(db: Session) -> None:

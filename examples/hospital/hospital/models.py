@@ -1,5 +1,6 @@
 """The hospital's own tables. Their prefix lets them share a database with anything else."""
 
+import hashlib
 from datetime import date, datetime, time
 from typing import Any, ClassVar
 
@@ -21,6 +22,10 @@ def connect(address: str) -> Engine:
         return create_engine(url, connect_args={"timeout": 30})
     url = url.set(drivername=_DRIVERS.get(url.drivername, url.drivername))
     return create_engine(url, isolation_level="READ COMMITTED", pool_pre_ping=True)
+
+
+def hash_token(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()
 
 
 class Base(DeclarativeBase):

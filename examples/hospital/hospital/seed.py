@@ -1,6 +1,5 @@
 """Create the tables and fill them with synthetic data: `python -m hospital.seed`."""
 
-import hashlib
 import secrets
 from collections.abc import Iterable, Iterator
 from datetime import date, time, timedelta
@@ -20,6 +19,7 @@ from hospital.models import (
     Payment,
     User,
     connect,
+    hash_token,
 )
 
 Rows = Iterator[dict[str, Any]]
@@ -120,10 +120,6 @@ def issue_tokens(engine: Engine) -> dict[str, str]:
             tokens[f"{user.branch} {user.role}"] = token = secrets.token_urlsafe(24)
             user.token_hash = hash_token(token)
     return tokens
-
-
-def hash_token(token: str) -> str:
-    return hashlib.sha256(token.encode()).hexdigest()
 
 
 if __name__ == "__main__":

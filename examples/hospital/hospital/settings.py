@@ -1,17 +1,23 @@
 """Settings, all read from the environment. The README lists them."""
 
 import os
+from collections.abc import Mapping
 
 import tarry
 
-_DEFAULT = "sqlite:///hospital.db"
+
+def urls(environ: Mapping[str, str], default: str) -> tuple[str, str]:
+    """tarry's store, and the hospital's database: the same one, unless the store is Redis."""
+    store = environ.get("TARRY_URL") or default
+    in_redis = store.startswith(("redis", "valkey"))
+    return store, environ.get("HOSPITAL_DATABASE_URL") or (default if in_redis else store)
+
 
 ZONE = "Asia/Bangkok"
-STORE_URL = os.environ.get("TARRY_URL") or _DEFAULT
-_IN_REDIS = STORE_URL.startswith(("redis", "valkey"))
-DATABASE_URL = os.environ.get("HOSPITAL_DATABASE_URL") or (_DEFAULT if _IN_REDIS else STORE_URL)
+STORE_URL, DATABASE_URL = urls(os.environ, "sqlite:///hospital.db")
 ONE_DATABASE = DATABASE_URL == STORE_URL
 ENCRYPTION_KEYS = os.environ.get("HOSPITAL_ENCRYPTION_KEYS", "").split()
+RATES_CRON = os.environ.get("HOSPITAL_RATES_CRON", "1 * * * * *")  # six fields: seconds first
 
 
 def required(name: str) -> str:

@@ -1,0 +1,1 @@
+"""Running the whole example on one machine. Nothing here belongs in your own application."""

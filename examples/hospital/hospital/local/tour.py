@@ -1,0 +1,248 @@
+"""The scenes of the demo. Each acts as a user would, and says only what it has observed."""
+
+import email
+import email.policy
+import random
+import re
+import shutil
+import threading
+import time
+import zipfile
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date, timedelta
+from pathlib import Path
+from typing import Any
+
+import httpx
+import pikepdf
+from rich.console import Console
+from rich.progress import Progress
+from sqlalchemy import func, select
+
+import tarry
+from hospital.local.stack import Failed, Stack
+from hospital.models import Appointment, Doctor, Employee
+
+FILES = PDF, EML, XLSX = "appointments.pdf", "appointments.eml", "roster.xlsx"
+REPLICAS = 4
+
+_console = Console(highlight=False, markup=False)
+say = _console.print
+
+
+def show(holds: object, text: str) -> None:
+    if not holds:
+        raise Failed(f"this did not hold: {text}")
+    say(f"  {text}")
+
+
+def _together(count: int, request: Callable[[int], httpx.Response]) -> list[httpx.Response]:
+    line = threading.Barrier(count)
+
+    def send(number: int) -> httpx.Response:
+        line.wait(60)
+        return request(number)
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(send, range(count)))
+
+
+class Tour:
+    def __init__(self, stack: Stack, app: tarry.App, output: Path) -> None:
+        self.stack, self.app, self.output = stack, app, output
+        self.standins, self.upstream = stack.standins, stack.standins.upstream
+        addresses = [stack.start_web(), stack.start_web()]
+        self.doomed = stack.start_worker("--lease", "4")
+        self.clerks = [stack.client(address, "Bangkok clerk") for address in addresses]
+        self.clerk, self.admin = self.clerks[0], stack.client(addresses[0], "Bangkok admin")
+
+    def give(self) -> None:
+        say(f"Jobs, schedules, breakers and the cache all live in {self.app!r}.")
+        scenes = [self.cache, self.booking, self.export, self.breaker, self.roster, self.ticks]
+        for number, scene in enumerate(scenes, 1):
+            say(f"\n{number}. {scene.__doc__}", style="bold")
+            scene()
+
+    def cache(self) -> None:
+        """100 callers, one query"""
+
+        def queries() -> int:
+            return sum(p.output().count("Querying the doctors") for p in self.stack.processes)
+
+        self.app.cache.invalidate_tag("doctors")
+        answers = _together(100, lambda n: self.clerks[n % 2].get("/doctors"))
+        lists = {answer.raise_for_status().text for answer in answers}
+        show(
+            queries() == len(lists) == 1,
+            f"{len(answers)} requests at once for the doctor list, on 2 web servers with an "
+            f"empty cache, made {queries()} query.",
+        )
+        self.doctor = doctor = answers[0].json()[0]
+        other = "Radiology" if doctor["specialty"] == "Cardiology" else "Cardiology"
+        edit = doctor | {"specialty": other}
+        self.admin.put(f"/doctors/{doctor['id']}", json=edit).raise_for_status()
+        began = time.monotonic()
+        self.stack.until(
+            lambda: self.clerks[1].get("/doctors").json()[0]["specialty"] == other, "the edit", 30
+        )
+        say(f"  An edit on one server showed on the other {time.monotonic() - began:.2f} s later.")
+
+    def booking(self) -> None:
+        """Two requests for one slot"""
+        day = date.today() + timedelta(random.randrange(2, 10_000))
+        body = {"doctor_id": self.doctor["id"], "day": str(day), "slot": "09:00"}
+        body |= {"patient": "Sample patient", "email": "patient@example.com"}
+        answers = _together(2, lambda n: self.clerks[n].post("/appointments", json=body))
+        won, lost = sorted(answers, key=lambda answer: answer.status_code)
+        codes = won.status_code, lost.status_code
+        show(codes == (201, 409), "One was booked ({}) and one refused ({}).".format(*codes))
+        self._mail_with(f"Your appointment on {day}")
+        say("  The confirmation was a job, and its email has arrived.")
+        self.clerk.delete(f"/appointments/{won.json()['id']}").raise_for_status()
+
+    def export(self) -> None:
+        """An export outlives its worker and the mail server"""
+        start, end = date.today() - timedelta(365), date.today()
+        rows = self._count(
+            select(func.count(Appointment.id))
+            .join(Doctor)
+            .where(Doctor.branch == "Bangkok", Appointment.day.between(start, end))
+        )
+        self.standins.smtp.is_down = True
+        answer = self.clerk.post(
+            "/exports/appointments", json={"start": str(start), "end": str(end)}
+        )
+        took = answer.elapsed.total_seconds() * 1000
+        show(
+            answer.status_code == 202,
+            f"Asking for {rows:,} appointments as a PDF was answered in {took:.0f} ms, with 202.",
+        )
+        job = self.app.job(answer.json()["id"])
+
+        self._watch(job, lambda status: status.progress and status.progress.done >= rows / 5)
+        self.doomed.kill()
+        cut = job.status()
+        done = cut.progress.done if cut.progress else 0
+        show(cut.state == "running", f"kill -9 ended its worker, last heard of at row {done:,}.")
+        self.replicas = [self.stack.start_worker() for _ in range(REPLICAS)]
+        began = time.monotonic()
+        taken = self._watch(job, lambda status: status.worker not in (cut.worker, None))
+        show(
+            taken.attempt == cut.attempt,
+            f"{REPLICAS} new workers were started. One took the job over after "
+            f"{time.monotonic() - began:.0f} s, and no attempt was used up.",
+        )
+
+        failed = self._watch(job, lambda status: status.errors)
+        show(
+            failed.errors[0].type.endswith("SMTPDataError") and failed.progress,
+            f"It rendered the PDF, but the mail server said {failed.errors[0].message}.",
+        )
+        self.standins.smtp.is_down = False
+        ended = self._watch(job, lambda status: status.ended)
+        show(
+            ended.state == "succeeded",
+            f"The server came back: attempt {ended.attempt} {ended.state}.",
+        )
+
+        received = shutil.copy(self._mail_with(job.id), self.output / EML)
+        message = email.message_from_bytes(Path(received).read_bytes(), policy=email.policy.default)
+        attached = next(message.iter_attachments()).get_content()
+        (self.output / PDF).write_bytes(attached)
+        with pikepdf.open(self.output / PDF) as document:
+            pages = len(document.pages)
+        show(
+            attached == self.clerk.get(f"/exports/{job.id}/file").content
+            and ended.progress
+            and ended.progress.done == rows,
+            f"The email arrived with {rows:,} rows on {pages} pages, the same file as the download.",
+        )
+
+    def breaker(self) -> None:
+        """The central API goes down"""
+        breaker, requests = self.app.breaker("central"), self.upstream.central_requests
+        breaker.reset()
+
+        def current(server: int = 0) -> list[bool]:
+            answers = self.clerks[server].get("/patients/7/coverage").raise_for_status().json()
+            return [answer["current"] for answer in answers.values()]
+
+        show(all(current()), "Two lookups about a patient got current answers.")
+        self.upstream.tokens.clear()
+        show(all(current()), "The token expired. The client got a new one, and tried again.")
+
+        self.upstream.central_is_down, before = True, len(requests)
+        self.stack.until(lambda: not any(current()) and breaker.state() != "closed", "the breaker")
+        say(f"  It went down. After {len(requests) - before} failed calls the breaker opened.")
+        began, before = time.monotonic(), len(requests)
+        answers = _together(10, lambda n: self.clerks[1].get("/patients/7/coverage"))
+        old = sum(not one["current"] for answer in answers for one in answer.json().values())
+        show(
+            old == 2 * len(answers) and len(requests) - before < old,
+            f"The other web server answered {old} lookups with the last known values, "
+            f"and {len(requests) - before} calls reached the API.",
+        )
+        self.upstream.central_is_down = False
+        self.stack.until(lambda: all(current()) and breaker.state() == "closed", "the probe")
+        say(f"  It came back. A probe closed the breaker after {time.monotonic() - began:.0f} s.")
+
+    def roster(self) -> None:
+        """The staff roster goes out by SFTP"""
+        refused = self.clerk.post("/roster").status_code
+        show(refused == 403, f"A clerk may not send it ({refused}). An admin may.")
+        job = self.app.job(self.admin.post("/roster").raise_for_status().json()["id"])
+        ended = self._watch(job, lambda status: status.ended)
+        if ended.state != "succeeded":
+            raise Failed(f"the roster's job ended {ended.state}: {ended.errors}")
+        logged = self.admin.get("/transfers").json()[0]
+        shutil.copy(self.standins.uploads / logged["name"], self.output / XLSX)
+        with zipfile.ZipFile(self.output / XLSX) as workbook:
+            rows = len(re.findall(b"<row ", workbook.read("xl/worksheets/sheet1.xml"))) - 1
+        employees = self._count(select(func.count(Employee.id)))
+        show(
+            rows == employees == logged["rows"] and logged["error"] is None,
+            f"{logged['name']} arrived with {rows:,} of {employees:,} employees, "
+            "and is in the transfer log.",
+        )
+
+    def ticks(self) -> None:
+        """One run for each tick, on four workers"""
+        say("  For this tour, fund rates are fetched every 2 s. Every worker fires schedules.")
+        fetched = self.upstream.rate_requests
+        self.stack.until(lambda: all("started" in p.output() for p in self.replicas), "the workers")
+        before = len(fetched)
+        self.stack.until(lambda: len(set(fetched[before:])) >= 5, "five ticks")
+        runs = Counter(fetched[before:])
+        self.stack.check()
+        show(
+            set(runs.values()) == {1},
+            f"With {len(self.replicas)} workers up, the partner saw {len(runs)} ticks and "
+            f"{runs.total()} requests: {', '.join(tick[11:] for tick in runs)}.",
+        )
+
+    def _watch(
+        self, job: tarry.Job[Any], enough: Callable[[tarry.JobStatus], object]
+    ) -> tarry.JobStatus:
+        with Progress(console=_console, transient=True, disable=not _console.is_terminal) as bars:
+            bar = bars.add_task("", total=1)
+
+            def look() -> tarry.JobStatus | None:
+                status = job.status()
+                fraction = status.progress.fraction if status.progress else 0
+                bars.update(bar, completed=fraction, description=f"  {status.state:10}")
+                return status if enough(status) or status.ended else None
+
+            return self.stack.until(look, f"job {job.id}")
+
+    def _mail_with(self, text: str) -> Path:
+        def find() -> Path | None:
+            mails = self.standins.mailbox.glob("*.eml")
+            return next((mail for mail in mails if text.encode() in mail.read_bytes()), None)
+
+        return self.stack.until(find, "an email")
+
+    def _count(self, query: Any) -> int:
+        with self.stack.database.connect() as connection:
+            return int(connection.scalar(query))
