@@ -10,16 +10,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from concurrent.futures import Future
 
-from tarry._errors import ConfigError, StoreUnavailable
+from tarry._errors import BrokerUnavailable, ConfigError
 
 BATCH = 1000  # the most messages that a consumer holds of one queue
 BATCH_BYTES = 4 << 20
 
 Message = tuple[str, bytes]  # the queue, and the body
-
-
-class BrokerUnavailable(StoreUnavailable):
-    """The broker refused, failed or did not confirm in time. The job may still run."""
 
 
 def check_queue(queue: str) -> str:

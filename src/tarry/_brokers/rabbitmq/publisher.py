@@ -13,8 +13,9 @@ from typing import Any
 import pika
 from pika.channel import Channel
 
-from tarry._brokers.contract import Broker, BrokerUnavailable, promise
+from tarry._brokers.contract import Broker, promise
 from tarry._brokers.rabbitmq.link import Link
+from tarry._errors import BrokerUnavailable
 
 _TRIES = 3  # a lost connection or a deleted queue is worth another; a second copy does no harm
 
