@@ -14,6 +14,7 @@ from tarry._guards.local import Local
 from tarry._guards.lock import LEASE, WAIT, Lock
 from tarry._guards.waiters import Waiters
 from tarry._jobs.feature import Feature
+from tarry._jobs.features.breakers import RefusedJobs
 
 _MOST_FAILURES = 1000  # the record holds the time of each
 
@@ -35,7 +36,8 @@ class GuardMethods(AppBase):
         self._guards = _Guards(
             Local(core, partial(Waiters, core.offload)), Local(core, partial(Circuits, core))
         )
-        self._engine.features.append(self._guards)
+        # Ahead of the limits, which forget where a job was parked.
+        self._engine.features[:0] = [RefusedJobs(self._engine), self._guards]
 
     def lock(self, name: str, *, wait: Duration | None = WAIT, lease: Duration = LEASE) -> Lock:
         """A lock for the whole cluster, renewed while it is held.

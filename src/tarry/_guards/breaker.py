@@ -36,6 +36,7 @@ class _Call:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.over: bool = False
         outer = _innermost.get()
         while outer and outer.over:  # a task outlives the call that started it
             outer = outer.outer
@@ -43,7 +44,7 @@ class _Call:
         self.seen = 0.0
         self.probe: _Probe | None = None
         self.counted: BaseException | None = None  # by a call inside this one
-        self.over = self.owns_probe = False
+        self.owns_probe = False
 
 
 _innermost: ContextVar[_Call | None] = ContextVar("tarry_breaker_call", default=None)
@@ -173,6 +174,13 @@ class Breaker:
         wait = record.shut_for(now)
         return CircuitOpen(self.name, min(wait, _WHILE_PROBING) if record.probe else wait)
 
+    def _refused(self, error: BaseException) -> bool:
+        """Whether this breaker's refusal is all that went wrong."""
+        return all(
+            isinstance(leaf, CircuitOpen) and leaf.breaker == self.name
+            for leaf in rules.leaves(error)
+        )
+
     def _leave(self) -> _Call:
         innermost = call = _innermost.get()
         if call is None or call.over or call.name != self.name:
@@ -236,7 +244,7 @@ class Breaker:
         """The call proved nothing, so another may try at once."""
         circuits, circuit = self._circuit()
         with circuit.mutex:
-            if probe := call.probe:
+            if call.owns_probe and (probe := call.probe):
                 probe.pending = False
                 circuits.move(circuit, lambda record, _: record.without_probe(probe.id))
 

@@ -1,5 +1,6 @@
 """A breaker as the store keeps it, and its moves, each a pure function of a record and the time."""
 
+import traceback
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -55,7 +56,7 @@ class BreakerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     def after_failure(
         self, now: float, settings: Settings, seen: float, error: str
     ) -> "BreakerRecord":
-        """`seen` is the `changed` under which the call was admitted."""
+        """`seen` is when the call was admitted, or the `changed` that it was admitted under."""
         if self.changed > seen:
             return self
         failures = self.failures
@@ -103,6 +104,4 @@ def opening(name: str, record: BreakerRecord) -> str:
 
 
 def describe(error: BaseException) -> str:
-    import traceback
-
     return printable(traceback.format_exception_only(error)[0].strip()[:300])

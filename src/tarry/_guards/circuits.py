@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 
 from tarry._core.core import Core
-from tarry._errors import StoreUnavailable
+from tarry._errors import ConfigError, StoreUnavailable
 from tarry._guards import breaker_record
 from tarry._guards.breaker_record import CHANNEL, KEPT_FOR, PREFIX, BreakerRecord
 from tarry._stores.contract import Store, Transaction
@@ -61,7 +61,7 @@ class Circuits:
         if circuit.record is None and not self._down:
             try:
                 circuit.record = self._fetch([circuit.name])[circuit.name]
-            except StoreUnavailable as error:
+            except (StoreUnavailable, ConfigError) as error:
                 self._go_down(error)
         circuit.record = circuit.record or BreakerRecord()
         return circuit.record
@@ -71,7 +71,7 @@ class Circuits:
         if not self._down:
             try:
                 return self.move_shared(circuit, move)
-            except StoreUnavailable as error:
+            except (StoreUnavailable, ConfigError) as error:
                 self._go_down(error)
         old = self.read(circuit)
         return _adopt(circuit, old, move(old, self.now()))

@@ -1,7 +1,6 @@
 """Running one job's code, and turning whatever happens into an outcome."""
 
 import asyncio
-import random
 import threading
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tarry._codec import MissingReference
-from tarry._errors import CircuitOpen, DecryptionFailed, InvalidArgument, TooLarge
+from tarry._errors import DecryptionFailed, InvalidArgument, TooLarge
 from tarry._jobs import payload
 from tarry._jobs.definition import Definition
 from tarry._jobs.features import files
@@ -157,10 +156,8 @@ def _raised(run: Run, error: BaseException) -> Outcome:
         return Outcome(job_id, token, Kind.RELEASED)
     if isinstance(error, Snooze):
         return Outcome(job_id, token, Kind.RELEASED, delay=error.delay)
-    if isinstance(error, CircuitOpen) and policy.breaker and error.breaker == policy.breaker.name:
-        # Spread out, so that the backlog doesn't hit the upstream in one instant.
-        wait = max(error.retry_after, 0.1) * random.uniform(1, 1.25)
-        return Outcome(job_id, token, Kind.RELEASED, delay=wait)
+    if policy.breaker and policy.breaker._refused(error):
+        return Outcome(job_id, token, Kind.RELEASED, delay=1.0, breaker=policy.breaker.name)
     if hasattr(error, _HOPELESS):
         # No traceback: those of validation libraries quote the arguments.
         failure = Failure.of(error, trace=False)

@@ -10,7 +10,7 @@ from tarry._errors import FileGone
 from tarry._jobs import lifecycle
 from tarry._jobs.change import Change, Entry
 from tarry._jobs.engine import Engine
-from tarry._jobs.features import files
+from tarry._jobs.features import breakers, files
 from tarry._jobs.notes import Failure, Reached
 from tarry._stores.contract import JobRow, State, Success
 
@@ -40,6 +40,7 @@ class Outcome(msgspec.Struct, array_like=True):
     delay: float | None = None
     result: bytes | None = None
     files: list[str] = []
+    breaker: str | None = None  # released because this breaker refused it
 
 
 _ROLLED_BACK = Failure("RolledBack", "the transaction of complete() was not committed")
@@ -89,6 +90,8 @@ def _apply(engine: Engine, change: Change, job: Entry, outcome: Outcome) -> None
             files.attach(change, job, outcome.files)
         except FileGone as error:
             kind, failure = Kind.FAILED, Failure.of(error, trace=False)
+    if kind is Kind.TIMED_OUT:
+        breakers.count_timeout(engine, change, job)
     match kind:
         case Kind.SUCCEEDED:
             job.row.result = outcome.result
@@ -102,6 +105,8 @@ def _apply(engine: Engine, change: Change, job: Entry, outcome: Outcome) -> None
         case Kind.SKIPPED:
             job.notes.reason = f"skipped: {failure.message if failure else ''}"
             lifecycle.end(engine, change, job, State.CANCELLED)
+        case Kind.RELEASED if outcome.breaker:
+            breakers.hold(engine, change, job, outcome.breaker, delay)
         case Kind.RELEASED:
             lifecycle.put_back(engine, change, job, delay)
         case Kind.SUSPECTED | Kind.CRASHED:

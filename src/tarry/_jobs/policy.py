@@ -3,14 +3,15 @@
 import logging
 import random
 from collections.abc import Callable, Generator, Sequence
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from tarry._core import checks
 from tarry._core.checks import Duration
 from tarry._errors import InvalidArgument
+from tarry._guards.breaker import Breaker
+from tarry._guards.rules import Backoff, Errors, matcher, waits
 
 if TYPE_CHECKING:
     from tarry._jobs.run import Run
@@ -22,16 +23,7 @@ ALL_ARGUMENTS = "*"
 KEEP = 24 * 3600.0
 KEEP_FAILED = 30 * 24 * 3600.0
 
-Backoff = Duration | Sequence[Duration] | Callable[[int], Duration]
-Errors = type[BaseException] | Sequence[type[BaseException]]
 Middleware = Callable[["Run"], Generator[Any, Any, Any]]
-
-
-class Guard(AbstractContextManager[Any], AbstractAsyncContextManager[Any], Protocol):
-    """A breaker, as far as a task needs to know it."""
-
-    @property
-    def name(self) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -89,7 +81,7 @@ class TaskOptions(TypedDict, total=False):
     debounce: Duration | Debounce | None
     concurrency: int | Limit | None
     rate: Rate | None
-    breaker: Guard | None
+    breaker: Breaker | None
     missing: Literal["fail", "skip"]
     middleware: Sequence[Middleware]
     hide_args: bool | Sequence[str]
@@ -106,8 +98,8 @@ class Policy:
         self.queue = checks.name(options.get("queue", "default"), "queue")
         self.priority = priority(options.get("priority", 0))
         self.attempts = checks.whole(options.get("attempts", 15), "attempts", 1)
-        self._backoff = _backoff(options.get("backoff", _doubling))
-        self.retries = _matcher(options.get("retry_on", BaseException))
+        self._backoff = waits(options.get("backoff", _doubling))
+        self.retries = matcher(options.get("retry_on", BaseException), "retry_on")
         self.timeout = _optional(options.get("timeout"), "timeout")
         self.expires = _optional(options.get("expires"), "expires")
         self.isolate = bool(options.get("isolate"))
@@ -130,6 +122,8 @@ class Policy:
 
         if not isinstance(self.rate, Rate | None):
             raise InvalidArgument(f"rate must be a tarry.Rate, got {self.rate!r}")
+        if not isinstance(self.breaker, Breaker | None):
+            raise InvalidArgument(f"breaker must come from app.breaker(), got {self.breaker!r}")
         if self.missing not in ("fail", "skip"):
             raise InvalidArgument(f"missing must be 'fail' or 'skip', got {self.missing!r}")
         if self.via not in ("store", "broker"):
@@ -175,22 +169,3 @@ def _listed(names: Sequence[str]) -> list[str]:
 
 def _doubling(attempt: int) -> float:
     return min(2.0 ** min(attempt, 12), 3600) * random.uniform(0.75, 1)
-
-
-def _backoff(backoff: Backoff) -> Callable[[int], Duration]:
-    if callable(backoff):
-        return backoff
-    given = backoff if isinstance(backoff, Sequence) and not isinstance(backoff, str) else [backoff]
-    waits = [checks.seconds(wait, "backoff") for wait in given]
-    if not waits:
-        raise InvalidArgument("backoff must not be an empty list")
-    return lambda attempt: waits[min(attempt, len(waits)) - 1]
-
-
-def _matcher(on: Errors | Callable[[BaseException], bool]) -> Callable[[BaseException], bool]:
-    if callable(on) and not isinstance(on, type):
-        return on
-    kinds = tuple(on) if isinstance(on, Sequence) else (on,)
-    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
-        raise InvalidArgument(f"retry_on must be exception classes or a function, got {on!r}")
-    return lambda error: isinstance(error, kinds)

@@ -2,10 +2,10 @@
 
 from tarry._core import checks
 from tarry._core.checks import Duration
-from tarry._errors import TarryError
+from tarry._guards.rules import JobSignal
 
 
-class Retry(TarryError):
+class Retry(JobSignal):
     """Use up this attempt, and run again after `delay`, or after the task's backoff."""
 
     def __init__(self, message: str = "", *, delay: Duration | None = None) -> None:
@@ -15,7 +15,7 @@ class Retry(TarryError):
         self.delay = None if delay is None else checks.seconds(delay, "delay")
 
 
-class Snooze(TarryError):
+class Snooze(JobSignal):
     """Run again after `delay`, without using an attempt or recording an error."""
 
     def __init__(self, delay: Duration) -> None:
@@ -23,5 +23,5 @@ class Snooze(TarryError):
         self.delay = checks.seconds(delay, "delay")
 
 
-class Abort(TarryError):
+class Abort(JobSignal):
     """Fail now, whatever attempts are left."""

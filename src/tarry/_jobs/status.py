@@ -22,6 +22,7 @@ _WAITING_FOR = {
     "batch": "its batch",
     "concurrency": "a concurrency limit",
     "rate": "a rate limit",
+    "refused": "its breaker to close",
     "unknown": "a worker that knows this task",
 }
 
