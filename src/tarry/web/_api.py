@@ -6,13 +6,16 @@ from typing import Annotated, Any, cast
 
 from msgspec import Meta, Struct
 
+from tarry._alerts import history
+from tarry._alerts.alert import Alert
 from tarry._app import App
 from tarry._codec.nodes import suggestion
 from tarry._core import checks
+from tarry._cron.status import ScheduleStatus, Tick
 from tarry._errors import DecryptionFailed, InvalidArgument, JobNotFound, TarryError, TooLarge
+from tarry._guards import overview as guards
 from tarry._jobs.calls import JobOptions, Placement
 from tarry._jobs.overview import QueueStatus, WorkerStatus, overview, worker_statuses
-from tarry._jobs.queues import Queue
 from tarry._jobs.status import JobStatus, plain_status, visible_arguments
 from tarry._stores.contract import FINAL, State
 from tarry.web import _changes
@@ -23,9 +26,11 @@ from tarry.web._search import Filter, find
 
 ROUTES = Routes()
 
+Limit = Annotated[int, Meta(ge=1, le=200)]
+
 
 class Listing(Filter, kw_only=True):
-    limit: Annotated[int, Meta(ge=1, le=200)] = 50
+    limit: Limit = 50
 
 
 class Selection(Filter, kw_only=True):
@@ -81,6 +86,30 @@ class Paused(Struct):
 
 class Workers(Struct):
     workers: list[WorkerStatus]
+
+
+class Schedules(Struct):
+    schedules: list[ScheduleStatus]
+
+
+class History(Struct):
+    ticks: list[Tick]
+
+
+class Breakers(Struct):
+    breakers: list[guards.BreakerStatus]
+
+
+class Locks(Struct):
+    locks: list[guards.LockStatus]
+
+
+class Alerts(Struct):
+    alerts: list[Alert]
+
+
+class Latest(Struct):
+    limit: Limit = 50
 
 
 @ROUTES.get("/api/jobs")
@@ -176,9 +205,9 @@ def list_queues(app: App) -> Queues:
     return Queues(seen.queues, seen.broker_error)
 
 
-def _queue(app: App, name: str) -> Queue:
+def _checked(name: str) -> str:
     try:
-        return app.queue(name)
+        return checks.name(name, "name")
     except TarryError as error:
         raise Refusal(400, str(error), "name") from None
 
@@ -186,14 +215,14 @@ def _queue(app: App, name: str) -> Queue:
 @ROUTES.post("/api/queues/{name:path}/pause")
 def pause_queue(app: App, name: str) -> Paused:
     """Have no worker claim from a queue."""
-    _queue(app, name).pause()
+    app.queue(_checked(name)).pause()
     return Paused(name, True)
 
 
 @ROUTES.post("/api/queues/{name:path}/resume")
 def resume_queue(app: App, name: str) -> Paused:
     """Let workers claim from a queue again."""
-    _queue(app, name).resume()
+    app.queue(_checked(name)).resume()
     return Paused(name, False)
 
 
@@ -202,3 +231,62 @@ def list_workers(app: App) -> Workers:
     """List live workers, and lost ones whose jobs are yet to be rescued."""
     store = app._core.store
     return Workers(worker_statuses(store, store.now()))
+
+
+@ROUTES.get("/api/schedules")
+def list_schedules(app: App) -> Schedules:
+    """List schedules, with their next and last runs."""
+    return Schedules(app.schedules.all())
+
+
+@ROUTES.get("/api/schedules/{name:path}/history")
+def list_ticks(app: App, name: str, query: Latest) -> History:
+    """Show what became of a schedule's latest ticks, newest first."""
+    return History(app.schedules.history(name, query.limit))
+
+
+@ROUTES.post("/api/schedules/{name:path}/trigger")
+def trigger_schedule(app: App, name: str) -> Enqueued:
+    """Run a schedule now, even if it is paused."""
+    job = app.schedules.trigger(name)
+    return Enqueued(job.id, job.duplicate)
+
+
+@ROUTES.post("/api/schedules/{name:path}/pause")
+def pause_schedule(app: App, name: str) -> Paused:
+    """Have a schedule fire no tick."""
+    app.schedules.pause(name)
+    return Paused(name, True)
+
+
+@ROUTES.post("/api/schedules/{name:path}/resume")
+def resume_schedule(app: App, name: str) -> Paused:
+    """Let a schedule go on from its next tick."""
+    app.schedules.resume(name)
+    return Paused(name, False)
+
+
+@ROUTES.get("/api/breakers")
+def list_breakers(app: App) -> Breakers:
+    """List the breakers that have seen a failure lately."""
+    return Breakers(guards.breakers(app._core))
+
+
+@ROUTES.post("/api/breakers/{name:path}/reset")
+def reset_breaker(app: App, name: str) -> Breakers:
+    """Close a breaker everywhere, and list the breakers."""
+    if not guards.reset_breaker(app._core, _checked(name)):
+        raise Refusal(404, f"no breaker named {name!r} has seen a failure lately", "name")
+    return list_breakers(app)
+
+
+@ROUTES.get("/api/locks")
+def list_locks(app: App) -> Locks:
+    """List the locks that are held."""
+    return Locks(guards.locks(app._core))
+
+
+@ROUTES.get("/api/alerts")
+def list_alerts(app: App, query: Latest) -> Alerts:
+    """List the latest alerts, newest first."""
+    return Alerts(history.recent(app._core, query.limit))

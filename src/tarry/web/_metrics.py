@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tarry._app import App
+from tarry._guards.overview import breakers
 from tarry._jobs.features import unknown
 from tarry._jobs.overview import overview, worker_statuses
 from tarry._worker.supervisor import Supervisor
@@ -60,6 +61,19 @@ def _cluster(app: App) -> Iterator[Metric]:
     states = Counter(worker.state for worker in worker_statuses(store, seen.now))
     workers = {(state,): states[state] for state in ("live", "stopping", "lost")}
     yield _metric("workers", "Registered workers.", ["state"], workers)
+    opened = {(one.name,): one.state != "closed" for one in breakers(app._core)}
+    yield _metric("breaker_open", "1 while the breaker is open or half-open.", ["breaker"], opened)
+    yield from _schedules(app, seen.now)
+
+
+def _schedules(app: App, now: float) -> Iterator[Metric]:
+    schedules, labels = app.schedules.all(), ["schedule"]
+    late = {(s.name,): max(now - s.next_run.timestamp(), 0) for s in schedules if s.next_run}
+    yield _metric("schedule_late_seconds", "How long its next tick has been due.", labels, late)
+    paused = {(s.name,): s.paused for s in schedules}
+    yield _metric("schedule_paused", "1 while the schedule is paused.", labels, paused)
+    failed = {(s.name,): s.last_run.outcome == "failed" for s in schedules if s.last_run}
+    yield _metric("schedule_failed", "1 if its latest job failed for good.", labels, failed)
 
 
 def _worker(supervisor: Supervisor) -> Iterator[Metric]:

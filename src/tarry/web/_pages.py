@@ -6,7 +6,9 @@ from typing import Literal
 import msgspec
 from starlette.responses import RedirectResponse, Response
 
+from tarry._alerts import history
 from tarry._app import App
+from tarry._guards.overview import breakers, locks
 from tarry._jobs.features import unknown
 from tarry._jobs.overview import overview, worker_statuses
 from tarry._jobs.status import status_of
@@ -15,11 +17,13 @@ from tarry.web import _job_page, _search
 from tarry.web._charts import charts
 from tarry.web._rendering import Page
 from tarry.web._routes import Routes
+from tarry.web._schedule_pages import is_troubled
 from tarry.web._search import Filter
 
 ROUTES = Routes()
 
 PAGE_SIZE = 50
+MOST_LISTED = 200
 _JOB_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
@@ -39,6 +43,8 @@ def home(app: App, query: Window) -> Page:
         charts=charts(store, seen.now, query.minutes, query.queue),
         workers=worker_statuses(store, seen.now),
         unknown=unknown.waiting(store),
+        troubled=list(filter(is_troubled, app.schedules.all())),
+        breakers=[breaker for breaker in breakers(app._core) if breaker.state != "closed"],
     )
 
 
@@ -98,3 +104,16 @@ def workers(app: App) -> Page:
     store = app._core.store
     now = store.now()
     return Page("workers", now=now, workers=worker_statuses(store, now))
+
+
+@ROUTES.get("/guards")
+def guards(app: App) -> Page:
+    known = sorted(breakers(app._core), key=lambda breaker: breaker.state == "closed")
+    held = sorted(locks(app._core), key=lambda lock: lock.acquired_at)
+    return Page("guards", now=app._core.store.now(), breakers=known, locks=held, most=MOST_LISTED)
+
+
+@ROUTES.get("/alerts")
+def alerts(app: App) -> Page:
+    recent = history.recent(app._core, MOST_LISTED + 1)
+    return Page("alerts", now=app._core.store.now(), alerts=recent, most=MOST_LISTED)

@@ -12,7 +12,7 @@ from tarry._app import App
 from tarry._codec import MAX_BYTES
 from tarry._core.checks import printable
 from tarry._errors import ConfigError, TarryError
-from tarry.web import _api, _metrics, _openapi, _pages, _rendering
+from tarry.web import _api, _metrics, _openapi, _pages, _rendering, _schedule_pages
 from tarry.web._auth import Auth, TokenAuth, authenticator, refuse_cross_origin
 from tarry.web._http import Refusal, decode_body, json_response, read_body, read_query, root_of
 from tarry.web._rendering import Page
@@ -49,7 +49,7 @@ def static(app: App, name: str) -> Response:
     return _rendering.asset(name)
 
 
-ROUTES = [*_own, *_pages.ROUTES, *_api.ROUTES]
+ROUTES = [*_own, *_pages.ROUTES, *_schedule_pages.ROUTES, *_api.ROUTES]
 
 
 class Site:
@@ -137,7 +137,7 @@ class Site:
             if isinstance(answer, Page):
                 return self._render(request, visitor, answer)
             response = answer if isinstance(answer, Response) else json_response(answer)
-            if isinstance(answer, _api.Enqueued) and answer.id:
+            if isinstance(answer, _api.Enqueued):
                 response.status_code = 200 if answer.duplicate else 201
                 response.headers["location"] = f"/api/jobs/{answer.id}"
             if "location" in response.headers:
