@@ -5,7 +5,9 @@ import socket
 import threading
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import datetime
 from typing import Annotated
+from unittest.mock import ANY
 from wsgiref.simple_server import make_server
 
 import fastapi
@@ -144,12 +146,17 @@ def test_the_owner_sees_the_state_and_the_result_only_on_request(app, web):
         "ended": False,
         "progress": None,
         "error": None,
+        "enqueued_at": ANY,
+        "started_at": None,
+        "finished_at": None,
     }
     assert answer.headers["cache-control"] == "no-store"
     drain(app)
     assert "result" not in web.get(f"/status/{id}", headers=ONE).json()
     shown = web.get(f"/status/{id}?result", headers=ONE).json()
     assert (shown["state"], shown["ended"], shown["result"]) == ("succeeded", True, 1)
+    for name in ("enqueued_at", "started_at", "finished_at"):
+        assert datetime.fromisoformat(shown[name]) == getattr(app.job(id).status(), name)
 
 
 def test_someone_elses_job_looks_like_no_job(web):

@@ -1,7 +1,7 @@
 """A stored file as an argument, a step's value or a result."""
 
 import io
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any, Literal, Self, overload
 
@@ -39,11 +39,15 @@ class File:
         stream = io.BufferedReader(_Reader(self.size, self._connect()))
         return stream if mode == "rb" else io.TextIOWrapper(stream, encoding, newline=newline)
 
+    def chunks(self) -> Iterator[bytes]:
+        """The content in parts of up to 1 MiB."""
+        yield from map(self._connect(), range(-(-self.size // CHUNK)))
+
     async def achunks(self) -> AsyncIterator[bytes]:
-        """The content in parts, without blocking the event loop."""
-        fetch = await self._offload(self._connect)
-        for index in range(-(-self.size // CHUNK)):
-            yield await self._offload(fetch, index)
+        """Like `chunks`, without blocking the event loop."""
+        chunks = self.chunks()
+        while chunk := await self._offload(next, chunks, b""):
+            yield chunk
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # it is immutable, and a copy would take the app along

@@ -81,6 +81,10 @@ def _mark_hopeless(error: Exception) -> None:
     setattr(error, _HOPELESS, True)
 
 
+def is_hopeless(error: BaseException) -> bool:
+    return hasattr(error, _HOPELESS)
+
+
 def _enter_context(run: Run) -> msgspec.Raw:
     core = run._engine.core
     try:
@@ -158,7 +162,7 @@ def _raised(run: Run, error: BaseException) -> Outcome:
         return Outcome(job_id, token, Kind.RELEASED, delay=error.delay)
     if policy.breaker and policy.breaker._refused(error):
         return Outcome(job_id, token, Kind.RELEASED, delay=1.0, breaker=policy.breaker.name)
-    if hasattr(error, _HOPELESS):
+    if is_hopeless(error):
         # No traceback: those of validation libraries quote the arguments.
         failure = Failure.of(error, trace=False)
         skip = isinstance(error, MissingReference) and policy.missing == "skip"

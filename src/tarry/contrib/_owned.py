@@ -1,12 +1,16 @@
 """What the user who owns a job may see of it, whatever the web framework."""
 
+import asyncio
 import mimetypes
+import time
+from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 from urllib.parse import quote
 
 import msgspec
 
 from tarry._app import App
+from tarry._core.checks import moment
 from tarry._errors import FileGone, JobNotFound, StoreUnavailable
 from tarry._files.file import File
 from tarry._jobs.notes import Notes
@@ -15,7 +19,7 @@ from tarry._stores.contract import FINAL, JobRow, State
 
 Owner = str | int | None
 
-POLL = 0.25
+_POLL = 0.25
 _QUIET_POLLS = 60  # then a comment, so that proxies keep the stream and a lost client is noticed
 
 HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
@@ -58,6 +62,8 @@ def status(app: App, job_id: str, owner: Owner, show_result: bool) -> Answer:
         "progress": None,
         "error": _ERRORS.get(row.state),
     }
+    for name in ("enqueued_at", "started_at", "finished_at"):
+        shown[name] = moment(at) if (at := getattr(row, name)) else None
     if reached := Notes.load(row.notes).progress:
         progress = Progress(*reached)
         shown["progress"] = msgspec.to_builtins(progress) | {"fraction": progress.fraction}
@@ -66,7 +72,7 @@ def status(app: App, job_id: str, owner: Owner, show_result: bool) -> Answer:
     return Answer(200, msgspec.json.encode(shown), row.state in FINAL)
 
 
-class Events:
+class _Changes:
     """Turns a series of answers into server-sent events, one for each change."""
 
     def __init__(self) -> None:
@@ -78,6 +84,33 @@ class Events:
             return b"data: %b\n\n" % answer.body
         self._quiet += 1
         return b"" if self._quiet % _QUIET_POLLS else b":\n\n"
+
+
+def events(
+    answer: Answer, app: App, job_id: str, owner: Owner, show_result: bool
+) -> Iterator[bytes]:
+    """`answer`, and then each change until the job ends."""
+    changes = _Changes()
+    while True:
+        if event := changes.of(answer):
+            yield event
+        if answer.final:
+            return
+        time.sleep(_POLL)
+        answer = status(app, job_id, owner, show_result)
+
+
+async def aevents(
+    answer: Answer, app: App, job_id: str, owner: Owner, show_result: bool
+) -> AsyncIterator[bytes]:
+    changes = _Changes()
+    while True:
+        if event := changes.of(answer):
+            yield event
+        if answer.final:
+            return
+        await asyncio.sleep(_POLL)
+        answer = await app._core.offload(status, app, job_id, owner, show_result)
 
 
 def download(app: App, job_id: str, owner: Owner) -> File | Answer:

@@ -1,6 +1,5 @@
 """FastAPI and Starlette: carry the request's user, and show users their own jobs."""
 
-import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
@@ -74,23 +73,11 @@ async def job_status(app: App, job_id: str, *, owner: Owner, show_result: bool =
 
 async def job_events(app: App, job_id: str, *, owner: Owner, show_result: bool = False) -> Response:
     """What `job_status` gives, as a server-sent event at each change until the job ends."""
-
-    async def look() -> Answer:
-        return await app._core.offload(_owned.status, app, job_id, owner, show_result)
-
-    async def stream(answer: Answer) -> AsyncIterator[bytes]:
-        events = _owned.Events()
-        while True:
-            if event := events.of(answer):
-                yield event
-            if answer.final:
-                return
-            await asyncio.sleep(_owned.POLL)
-            answer = await look()
-
-    if (first := await look()).status != 200:
+    question = (app, job_id, owner, show_result)
+    if (first := await app._core.offload(_owned.status, *question)).status != 200:
         return _json(first)
-    return StreamingResponse(stream(first), 200, _owned.STREAM_HEADERS, "text/event-stream")
+    events = _owned.aevents(first, *question)
+    return StreamingResponse(events, 200, _owned.STREAM_HEADERS, "text/event-stream")
 
 
 async def job_download(app: App, job_id: str, *, owner: Owner) -> Response:

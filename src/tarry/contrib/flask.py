@@ -1,15 +1,12 @@
 """Flask: carry the request's user, and show users their own jobs."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 from flask import Blueprint, Flask, Response, current_app, request
-from werkzeug.wsgi import FileWrapper
 
 from tarry._app import App
-from tarry._files.file import CHUNK
 from tarry.contrib import _owned
 from tarry.contrib._owned import Answer, Owner
 
@@ -43,20 +40,11 @@ def job_status(app: App, job_id: str, *, owner: Owner, show_result: bool = False
 
 def job_events(app: App, job_id: str, *, owner: Owner, show_result: bool = False) -> Response:
     """What `job_status` gives, as a server-sent event at each change until the job ends."""
-
-    def stream(answer: Answer) -> Iterator[bytes]:
-        events = _owned.Events()
-        while True:
-            if event := events.of(answer):
-                yield event
-            if answer.final:
-                return
-            time.sleep(_owned.POLL)
-            answer = _owned.status(app, job_id, owner, show_result)
-
-    if (first := _owned.status(app, job_id, owner, show_result)).status != 200:
+    question = (app, job_id, owner, show_result)
+    if (first := _owned.status(*question)).status != 200:
         return _json(first)
-    return Response(stream(first), 200, _owned.STREAM_HEADERS, "text/event-stream")
+    events = _owned.events(first, *question)
+    return Response(events, 200, _owned.STREAM_HEADERS, "text/event-stream")
 
 
 def job_download(app: App, job_id: str, *, owner: Owner) -> Response:
@@ -64,4 +52,4 @@ def job_download(app: App, job_id: str, *, owner: Owner) -> Response:
     file = _owned.download(app, job_id, owner)
     if isinstance(file, Answer):
         return _json(file)
-    return Response(FileWrapper(file.open(), CHUNK), headers=_owned.download_headers(file))
+    return Response(file.chunks(), headers=_owned.download_headers(file))

@@ -4,10 +4,11 @@ import os
 import sqlite3
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 from tarry._errors import ConfigError
+from tarry._stores.contract import Decide
 from tarry._stores.hints import Hear, Listeners
 from tarry._stores.sql.sqlite.database import Database
 from tarry._stores.sql.sqlite.dialect import SQLiteDialect
@@ -87,3 +88,16 @@ class MemoryStore(SQLiteStore):
 
     def __init__(self, url: str, *, namespace: str, timeout: float, migrate: bool) -> None:
         super().__init__("sqlite://", namespace=namespace, timeout=timeout, migrate=migrate)
+
+
+class StandInStore(MemoryStore):
+    """A test's store. It takes any `connection=`, and commits the job at once without it."""
+
+    def __init__(self, namespace: str) -> None:
+        super().__init__("memory://", namespace=namespace, timeout=10, migrate=True)
+
+    def transact_on(self, connection: object, decide: Decide[T], **reads: Any) -> T:
+        return self.transact(decide, **reads)
+
+    async def atransact_on(self, connection: object, decide: Decide[T], **reads: Any) -> T:
+        return self.transact(decide, **reads)

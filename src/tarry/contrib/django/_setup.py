@@ -1,0 +1,65 @@
+"""The project's one app, made from settings.TARRY."""
+
+import inspect
+import os
+import sys
+from collections.abc import Mapping
+from functools import cache, partial
+from typing import Any
+
+from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS, connections
+
+from tarry._app import App
+from tarry._core.core import Core
+from tarry._errors import ConfigError
+from tarry._stores.contract import Store
+from tarry._stores.sql.sqlite.store import StandInStore
+from tarry.contrib.django import _user
+from tarry.contrib.django._connections import JobConnections, open_transaction
+from tarry.contrib.django._url import url_of
+
+_OWN = ("DATABASE", "IMPORTS")
+
+
+def options() -> dict[str, Any]:
+    given = getattr(settings, "TARRY", {})
+    if not isinstance(given, Mapping):
+        raise ConfigError(f"settings.TARRY must be a dict, not {type(given).__name__}")
+    found = {str(key).upper(): value for key, value in given.items()}
+    known = [*_OWN, *map(str.upper, inspect.signature(App).parameters)]
+    if unknown := found.keys() - known:
+        raise ConfigError(f"settings.TARRY has no {min(unknown)!r}; there are {', '.join(known)}")
+    return found
+
+
+@cache
+def project_app() -> App:
+    given = options()
+    url, alias = given.get("URL") or os.environ.get("TARRY_URL"), given.get("DATABASE")
+    if alias is None and not url:
+        alias = DEFAULT_DB_ALIAS
+    if alias is not None and alias not in connections:
+        raise ConfigError(f"settings.TARRY names the DATABASE {alias!r}, which DATABASES lacks")
+    arguments = {key.lower(): value for key, value in given.items() if key not in _OWN}
+    app = App(**arguments | {"url": url or url_of(connections[alias])})
+
+    core = app._core
+    core.open = partial(_open, core)  # type: ignore[method-assign]
+    core.carried.scope = JobConnections
+    _user.carry(core.carried)
+    if alias is not None:
+        app._engine.ambient = partial(open_transaction, app._engine, alias)
+    return app
+
+
+def _open(core: Core, url: str) -> Store:
+    """Django's tests get a store in memory, as they get an outbox, so no real worker hears them.
+
+    The test runner starts after the app is made, so this is decided at first use.
+    """
+    state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
+    if not hasattr(state, "saved_data"):  # left by setup_test_environment()
+        return Core.open(core, url)
+    core.stand_in = core.stand_in or StandInStore(core.namespace)
+    return core.stand_in
