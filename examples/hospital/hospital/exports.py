@@ -72,7 +72,7 @@ def _email(file: tarry.File, start: date, end: date) -> None:
 
 
 def write_csv(output: IO[bytes], columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """For Excel, which needs the byte-order mark to read UTF-8, and runs what looks like a formula."""
+    """Excel needs the byte-order mark to read UTF-8, and would run what looks like a formula."""
     text = io.TextIOWrapper(output, "utf-8-sig", newline="")
     writer = csv.writer(text)
     writer.writerow(columns)

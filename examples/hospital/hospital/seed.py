@@ -113,7 +113,7 @@ def _payments() -> Rows:
 
 
 def issue_tokens(engine: Engine) -> dict[str, str]:
-    """A new sign-in token for each user, by a name such as "Bangkok admin". Old ones stop working."""
+    """Replace each user's sign-in token. The keys are names such as "Bangkok admin"."""
     tokens = {}
     with Session(engine) as db, db.begin():
         for user in db.scalars(select(User).order_by(User.id)).all():

@@ -68,7 +68,7 @@ def _kill(processes: list[psutil.Process]) -> None:
 
 
 class Stack:
-    """`environ` is what the processes see. What it leaves unset gets a stand-in or a passing file."""
+    """`environ` is what the processes see. Stand-ins and a temporary database fill its gaps."""
 
     def __init__(self, environ: Mapping[str, str], **sizes: int) -> None:
         self._environ, self._sizes = environ, sizes

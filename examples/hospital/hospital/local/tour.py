@@ -157,7 +157,7 @@ class Tour:
             attached == self.clerk.get(f"/exports/{job.id}/file").content
             and ended.progress
             and ended.progress.done == rows,
-            f"The email arrived with {rows:,} rows on {pages} pages, the same file as the download.",
+            f"The email came with {rows:,} rows on {pages} pages. The download is the same file.",
         )
 
     def breaker(self) -> None:
@@ -211,7 +211,9 @@ class Tour:
         """One run for each tick, on four workers"""
         say("  For this tour, fund rates are fetched every 2 s. Every worker fires schedules.")
         fetched = self.upstream.rate_requests
-        self.stack.until(lambda: all("started" in p.output() for p in self.replicas), "the workers")
+        self.stack.until(
+            lambda: all(" serves " in p.output() for p in self.replicas), "the workers"
+        )
         before = len(fetched)
         self.stack.until(lambda: len(set(fetched[before:])) >= 5, "five ticks")
         runs = Counter(fetched[before:])

@@ -1,6 +1,8 @@
 """The web application: `uvicorn hospital.web:api`."""
 
 import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from fastapi import FastAPI, Request
@@ -13,9 +15,15 @@ from hospital.central import TokenExpired, Unavailable
 from hospital.tasks import app
 from hospital.web import auth, clinic, jobs
 
-logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s: %(message)s")
 
-api = FastAPI(title="Sample Hospital")
+@asynccontextmanager
+async def lifespan(api: FastAPI) -> AsyncIterator[None]:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(name)s: %(message)s")
+    yield
+    await app.aclose()
+
+
+api = FastAPI(title="Sample Hospital", lifespan=lifespan)
 api.include_router(auth.router)
 api.include_router(clinic.router)
 api.include_router(jobs.router)

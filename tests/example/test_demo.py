@@ -1,0 +1,47 @@
+import email
+import signal
+import time
+
+import openpyxl
+import pytest
+
+from tests.example.running import Command
+from tests.example.test_exports import text_of
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
+
+
+def wait(command, condition):
+    def done():
+        time.sleep(0.4)  # looking through the processes is costly
+        return not command.running() or condition()
+
+    until(done, 500, command.output)
+
+
+@pytest.mark.timeout(600)
+def test_the_demo_does_what_it_says_and_leaves_only_its_files(tmp_path):
+    with Command("hospital.demo", tmp_path) as demo:
+        wait(demo, lambda: False)
+        assert demo.popen.returncode == 0, demo.output()
+        until(lambda: not demo.left_behind(), 10)
+    assert list(demo.temporary.iterdir()) == []
+
+    output = tmp_path / "demo-output"
+    pdf = (output / "appointments.pdf").read_bytes()
+    assert "Rows: 10,000" in text_of(pdf)
+    mail = email.message_from_bytes((output / "appointments.eml").read_bytes())
+    assert mail.get_payload(1).get_payload(decode=True) == pdf
+    assert openpyxl.load_workbook(output / "roster.xlsx", read_only=True).active.max_row == 5001
+
+
+def test_ctrl_c_leaves_nothing_behind(tmp_path):
+    with Command("hospital.demo", tmp_path) as demo:
+        wait(demo, lambda: "1. " in demo.output())
+        demo.popen.send_signal(signal.SIGINT)
+        until(lambda: not demo.running(), 60)
+        assert demo.popen.returncode == 130, demo.output()
+        until(lambda: not demo.left_behind(), 10)
+    assert "Traceback" not in demo.output()
+    assert list(demo.temporary.iterdir()) == []

@@ -1,0 +1,38 @@
+from hospital import core
+from tarry.testing import Clock
+from tests.support.waiting import until
+
+
+def first_doctor(client):
+    return client.get("/doctors").json()[0]
+
+
+def test_the_doctor_list_is_shared_and_refreshed_behind_its_callers(site):
+    before = first_doctor(site.clerk)
+    site.sql("UPDATE hospital_doctors SET name = 'Changed behind the cache'")
+    assert first_doctor(site.admin) == before
+    Clock(core.app).advance(301)
+    assert first_doctor(site.clerk) == before
+    until(lambda: first_doctor(site.clerk)["name"] == "Changed behind the cache")
+    assert first_doctor(site.hanoi)["id"] == 21
+
+
+def test_an_edit_shows_at_once_and_only_once_for_a_version(site):
+    edit = first_doctor(site.clerk) | {"name": "Bác sĩ Mẫu mới"}
+    assert site.clerk.put("/doctors/1", json=edit).status_code == 403
+    assert site.admin.put("/doctors/1", json=edit).status_code == 204
+    assert site.admin.put("/doctors/1", json=edit | {"name": "Late"}).status_code == 409
+    assert first_doctor(site.clerk) == edit | {"version": 2}
+
+
+def test_a_right_comes_and_goes_with_the_next_request(site):
+    def allowed():
+        return [site.clerk.get(path).is_success for path in ("/transfers", "/tarry/")]
+
+    grant = {"user_id": 2, "last_day": "2099-01-01"}
+    assert allowed() == [False, False]
+    assert site.clerk.post("/delegates", json=grant).status_code == 403
+    site.admin.post("/delegates", json=grant).raise_for_status()
+    assert allowed() == [True, True]
+    site.admin.delete("/delegates/2").raise_for_status()
+    assert allowed() == [False, False]
