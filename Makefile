@@ -4,8 +4,10 @@ BIN := .venv/bin
 PIP = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
 STORES ?= sqlite postgres mysql redis
 SEED ?= 1
+# Or each of the many processes that tests and benchmarks start would compile everything again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test quick lint docs chaos bench test-newest pin
+.PHONY: demo serve test quick lint docs reference chaos bench test-newest pin
 
 demo: .venv/example
 	$(BIN)/python -m hospital.demo
@@ -24,10 +26,14 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
+	$(BIN)/mypy --strict --config-file examples/hospital/pyproject.toml examples/hospital/hospital
 	$(BIN)/lint-imports
 
 docs: .venv/dev
 	$(BIN)/mkdocs build --strict
+
+reference: .venv/dev
+	$(BIN)/python -m tests.project.reference
 
 chaos: .venv/dev
 	for store in $(STORES); do \

@@ -23,7 +23,13 @@ _LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=Fal
 @app_option
 @click.option("--queues", "-q", multiple=True, help="Queues to serve, as a,b. [default: all]")
 @click.option("--strict", is_flag=True, help="Serve a queue only while those before it are empty.")
-@click.option("--processes", "-p", default=settings.default_processes(), help="Child processes.")
+@click.option(
+    "--processes",
+    "-p",
+    default=settings.default_processes(),
+    show_default="cores, at most 4",
+    help="Child processes.",
+)
 @click.option("--threads", "-t", default=settings.THREADS, help="Jobs at once in each child.")
 @click.option("--grace", type=Seconds(), default=settings.GRACE, help="Time to finish on SIGTERM.")
 @click.option(
