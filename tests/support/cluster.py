@@ -35,6 +35,13 @@ def wait_at(gate):
     until(lambda: is_open(gate), timeout=170)
 
 
+def wrong_clock(seconds):
+    """The environment of a process whose wall clock is off by so much."""
+    # Not libfaketime, under which Python 3.11's sleeps fail or never end.
+    path = [str(ROOT), str(Path(__file__).with_name("wrong_clock"))]
+    return {"PYTHONPATH": os.pathsep.join(path), "TEST_CLOCK_OFFSET": str(seconds)}
+
+
 class Process:
     def __init__(self, cluster, argv, env, cwd):
         self._cluster = cluster

@@ -9,9 +9,9 @@ import pytest
 
 import tarry
 from tarry._jobs.feature import Duty, Feature
+from tests.support.cluster import wrong_clock
 from tests.support.jobs import reaches, totals
 from tests.support.proxy import Proxy
-from tests.support.server import binary
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.stores("server")]
@@ -65,16 +65,13 @@ def test_a_worker_takes_work_again_after_cut_and_silent_connections(cluster, pro
     assert len(cluster.journal("quick")) == 2
 
 
-@pytest.mark.parametrize("offset", ["+5m", "-5m"])
+@pytest.mark.parametrize("offset", [300, -300])
 @pytest.mark.stores("postgres", "mysql", "redis")
 def test_a_wrong_clock_starts_nothing_early_and_steals_no_lease(cluster, worker, send, offset):
     held = send("gated", {"gate": "go"}, queue="right")
     worker("--queues", "right", lease=3)
     cluster.sees("start")
-    skew = [binary("faketime", "faketime"), "-m", "-f", offset]
-    worker("--queues", "wrong", lease=3, prefix=skew, env={"DONT_FAKE_MONOTONIC": "1"}).logs(
-        "serves"
-    )
+    worker("--queues", "wrong", lease=3, env=wrong_clock(offset)).logs("serves")
     far = send("quick", delay=120, queue="wrong")
     other = send("gated", {"gate": "go"}, queue="wrong", expires=100)
     near = send("quick", delay=5, queue="wrong")
