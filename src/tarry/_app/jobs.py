@@ -31,7 +31,7 @@ class JobMethods(AppBase):
 
     def _call(self, name: str, args: Mapping[str, Any] | None, options: JobOptions) -> Call[Any]:
         task = self._engine.tasks.get(name := checks.name(name, "a task's name"))
-        encoded = encode_loose({} if args is None else args, f"{name}()")
+        encoded = encode_loose({} if args is None else args, f"{name}()", self._core.codec.registry)
         if task:
             task.signature.check(encoded)
         place = Placement.of(task).using(options)

@@ -5,6 +5,7 @@ from typing import Any
 
 from tarry._codec.compiler import Compiler
 from tarry._codec.containers import JSON, Dict, Items
+from tarry._codec.custom import Registration
 from tarry._codec.hints import Scope
 from tarry._codec.nodes import MAX_BYTES, Mismatch, Node, Unsupported, Walk, show
 from tarry._codec.scalars import SCALARS, STR
@@ -29,7 +30,8 @@ class _Key(Node):
 class _Loose(Node):
     _kinds = JSON.kinds
 
-    def __init__(self) -> None:
+    def __init__(self, registry: Mapping[type, Registration]) -> None:
+        self.registry = registry
         self.nodes: dict[type, Node] = {}
 
     def accepts(self, value: Any) -> bool:
@@ -51,7 +53,7 @@ class _Loose(Node):
             return Items(cls, self)
         try:
             if cls is not object:
-                return Compiler({}, untyped=self).compile(cls, Scope({}, {}))
+                return Compiler(self.registry, untyped=self).compile(cls, Scope({}, {}))
         except Unsupported:
             if base := next((base for base in cls.__mro__ if base in SCALARS), None):
                 return SCALARS[base]
@@ -61,13 +63,15 @@ class _Loose(Node):
         )
 
 
-def encode_loose(arguments: Mapping[str, Any], what: str) -> bytes:
+def encode_loose(
+    arguments: Mapping[str, Any], what: str, registry: Mapping[type, Registration] = {}
+) -> bytes:
     """`what` starts each error message, as in "reports.export()"."""
     if not isinstance(arguments, Mapping):
         raise InvalidArgument(
             f"{what}: the arguments must be a dict by parameter name, got {show(arguments)}"
         )
-    loose, walk, parts = _Loose(), Walk(MAX_BYTES), {}
+    loose, walk, parts = _Loose(registry), Walk(MAX_BYTES), {}
     for name, value in arguments.items():
         name = apply(STR.dump, name, walk, f"{what}: the name of an argument")
         parts[name] = apply(loose.dump, value, walk, f"{what}: {name[:100]!r}")

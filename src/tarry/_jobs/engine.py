@@ -43,6 +43,7 @@ class Engine:
         self.timers = Timers(core)
         self.shared_insert = SharedInsert(core)
         self.broker: Dispatcher | None = None
+        self.ambient: Callable[[], object] | None = None  # a framework's open transaction, to join
         self.inline: Callable[[], object] | None = None  # runs jobs after each enqueue, in tests
 
     def define(self, function: Callable[..., Any], options: TaskOptions) -> Definition:

@@ -58,6 +58,8 @@ def _broker_for(call: Call[Any]) -> Dispatcher | None:
 
 def enqueue(call: Call[R]) -> Job[R]:
     engine = call._engine
+    if engine.ambient and engine.ambient() is not None:
+        return Submission(engine, (call,), None).store()[0]
     if broker := _broker_for(call):
         return broker.send(call, new_id())
     if call._plain and call._place.connection is None and not engine.inline:
@@ -117,6 +119,8 @@ class Submission:
 
     def store(self) -> list[Job[Any]]:
         engine = self.engine
+        if self.connection is None and engine.ambient:
+            self.connection = engine.ambient()
         if self.connection is not None:
             return stage(engine.core.store, self.connection, self.decide, *self._reads())
         if self.plain:

@@ -59,7 +59,7 @@ class Supervisor:
         self._caring = Loop(Duty("watching children", self._care))
         self._interrupting = Loop(Duty("interrupting", self._interrupt))
         self._beating = Loop(Duty("heartbeat", heart.step))
-        info = WorkerInfo(heart.id, settings.queues, settings.lease, settings.cron)
+        self._info = info = WorkerInfo(heart.id, settings.queues, settings.lease, settings.cron)
         upkeep = [
             Duty("rescue", Rescue(engine, heart).step),
             Duty("pruning", lambda: 0.05 if prune(engine) else _PRUNE_EVERY),
@@ -158,10 +158,9 @@ class Supervisor:
             return False
         if unknown.waiting(self._store).keys() & self._engine.tasks.keys():
             return False
-        paused, served = queues.paused(self._store), self._settings.queues
-        backlog = self._engine.broker.backlog() if self._engine.broker else {}
-        if any(n and q in (served or [q]) and q not in paused for q, n in backlog.items()):
+        if not all(feature.has_drained(self._info) for feature in self._engine.features):
             return False
+        paused, served = queues.paused(self._store), self._settings.queues
         self._store.poll()
         for queue, counts in self._store.count().items():
             if queue in (served or [queue]) and queue not in paused:
