@@ -2,6 +2,9 @@
 
 from tarry._alerts.alert import Alert
 from tarry._app import App
+from tarry._cache.cache import Cache
+from tarry._cache.function import Cached
+from tarry._cache.report import CacheStats
 from tarry._codec import MissingReference
 from tarry._cron.expression import Cron, InvalidCron
 from tarry._cron.status import ScheduleStatus, Tick
@@ -49,6 +52,9 @@ __all__ = [
     "BatchStatus",
     "Breaker",
     "BrokerUnavailable",
+    "Cache",
+    "CacheStats",
+    "Cached",
     "Call",
     "CircuitOpen",
     "ConfigError",

@@ -1,6 +1,105 @@
+"""`@app.cached` and `app.cache`."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol, TypeVar, Unpack
+
 from tarry._app.base import AppBase
+from tarry._cache.cache import Cache
+from tarry._cache.function import Cached, CachedFunction, Method
+from tarry._cache.policy import FunctionOptions, Policy
+from tarry._cache.room import purge
+from tarry._cache.service import Service
+from tarry._codec.hints import signature_of
+from tarry._core import checks
+from tarry._core.checks import Duration
+from tarry._errors import ConfigError
+from tarry._jobs.definition import default_name
+from tarry._jobs.depends import dependencies, with_dependencies
+from tarry._jobs.engine import is_reloaded
+from tarry._jobs.feature import Duty, Feature, WorkerInfo
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_PURGE_EVERY = 60.0
+
+
+class CacheDecorator(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> Cached[P, R]: ...
+
+
+class _Upkeep(Feature):
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    def duties(self, worker: WorkerInfo) -> list[Duty]:
+        # A worker purges the main store in any case.
+        return [Duty("cache", self._purge)] if self._service.url else []
+
+    def _purge(self) -> float:
+        return 1.0 if purge(self._service.store) else _PURGE_EVERY
+
+    def close(self) -> None:
+        self._service.close()
 
 
 class CacheMethods(AppBase):
+    cache: Cache
+
     def _set_up_cache(self, url: str | None, max_bytes: int, local_bytes: int) -> None:
-        pass
+        self._cache_service = Service(self._core, url, max_bytes, local_bytes)
+        self._cached: dict[str, Callable[..., Any]] = {}
+        self.cache = Cache(self._cache_service)
+        self._engine.features.append(_Upkeep(self._cache_service))
+
+    def cached(self, ttl: Duration, **options: Unpack[FunctionOptions]) -> CacheDecorator:
+        """Cache a function's results for `ttl`, with one load for each miss across the cluster."""
+        if callable(ttl):
+            raise ConfigError("@app.cached needs a time to live, as in @app.cached(ttl=60)")
+        policy = Policy(ttl, options, FunctionOptions.__optional_keys__)
+
+        def decorate(function: Callable[..., Any]) -> Any:
+            _check(function)
+            name = checks.name(options.get("name") or default_name(function), "a function's name")
+            inner = inspect.unwrap(function)
+            if not is_reloaded(self._cached.get(name, inner), inner):
+                raise ConfigError(
+                    f"two cached functions are named {name!r}, and would share their values: "
+                    "give one another name="
+                )
+            service, run, supplied = self._cache_service, _runner(function), dependencies(function)
+            call = CachedFunction(service, function, run, supplied, name, policy, options).call
+            self._cached[name] = inner
+            first = next(iter(signature_of(function).parameters), None)
+            return Method(call) if first in ("self", "cls") else call
+
+        return decorate
+
+
+def _runner(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The cache passes every argument, so a dependency that was left out arrives as its default."""
+    needs = dependencies(function)
+    if not needs:
+        return function
+    signature = signature_of(function)
+    call = with_dependencies(function, inspect.iscoroutinefunction(function))
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        for name, need in needs.items():
+            if bound.arguments[name] is need:
+                del bound.arguments[name]
+        return call(*bound.args, **bound.kwargs)
+
+    return run
+
+
+def _check(function: Callable[..., Any]) -> None:
+    if not inspect.isfunction(function):
+        raise ConfigError(
+            f"@app.cached takes a function, got {function!r}. Put it below decorators such as "
+            "@app.task, @classmethod and @property"
+        )
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigError(f"{function.__name__}() is a generator: return a list to cache it")

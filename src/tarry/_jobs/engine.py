@@ -50,7 +50,7 @@ class Engine:
         task = Definition(function, options, self.core.codec)
         names = [task.name, *task.policy.aliases]
         for name in names:
-            if name in self.tasks and not _is_reloaded(self.tasks[name].function, function):
+            if name in self.tasks and not is_reloaded(self.tasks[name].function, function):
                 raise ConfigError(f"two tasks are named {name!r}: give one another name=")
         self.tasks.update(dict.fromkeys(names, task))
         return task
@@ -68,7 +68,7 @@ class Engine:
         return result
 
 
-def _is_reloaded(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
+def is_reloaded(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
     """The same definition compiled again, unlike a second function made by the same factory."""
     a, b = old.__code__, new.__code__
     same_place = (a.co_filename, a.co_firstlineno) == (b.co_filename, b.co_firstlineno)

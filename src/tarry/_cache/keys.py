@@ -1,0 +1,174 @@
+"""From a function's arguments to the address of its value."""
+
+import inspect
+import re
+from collections.abc import Callable, Collection, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from inspect import Parameter
+from pathlib import PurePath
+from string import Formatter
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from tarry._cache.address import Address, digest, family, folder_of, key_name
+from tarry._cache.manners import Manner
+from tarry._cache.policy import hint
+from tarry._codec import Codec, ValueCodec
+from tarry._codec.hints import scope_of, signature_of
+from tarry._errors import InvalidArgument, TooLarge
+
+Values = Sequence[Any]  # one for each parameter: a tuple for *args, a dict for **kwargs
+
+ABSENT: Any = object()  # an ignored argument that was left out
+
+_PRINTABLE = (str, int, float, type(None), Decimal, UUID, date, time, timedelta, PurePath)
+_pack = msgspec.msgpack.Encoder().encode
+
+
+class Template(Formatter):
+    """A key or tag with `{parameter}` or `{parameter.attribute}` in it."""
+
+    def __init__(self, text: str, what: str, parameters: Collection[str]) -> None:
+        self._text, self._what = text, f"{what} {text!r}"
+        try:
+            fields = [field for _, field, _, _ in self.parse(text) if field is not None]
+        except ValueError as error:
+            raise InvalidArgument(f"{self._what} is not a valid template: {error}") from None
+        self.names = {re.split(r"[.\[]", field)[0] for field in fields}
+        for name in sorted(self.names.difference(parameters)):
+            advice = hint(name, parameters) or f"; there are ({', '.join(parameters)})"
+            raise InvalidArgument(f"{self._what} names no parameter with {{{name}}}{advice}")
+        self._constant = None if fields else text.format()
+
+    def render(self, arguments: dict[str, Any]) -> str:
+        try:
+            return self._constant or self.vformat(self._text, (), arguments)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InvalidArgument(f"{self._what} cannot be filled in: {error}") from None
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        value = value.value if isinstance(value, Enum) else value
+        if value is ABSENT:
+            raise ValueError("an argument that it needs is missing")
+        if not isinstance(value, _PRINTABLE):
+            raise ValueError(
+                f"it needs text, a number, a date or an id, got {type(value).__name__}"
+            )
+        return format(value, format_spec)
+
+
+class Keys:
+    def __init__(
+        self, function: Callable[..., Any], name: str, codec: Codec, key: str | None,
+        tags: Sequence[str], ignored: Collection[str],
+    ) -> None:  # fmt: skip
+        label, signature = f"{function.__name__}()", signature_of(function)
+        self.parameters = list(signature.parameters.values())
+        self._names = names = list(signature.parameters)
+        for unknown in (it for it in ignored if it not in names):
+            raise InvalidArgument(
+                f"{label} has no parameter {unknown!r} to ignore{hint(str(unknown), names)}"
+            )
+        self._key = None if key is None else Template(key, f"{label}: the key", names)
+        self._tags = [Template(tag, f"{label}: the tag", names) for tag in tags]
+        scope = scope_of(function)
+        self.result = ValueCodec(codec, signature.return_annotation, scope)
+        self._keyed = [
+            (place, it, ValueCodec(codec, it.annotation, scope), f"{label}: {it.name!r}")
+            for place, it in enumerate(self.parameters)
+            if it.name not in ignored
+        ]
+        self.keyed = [it for _, it, _, _ in self._keyed]
+        for it in self.keyed:
+            if self._key and it.name not in self._key.names:
+                raise InvalidArgument(
+                    f"{label}: calls that differ in {it.name!r} would share the key {key!r}. "
+                    f"Put {{{it.name}}} in the key, or {it.name!r} in ignore="
+                )
+            if it.name in ("self", "cls") and it.annotation is it.empty:
+                raise InvalidArgument(
+                    f"{label}: {it.name!r} cannot be part of a key. If every instance gives the "
+                    f'same answers, add ignore=["{it.name}"]; otherwise annotate it'
+                )
+        used = {name for it in (self._key, *self._tags) if it for name in it.names}
+        self.uses_ignored = not used.isdisjoint(ignored)
+        self._name = name
+        self.folder = folder_of(name)
+        if key is not None:
+            self.folder = folder_of(family(key))
+
+    def address(self, values: Values, variant: bytes, *, tagged: bool = True) -> Address:
+        parts = {it.name: _key(it, values[at], codec, what) for at, it, codec, what in self._keyed}
+        tags: list[str] = []
+        if self._key is None and not self._tags:
+            return Address(self.folder, digest(b"call", _pack((self._name, parts))), variant)
+        arguments = dict(zip(self._names, values, strict=True))
+        if tagged:
+            tags = [tag.render(arguments) for tag in self._tags]
+        if self._key is None:
+            return Address(self.folder, digest(b"call", _pack((self._name, parts))), variant, tags)
+        key, call = self._key.render(arguments), digest(b"call", _pack(list(parts.values())))
+        return Address(folder_of(family(key)), key_name(key), variant, tags, call)
+
+    def snapshot(self, values: Values) -> list[Any]:
+        """The arguments, encoded. Ignored ones get their defaults."""
+        encoded: list[Any] = [ABSENT] * len(values)
+        for at, it, codec, what in self._keyed:
+            if it.kind is Parameter.VAR_POSITIONAL:
+                encoded[at] = [codec.encode(item, what) for item in values[at]]
+            elif it.kind is Parameter.VAR_KEYWORD:
+                encoded[at] = {name: codec.encode(item, what) for name, item in values[at].items()}
+            elif values[at] is not it.default:
+                encoded[at] = codec.encode(values[at], what)
+        return encoded
+
+    async def revive(self, encoded: list[Any], manner: Manner) -> Values:
+        values = [it.default for it in self.parameters]
+        for at, _, codec, what in self._keyed:
+            data = encoded[at]
+            if isinstance(data, list):
+                values[at] = [await manner.decode(codec, item, what) for item in data]
+            elif isinstance(data, dict):
+                values[at] = {n: await manner.decode(codec, item, what) for n, item in data.items()}
+            elif data is not ABSENT:
+                values[at] = await manner.decode(codec, data, what)
+        return values
+
+    def readings(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Address]:
+        """The addresses that these arguments can mean, given that ignored ones may be left out."""
+        found, errors = {}, []
+        for parameters in (self.keyed, self.parameters):
+            try:
+                values = self._complete(inspect.Signature(parameters).bind_partial(*args, **kwargs))
+                address = self.address(values, b"", tagged=False)
+                found[address.name] = address
+            except TypeError as error:
+                errors.append(error)
+        if not found:
+            error = next((it for it in errors if isinstance(it, InvalidArgument)), None)  # type: ignore[misc]
+            raise error or InvalidArgument(f"{self._name}: {errors[0]}")
+        return list(found.values())
+
+    def _complete(self, bound: inspect.BoundArguments) -> Values:
+        bound.apply_defaults()
+        for it in self.keyed:
+            if it.name not in bound.arguments:
+                raise TypeError(f"{it.name!r} is missing")
+        return [bound.arguments.get(name, ABSENT) for name in self._names]
+
+
+def _key(parameter: Parameter, value: Any, codec: ValueCodec, what: str) -> Any:
+    if parameter.kind is Parameter.VAR_POSITIONAL:
+        return [codec.key(item, what) for item in value]
+    if parameter.kind is Parameter.VAR_KEYWORD:
+        return [(name, codec.key(value[name], what)) for name in sorted(value)]
+    try:
+        return codec.key(value, what)
+    except (InvalidArgument, TooLarge):
+        if value is parameter.default:  # such as a sentinel, which no other value can equal
+            return None
+        raise

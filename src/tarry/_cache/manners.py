@@ -1,0 +1,170 @@
+"""The two ways of waiting. The cache's logic is written once, as coroutines over either."""
+
+import inspect
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from contextlib import nullcontext, suppress
+from contextvars import Context
+from time import monotonic
+from typing import Any, TypeVar
+
+import msgspec
+
+from tarry._cache.flights import Flight, Signal
+from tarry._cache.ticker import start_thread
+from tarry._codec import ValueCodec
+from tarry._core.carried import Carried
+from tarry._core.offload import Offload
+from tarry._errors import InvalidArgument
+
+T = TypeVar("T")
+
+Work = Coroutine[Any, Any, T]
+
+
+class Manner(ABC):
+    @abstractmethod
+    async def io(self, function: Callable[..., T], *args: Any) -> T:
+        """Call the store."""
+
+    @abstractmethod
+    async def wait(self, signal: Signal, deadline: float) -> None: ...
+
+    @abstractmethod
+    async def load(self, loader: Callable[[], Any], context: Context | None) -> Any: ...
+
+    @abstractmethod
+    async def decode(self, codec: ValueCodec, data: bytes, what: str) -> Any: ...
+
+    @abstractmethod
+    async def carrying(
+        self, carried: Carried, captured: dict[str, msgspec.Raw], work: Callable[[], Work[None]]
+    ) -> None:
+        """Do background work with the values that its caller carried."""
+
+    @abstractmethod
+    async def lead(self, flight: Flight, work: Work[None], apart: bool) -> None:
+        """Run a flight. `apart` lets it go on for the others if its leader is cancelled."""
+
+    @abstractmethod
+    def spawn(self, flight: Flight, work: Work[None]) -> bool:
+        """Run a flight in the background, in an empty context. False if that is impossible."""
+
+
+def finish(work: Work[T]) -> T:
+    """Run a coroutine in the blocking manner, in which it never suspends."""
+    try:
+        work.send(None)
+    except StopIteration as end:
+        return end.value  # type: ignore[no-any-return]
+    raise AssertionError("a blocking call was suspended")
+
+
+class Blocking(Manner):
+    async def io(self, function: Callable[..., T], *args: Any) -> T:
+        return function(*args)
+
+    async def wait(self, signal: Signal, deadline: float) -> None:
+        gate = threading.Lock()
+        gate.acquire()
+        signal.listen(gate.release)
+        try:
+            gate.acquire(timeout=min(max(0.0, deadline - monotonic()), threading.TIMEOUT_MAX))
+        finally:
+            signal.listeners.pop(gate.release, None)
+
+    async def load(self, loader: Callable[[], Any], context: Context | None) -> Any:
+        value = loader() if context is None else context.run(loader)
+        if inspect.iscoroutine(value):
+            value.close()
+            raise InvalidArgument("the loader is async: use `async def` or aget_or_load()")
+        return value
+
+    async def decode(self, codec: ValueCodec, data: bytes, what: str) -> Any:
+        return codec.decode(data, what)
+
+    async def carrying(
+        self, carried: Carried, captured: dict[str, msgspec.Raw], work: Callable[[], Work[None]]
+    ) -> None:
+        with (carried.scope or nullcontext)():
+            carried.restore(captured)
+            await work()
+
+    async def lead(self, flight: Flight, work: Work[None], apart: bool) -> None:
+        await work
+
+    def spawn(self, flight: Flight, work: Work[None]) -> bool:
+        return start_thread("refresh", lambda: finish(work)) is not None
+
+
+BLOCKING = Blocking()
+
+
+class Awaiting(Manner):
+    """asyncio is slow to import, and already loaded wherever these methods are reached."""
+
+    def __init__(self) -> None:
+        # Not the app's threads: a cache that is down must not fail or delay calls about jobs.
+        self._offload = Offload()
+        self._tasks: set[object] = set()  # a loop keeps only weak references
+
+    async def io(self, function: Callable[..., T], *args: Any) -> T:
+        return await self._offload(function, *args)
+
+    async def wait(self, signal: Signal, deadline: float) -> None:
+        import asyncio
+
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(woken.set)
+
+        signal.listen(wake)
+        timer = loop.call_later(deadline - monotonic(), woken.set)
+        try:
+            await woken.wait()
+        finally:
+            timer.cancel()
+            signal.listeners.pop(wake, None)
+
+    async def load(self, loader: Callable[[], Any], context: Context | None) -> Any:
+        import asyncio
+
+        if context is not None:
+            return await asyncio.create_task(self.load(loader, None), context=context)
+        value = loader()
+        return await value if inspect.isawaitable(value) else value
+
+    async def decode(self, codec: ValueCodec, data: bytes, what: str) -> Any:
+        return await codec.adecode(data, what)
+
+    async def carrying(
+        self, carried: Carried, captured: dict[str, msgspec.Raw], work: Callable[[], Work[None]]
+    ) -> None:
+        async with (carried.scope or nullcontext)():
+            await carried.arestore(captured)
+            await work()
+
+    async def lead(self, flight: Flight, work: Work[None], apart: bool) -> None:
+        import asyncio
+
+        flight.loop = asyncio.get_running_loop()
+        await (asyncio.shield(self._start(flight, work, None)) if apart else work)
+
+    def spawn(self, flight: Flight, work: Work[None]) -> bool:
+        import asyncio
+
+        flight.loop = asyncio.get_running_loop()
+        self._start(flight, work, Context())
+        return True
+
+    def _start(self, flight: Flight, work: Work[None], context: Context | None) -> Any:
+        import asyncio
+
+        task = asyncio.create_task(work, context=context)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: flight.land())  # it may be cancelled before it starts
+        return task

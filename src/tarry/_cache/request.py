@@ -1,0 +1,35 @@
+"""One call, as the cache sees it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tarry._cache.address import Address
+from tarry._cache.manners import Manner, Work
+from tarry._cache.policy import Policy
+from tarry._codec import MissingReference, ValueCodec
+from tarry._errors import InvalidArgument, TooLarge
+
+# An entry of another type, or one that refers to a row that is gone, is a miss.
+UNDECODABLE = (InvalidArgument, TooLarge, MissingReference)
+
+Loader = Callable[[], Any]
+Copy = Callable[[Manner], Work[Loader]]  # gives a loader with arguments of its own
+
+
+class Source(NamedTuple):
+    """What calls of one function, or for one family of keys, have in common."""
+
+    name: str
+    folder: str
+    policy: Policy
+    codec: ValueCodec
+    what: str  # starts a message about the value
+
+
+class Request(NamedTuple):
+    source: Source
+    address: Address
+    loader: Loader
+    # Captures the arguments for a load that outlives its caller. None if the loader may hold
+    # something of the caller's, such as a session.
+    copy: Callable[[], Copy] | None = None

@@ -1,0 +1,114 @@
+"""The function that callers get, written out with the cached function's own parameters.
+
+A local hit is then one dictionary look-up by the arguments as they came, with no binding, encoding
+or hashing of a key. The source holds only parameter names, which are identifiers.
+"""
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from datetime import date
+from enum import Enum
+from inspect import Parameter, Signature
+from typing import Any
+from uuid import UUID
+
+# Within each of these types, equal values have equal keys. Not so for 0.0 and -0.0, for one instant
+# in two zones, or for (1,) and (True,).
+_PLAIN = frozenset({str, int, bool, type(None), bytes, UUID, date})
+
+_WITH_SHORTCUT = """
+{async_}def call{signature}:
+    try:
+        _t_key = ({key}) if not _t_carried else ({key} *_t_context(),)
+        _t_hit = _t_find(_t_key)
+    except _t_Exception:  # an argument cannot be hashed
+        _t_key = _t_hit = None
+    if _t_hit is not None:
+        _t_now = _t_monotonic()
+        _t_tier = _t_hit.tier
+        if (
+            _t_now < _t_tier.trusted_until
+            and _t_tier.stand_in is _t_core.stand_in
+            and not _t_loading()
+            and (_t_now < _t_hit.calm_until or _t_spared(_t_hit, _t_now))
+        ):
+            _t_hit.used = True
+            if _t_hit.shared:
+                _t_hit.counts.hits += 1
+                return _t_hit.value
+            try:
+                _t_value = {await_}_t_decode(_t_hit.data, _t_what)
+            except _t_undecodable:
+                pass
+            else:
+                _t_hit.counts.hits += 1
+                return _t_value
+    return {await_}_t_fetch(({values}), _t_key)
+"""
+_WITHOUT = """
+{async_}def call{signature}:
+    return {await_}_t_fetch(({values}), None)
+"""
+_HELPERS = """
+def bind{signature}:
+    return ({values})
+
+def invoke({values}):
+    return _t_function({arguments})
+"""
+_SPELLING = {
+    Parameter.VAR_POSITIONAL: "*{0}",
+    Parameter.KEYWORD_ONLY: "{0}={0}",
+    Parameter.VAR_KEYWORD: "**{0}",
+}
+
+
+def write(
+    parameters: Sequence[Parameter], keyed: Sequence[Parameter] | None, is_async: bool,
+    **names: Any,
+) -> list[Callable[..., Any]]:  # fmt: skip
+    """`call`; `bind`, from a call's arguments to its values; and `invoke`, which takes those.
+
+    `keyed` are the parameters that the shortcut goes by, or None for no shortcut.
+    """
+    bare = [it.replace(annotation=it.empty, default=it.empty) for it in parameters]
+    source = ((_WITHOUT if keyed is None else _WITH_SHORTCUT) + _HELPERS).format(
+        async_="async " * is_async,
+        await_="await " * is_async,
+        signature=Signature(bare),
+        values="".join(f"{it.name}, " for it in parameters),
+        key="".join(map(_key_part, keyed or ())),
+        arguments=", ".join(_SPELLING.get(it.kind, "{0}").format(it.name) for it in parameters),
+    )
+    # The prefix keeps a parameter named `type` or `key` from hiding what the code needs.
+    names |= {"type": type, "Exception": Exception, "spread": _spread}
+    scope = {f"_t_{name}": value for name, value in names.items()}
+    exec(compile(source, "<tarry cached>", "exec"), scope)
+    optional = [it for it in parameters if it.default is not it.empty]
+    for function in (scope["call"], scope["bind"]):
+        function.__defaults__ = tuple(it.default for it in optional if it.kind < it.KEYWORD_ONLY)
+        function.__kwdefaults__ = {
+            it.name: it.default for it in optional if it.kind is it.KEYWORD_ONLY
+        }
+    return [scope["call"], scope["bind"], scope["invoke"]]
+
+
+def _key_part(parameter: Parameter) -> str:
+    if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+        return f"*_t_spread({parameter.name}), "
+    return f"{parameter.name}, _t_type({parameter.name}), "
+
+
+def _spread(many: tuple[Any, ...] | dict[str, Any]) -> list[Any]:
+    items = [len(many), *many, *(many.values() if isinstance(many, dict) else ())]
+    return [part for item in items for part in (item, type(item))]
+
+
+def weigh(key: Hashable) -> int | None:
+    """The bytes that a shortcut's key takes, or None if its equality can't be relied on."""
+    if not isinstance(key, tuple):
+        return None
+    values = key[::2]
+    if all(type(value) in _PLAIN or isinstance(value, Enum) for value in values):
+        return 150 + sys.getsizeof(key) + sum(map(sys.getsizeof, values))
+    return None

@@ -1,0 +1,70 @@
+"""A background thread that exists only while it has work."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+
+from tarry._errors import TarryError
+
+log = logging.getLogger("tarry")
+
+
+class Ticker:
+    """Calls `step` every `period` seconds from `start` until it returns False."""
+
+    def __init__(self, name: str, period: float, step: Callable[[], bool]) -> None:
+        self._name, self._period, self._step = name, period, step
+        self._lock = threading.Lock()
+        self._wake = threading.Event()
+        self._wanted = self._stopped = False
+        self._thread: threading.Thread | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._thread is not None
+
+    def start(self) -> None:
+        with self._lock:
+            self._wanted = True
+            if self._thread is None and not self._stopped:
+                self._thread = start_thread(self._name, self._run)
+
+    def hurry(self) -> None:
+        self._wake.set()
+
+    def stop(self) -> None:
+        """For good, and after the step that is under way."""
+        with self._lock:
+            self._stopped, thread = True, self._thread
+        self._wake.set()
+        if thread:
+            thread.join()
+
+    def _run(self) -> None:
+        while True:
+            self._wake.wait(self._period)
+            self._wake.clear()
+            self._wanted, more = False, True
+            try:
+                more = not self._stopped and self._step()
+            except TarryError as error:
+                log.debug("The cache's %s thread will try again: %s", self._name, error)
+            except Exception:
+                log.exception("The cache's %s thread failed, and will try again", self._name)
+            with self._lock:
+                if self._stopped or not (more or self._wanted):
+                    self._thread = None
+                    return
+
+
+def start_thread(name: str, work: Callable[[], object]) -> threading.Thread | None:
+    """None if no thread can be had, as when the interpreter is shutting down."""
+    thread = threading.Thread(
+        target=Context().run, args=(work,), name=f"tarry-cache-{name}", daemon=True
+    )
+    with suppress(RuntimeError):
+        thread.start()
+        return thread
+    return None
