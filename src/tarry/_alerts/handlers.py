@@ -10,9 +10,10 @@ from tarry._alerts.alert import Alert
 from tarry._core.alerting import AlertKind
 from tarry._core.checks import Duration
 from tarry._errors import ConfigError, InvalidArgument
+from tarry._guards.rules import Backoff
 from tarry._jobs.definition import default_name
 from tarry._jobs.engine import Engine
-from tarry._jobs.policy import Backoff, TaskOptions
+from tarry._jobs.policy import TaskOptions
 
 _SUFFIX = ":on_alert"
 
@@ -56,13 +57,15 @@ def register(engine: Engine, callback: Callable[[Alert], Any], options: HandlerO
         raise ConfigError(f"two alert handlers are named {name!r}: give one another name=")
 
     def on_alert(alert: Alert) -> None:
-        callback(alert)
+        if inspect.iscoroutine(result := callback(alert)):  # as from a lambda or an object
+            import asyncio
+
+            asyncio.run(result)
 
     async def aon_alert(alert: Alert) -> None:
         await callback(alert)
 
-    # A task that wraps a coroutine function is not one itself before Python 3.12.
-    is_async = inspect.iscoroutinefunction(inspect.unwrap(callback))
+    is_async = inspect.iscoroutinefunction(callback)
     rest: Any = {option: value for option, value in options.items() if option != "kinds"}
     task_options: TaskOptions = rest | {"name": name}
     engine.define(aon_alert if is_async else on_alert, task_options)

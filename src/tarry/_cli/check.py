@@ -32,7 +32,9 @@ def check(
     """Exit with 1 if no worker is alive, a schedule is overdue or a queue has stalled."""
     problems = list(_workers(app, socket.gethostname() if local else None))
     if not local:
-        patience = app._alerts.patience if stalled_after is None else {None: stalled_after}
+        patience: stalls.Patience = (
+            app._alerts.patience if stalled_after is None else {None: stalled_after}
+        )
         problems += _schedules(app, overdue_after)
         for stall in stalls.find(app._core.store, patience):
             problems.append(("queue_stalled", stall.queue, stall.message))

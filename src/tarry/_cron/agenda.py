@@ -33,9 +33,9 @@ class Agenda:
             heapq.heappop(self._heap)
         return self._heap[0][0] if self._heap else None
 
-    def take(self, now: float, limit: int) -> list[str]:
+    def take(self, now: float) -> list[str]:
         due: list[str] = []
-        while len(due) < limit and (at := self.first()) is not None and at <= now:
+        while (at := self.first()) is not None and at <= now:
             due.append(heapq.heappop(self._heap)[1])
             del self._times[due[-1]]
         return due

@@ -16,7 +16,8 @@ class Plan(NamedTuple):
 
 def plan(rule: Rule, first: float, now: float, late_before: float) -> Plan:
     """For the ticks from `first` until `now`. Those due before `late_before` were missed."""
-    timing, end, cutoff = rule.timing, now - rule.offset, late_before - rule.offset
+    timing, cutoff = rule.timing, late_before - rule.offset
+    end = max(first, now - rule.offset)  # it is due, whatever the subtraction rounds to
     ticks = list(islice(timing.between(first, end), MAX_CATCH_UP + 1))
     complete, late = len(ticks) <= MAX_CATCH_UP, first < cutoff
     last = ticks[-1] if complete else timing.latest(end)

@@ -113,8 +113,10 @@ def _check_target(engine: Engine, target: Target) -> tuple[str, Callable[[], Cal
                 f"{function.__name__}() is {error}. To schedule a call with arguments, "
                 f"use app.schedule(name, {function.__name__}.prepare(...), ...)"
             ) from None
-        # Later, once its annotations resolve, and with nobody's carried values.
-        return target.name, lambda: Context().run(target.prepare)
+        # Later, once the app is set up, and with nobody's carried values. As in `send`, a faulty
+        # annotation then fails this task's jobs, and not the firing of every schedule.
+        parts = (engine, target.name, target._definition, b"{}", place)
+        return target.name, lambda: Context().run(Call, *parts)
     if Notes.load(target._notes).files:
         raise InvalidArgument("a schedule's call can't hold a File, which goes with its last job")
     return target._name, lambda: target
@@ -130,7 +132,8 @@ class Declarations:
 
     def add(self, new: Declaration, reloaded: bool = False) -> None:
         old = self.by_name.get(new.name)
-        if old and not reloaded and old.fingerprint() != new.fingerprint():
+        replaces = reloaded and old and old.rule.task == new.rule.task
+        if old and not replaces and old.fingerprint() != new.fingerprint():
             raise ConfigError(f"two schedules are named {new.name!r}: give one another name")
         self.by_name[new.name] = new
         self._revision += 1

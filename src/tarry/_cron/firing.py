@@ -77,12 +77,15 @@ class Firing:
             news.append(
                 f"{'is catching up on' if run[1:] else 'fired'} {ticks}, {span(delay)} late"
             )
-        if in_turn and stored.unfinished:
-            stored.behind, run = True, []
+        job_id = next(iter(stored.unfinished), None)
+        if in_turn:
+            if job_id and stored.reported != run[-1]:
+                news.append(f"holds back {self._spell(run[0], run[-1], len(run))} for job {job_id}")
+            stored.behind, stored.reported = bool(job_id or run[1:]), run[-1]
+            run = [] if job_id else run[:1]
         else:
-            stored.behind = in_turn and len(run) > 1
-        job_id = None
-        for tick in run[:1] if in_turn else run:
+            stored.behind = False
+        for tick in run:
             outcome = self._run(tick)
             if isinstance(outcome, Job):
                 job_id = outcome.id
@@ -91,7 +94,7 @@ class Firing:
                 news[bool(missed) :] = [f"skipped {skipped}: {outcome}"]
             self._move_past(tick)
         if news:
-            self._alert("; ".join(news), job_id or next(iter(stored.unfinished), None))
+            self._alert("; ".join(news), job_id)
 
     def trigger(self) -> Job[Any]:
         outcome = self._run(self._change.now, triggered=True)

@@ -16,7 +16,7 @@ CHANGES = "schedule-changes"
 CHANNEL = "schedules"
 
 HISTORY = 200
-AT_ONCE = 100
+_AT_ONCE = 100
 _CHANGES_KEPT = 250
 _REASON_LENGTH = 300
 
@@ -75,7 +75,7 @@ class Stored(msgspec.Struct, omit_defaults=True):
     paused: float | None = None  # since
     undeclared: float | None = None  # since
     behind: bool = False  # is running missed ticks one at a time
-    reported: float | None = None  # the tick that has been reported as overdue
+    reported: float | None = None  # the tick that has been reported as overdue or held up
     lines: int = 0  # how many were ever written
     unfinished: dict[str, Line] = {}  # by job id
     last_run: Line | None = None
@@ -88,6 +88,10 @@ class Stored(msgspec.Struct, omit_defaults=True):
     @property
     def active(self) -> bool:
         return self.paused is None and self.undeclared is None
+
+    def latest_due(self, now: float) -> float:
+        """The last tick that is due, given that `tick` is. Rounding must not undo that."""
+        return max(self.tick, self.rule.timing.latest(now - self.rule.offset))
 
     def is_overdue(self, now: float, grace: float) -> bool:
         in_turn = self.behind and self.unfinished
@@ -137,4 +141,4 @@ def announce(change: Change, names: Iterable[str]) -> None:
 
 def batches(names: Iterable[str]) -> list[list[str]]:
     listed = list(names)
-    return [listed[start : start + AT_ONCE] for start in range(0, len(listed), AT_ONCE)]
+    return [listed[start : start + _AT_ONCE] for start in range(0, len(listed), _AT_ONCE)]

@@ -11,7 +11,7 @@ from tarry._cron import records
 from tarry._cron.agenda import Agenda, Feed
 from tarry._cron.declarations import Declarations
 from tarry._cron.firing import fire
-from tarry._cron.records import AT_ONCE, CHANGES, CHANNEL, PREFIX, Stored
+from tarry._cron.records import CHANGES, CHANNEL, PREFIX, Stored
 from tarry._errors import StoreUnavailable
 from tarry._jobs.change import Change
 from tarry._jobs.engine import Engine
@@ -59,15 +59,12 @@ class Scheduler:
         now = self._store.now()
         self._note(news, now)
         self._reconcile(news.keys(), now)
-        now = self._store.now()
-        while due := self._agenda.take(now, AT_ONCE):
-            self._attend(due, now, now - self._tolerance)
+        for batch in records.batches(self._agenda.take(now)):
+            self._attend(batch, now, now - self._tolerance)
             self._show()
         self._tolerance = LATE_AFTER
         first = self._agenda.first()
-        if first is None or first - now > 2 * _POLL:
-            return _POLL
-        return min(first - self._store.now(), _POLL)
+        return _POLL if first is None else min(first - self._store.now(), _POLL)
 
     def _show(self) -> None:
         if self._declared.by_name:
@@ -79,7 +76,7 @@ class Scheduler:
                 self._releases.pop(name, None)
             else:
                 self._releases[name] = stored.release if stored.undeclared is None else ""
-            self._agenda.set(name, stored and self._wake_time(stored, now))
+            self._agenda.set(name, self._wake_time(stored, now) if stored else None)
 
     def _wake_time(self, stored: Stored, now: float) -> float | None:
         if stored.undeclared is not None:
@@ -137,12 +134,10 @@ class Scheduler:
     def _attend(self, names: list[str], now: float, late_before: float) -> None:
         try:
             found = fire(self._engine, names, now, late_before) if self._fires else {}
+            self._note(found, now)
             if rest := [n for n in names if n not in found or found[n].undeclared is not None]:
                 keys = [PREFIX + name for name in rest]
-                tidied = self._engine.change(partial(self._look_after, rest), records=keys)
-                self._note({**found, **tidied}, now)
-            else:
-                self._note(found, now)
+                self._note(self._engine.change(partial(self._look_after, rest), records=keys), now)
         except StoreUnavailable:
             raise
         except Exception:
@@ -160,6 +155,7 @@ class Scheduler:
             if stored is None:
                 if name in self._declared.by_name:
                     found[name] = self._declared.by_name[name].put(change, self._release)
+                    records.announce(change, [name])
             elif stored.undeclared is not None:
                 if change.now >= stored.undeclared + FORGET_AFTER:
                     records.erase(change, name, stored)
@@ -177,5 +173,4 @@ class Scheduler:
     def _is_neglected(self, stored: Stored, now: float) -> bool:
         # After downtime, the workers that do fire may still be starting.
         settled = monotonic() - self._started >= OVERDUE_AFTER
-        overdue = stored.active and stored.is_overdue(now, OVERDUE_AFTER)
-        return settled and overdue and stored.reported != stored.tick
+        return settled and stored.is_overdue(now, OVERDUE_AFTER) and stored.reported != stored.tick

@@ -109,7 +109,7 @@ class Schedules:
                 firing = Firing(self._engine, change, name, stored)
                 stored.paused, stored.behind = None, False
                 if stored.due <= change.now:
-                    last = stored.rule.timing.latest(change.now - stored.rule.offset)
+                    last = stored.latest_due(change.now)
                     firing.pass_over(stored.tick, last, "paused", "the schedule was paused")
 
         self._change(name, decide)

@@ -1,0 +1,75 @@
+import pytest
+
+import tarry
+from tarry._alerts import history, stalls
+from tarry._jobs import activity
+from tarry.testing import Clock, drain
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def local():
+    """An app whose jobs have waited for ten minutes."""
+    app = tarry.App("memory://")
+    app.enqueue_many([app.task(name="work")(lambda: None).prepare()] * 3)
+    Clock(app).advance(600)
+    return app
+
+
+def stalled(app):
+    return [stall.queue for stall in stalls.find(app._core.store, app._alerts.patience)]
+
+
+def test_a_queue_that_nobody_serves_has_stalled_unless_it_is_paused(local):
+    (stall,) = stalls.find(local._core.store, {})
+    assert stall.message == (
+        "queue default has stalled: its first job has waited 10 min, and no live worker serves it"
+    )
+    local.queue("default").pause()
+    assert stalled(local) == []
+
+
+def test_a_long_queue_has_not_stalled_while_jobs_start_or_end(local):
+    store, clock = local._core.store, Clock(local)
+    store.claim("default", 1, "worker/1", "none")
+    assert stalled(local) == []
+    clock.advance(301)
+    assert stalled(local) == ["default"]
+    activity.report(store, {"default": activity.Activity(succeeded=1)})
+    assert stalled(local) == []
+    clock.advance(311)
+    activity.report(store, {"default": activity.Activity(wait=900)})
+    assert stalled(local) == ["default"]
+
+
+def test_patience_is_set_for_all_queues_or_for_one(local):
+    local.stalled_after(3600)
+    assert stalled(local) == []
+    local.stalled_after(60, queue="default")
+    assert stalled(local) == ["default"]
+    with pytest.raises(tarry.InvalidArgument, match="at least 1 s"):
+        local.stalled_after(0)
+
+
+def test_a_backlog_that_a_new_worker_takes_up_raises_nothing(local):
+    assert len(drain(local)) == 3
+    assert history.recent(local._core) == []
+
+
+def test_a_lasting_stall_is_raised_once_an_hour_by_all_workers_together(local):
+    watches = [stalls.StallWatch(local._engine, {}) for _ in range(2)]
+    for expected in (1, 1, 2):
+        for watch in watches * 3:
+            watch.step()
+        assert len(local._core.store.scan("alert/", 10)) == expected
+        Clock(local).advance(2000)
+
+
+def test_a_worker_tells_its_handler_of_a_queue_that_it_does_not_serve(app):
+    heard = []
+    app.on_alert(heard.append, name="listener")
+    app.stalled_after(1, queue="forgotten")
+    app.send("work", queue="forgotten")
+    with app.worker(queues="default"):
+        until(lambda: heard)
+    assert [(alert.kind, alert.subject) for alert in heard] == [("queue_stalled", "forgotten")]

@@ -1,0 +1,73 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import tarry
+from tarry._alerts import history
+from tarry._jobs.feature import WorkerInfo
+from tarry.testing import Clock, drain
+
+START = datetime(2030, 1, 7, tzinfo=UTC)  # a Monday
+
+
+def at(**offset):
+    return START + timedelta(**offset)
+
+
+class World:
+    """An app on a clock that stands just after START, with a task that notes its ticks."""
+
+    def __init__(self, store=None):
+        self.app = app = tarry.App("memory://")
+        if store:
+            app._core.opened = store
+        self.clock, self.ticks = Clock(app), []
+        if not store:
+            self.clock.move_to(at(seconds=0.5))
+
+        @app.task(name="work")
+        def work(label: str = "") -> None:
+            self.ticks.append(label or tarry.current().tick)
+
+        self.work, self.schedules = work, app.schedules
+        self._duties = None
+
+    def replica(self):
+        """Another process on the same store, with code of its own."""
+        return World(self.app._core.store)
+
+    def fire(self, to=None, cron=True):
+        """One turn of a worker's duties, which runs no job."""
+        if self._duties is None:
+            info = WorkerInfo(f"worker-{id(self)}", (), 1e9, cron)
+            self._duties = [d for f in self.app._engine.features for d in f.duties(info)]
+        if to:
+            self.clock.move_to(to)
+        for duty in self._duties:
+            duty.step()
+
+    def stop(self):
+        for duty in self._duties:
+            if duty.close:
+                duty.close()
+        self._duties = None
+
+    def run(self, to=None):
+        self.fire(to)
+        return drain(self.app)
+
+    def claim(self):
+        """Start the next job and leave it running."""
+        return self.app._core.store.claim("default", 1, "busy/1", "none")[0].id
+
+    def outcomes(self, name):
+        return [(tick.outcome, tick.count) for tick in reversed(self.schedules.history(name))]
+
+    def alerts(self):
+        self.fire()
+        return history.recent(self.app._core)[::-1]
+
+
+@pytest.fixture
+def world():
+    return World()
