@@ -35,7 +35,7 @@ def carry(variable: ContextVar[Any], source: Callable[..., Any]) -> Callable[...
     """
     from fastapi import Depends
 
-    async def carried(value: Any = Depends(source)) -> AsyncIterator[Any]:  # noqa: B008
+    async def carried(value: Any = Depends(source)) -> AsyncIterator[Any]:
         with _set(variable, value):
             yield value
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.models.signals import post_migrate
 
 from tarry._app import App
 from tarry._core.core import Core
@@ -50,7 +51,15 @@ def project_app() -> App:
     _user.carry(core.carried)
     if alias is not None:
         app._engine.ambient = partial(open_transaction, app._engine, alias)
+        if core.migrate:
+            post_migrate.connect(partial(_migrate, core, alias), weak=False)
     return app
+
+
+def _migrate(core: Core, alias: str, using: str, **_: object) -> None:
+    """Not left to first use, which on SQLite may come while a request holds the write lock."""
+    if using == alias:
+        core.store.migrate()
 
 
 def _open(core: Core, url: str) -> Store:

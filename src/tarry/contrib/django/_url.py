@@ -6,7 +6,7 @@ from urllib.parse import quote, urlencode
 
 from tarry._errors import ConfigError
 
-# The options of PostgreSQL's entry that Django and psycopg take for themselves. libpq gets the rest.
+# PostgreSQL options that Django and psycopg take for themselves. libpq gets the rest.
 _NOT_LIBPQ = (
     "assume_role", "context", "cursor_factory", "isolation_level", "pool", "prepare_threshold",
     "row_factory", "server_side_binding",

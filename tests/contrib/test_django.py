@@ -1,0 +1,130 @@
+"""A real Django project, in processes of its own."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import tarry
+from tarry._stores.sql.mysql.options import arguments
+from tarry._stores.sql.server.address import parse
+from tarry.contrib.django._url import url_of
+
+PROJECT = Path(__file__).parent / "django_project"
+PYTEST = "import django, pytest; django.setup(); raise SystemExit(pytest.main())"
+
+
+class Project:
+    def __init__(self, database, url, folder):
+        self.url, self.folder = url, folder
+        self.env = {key: value for key, value in os.environ.items() if not key.startswith("TARRY_")}
+        self.env["CLINIC_DATABASE"] = json.dumps(database)
+
+    def python(self, *argv, status=0, **env):
+        done = subprocess.run(
+            [sys.executable, *map(str, argv)],
+            env=self.env | env,
+            cwd=self.folder,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=170,
+        )
+        assert done.returncode == status, done.stdout
+        return done.stdout
+
+    def manage(self, *argv, **options):
+        return self.python(PROJECT / "manage.py", *argv, **options)
+
+    def check(self, *names):
+        files = [PROJECT / f"checks_{name}.py" for name in names]
+        self.python(
+            *("-c", PYTEST, "-q", "--tb=short", "-p", "no:cacheprovider", *files),
+            *("-c", os.devnull, "--rootdir", PROJECT, "--confcutdir", PROJECT),
+            PYTHONPATH=str(PROJECT),
+            DJANGO_SETTINGS_MODULE="clinic.settings",
+            PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
+        )
+
+
+@pytest.fixture
+def project(kind, backend, namespace, tmp_path):
+    if kind == "sqlite":
+        entry = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "clinic.db")}
+        return Project(entry, f"sqlite:///{entry['NAME']}", tmp_path)
+    backend.sql(f"CREATE DATABASE {namespace}")
+    address = parse(backend.url)
+    entry = {
+        "ENGINE": f"django.db.backends.{'postgresql' if kind == 'postgres' else 'mysql'}",
+        "NAME": namespace,
+        "USER": address.user,
+        "HOST": address.hosts[0][0],
+        "PORT": address.hosts[0][1],
+    }
+    return Project(entry, f"{backend.url.rpartition('/')[0]}/{namespace}", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.stores("sqlite", "postgres", "mysql")
+def test_jobs_live_in_the_projects_database_and_its_transactions(project):
+    project.check("database")
+
+
+@pytest.mark.slow
+@pytest.mark.stores("sqlite")
+class TestProject:
+    def test_requests_and_the_tasks_api(self, project):
+        project.check("web", "tasks_api")
+
+    def test_the_command_runs_a_worker_that_finds_every_task(self, project):
+        with contextlib.closing(tarry.App(project.url, namespace="clinic")) as app:
+            found = app.send("clinic.tasks.awho")
+            imported = app.send("clinic.letters.parse", {"args": ["[1]"], "kwargs": {}})
+            project.manage(
+                *("tarry", "worker", "--burst", "-p", "1", "--settings=clinic.settings"),
+                DJANGO_SETTINGS_MODULE="overridden",
+                CLINIC_TARRY='{"namespace": "clinic"}',
+            )
+            assert (found.result(0), imported.result(0)) == (None, [1])
+
+    def test_a_mistyped_setting_is_named(self, project):
+        output = project.manage("check", status=1, CLINIC_TARRY='{"URI": "memory://"}')
+        assert "settings.TARRY has no 'URI'; there are DATABASE, IMPORTS, URL" in output
+
+    def test_the_projects_own_tests_never_reach_the_real_store(self, project):
+        assert "Ran 3 tests" in project.manage("test", "clinic")
+        assert list(project.folder.iterdir()) == []
+
+
+def address_of(vendor, **entry):
+    blank = dict.fromkeys(("NAME", "USER", "PASSWORD", "HOST", "PORT"), "") | {"OPTIONS": {}}
+    connection = SimpleNamespace(vendor=vendor, alias="default", settings_dict=blank | entry)
+    return parse(url_of(connection))
+
+
+@pytest.mark.parametrize("host", ["db.test", "::1", "/var/run/postgresql", ""])
+def test_a_postgresql_entry_becomes_the_same_address(host):
+    options = {"sslrootcert": Path("/a b.pem"), "pool": {"max_size": 4}, "assume_role": "the owner"}
+    login = {"USER": "me@corp", "PASSWORD": "p@ss/?#%41 +"}
+    address = address_of("postgresql", NAME="my db", HOST=host, PORT=6432, OPTIONS=options, **login)
+    assert (address.user, address.password) == tuple(login.values())
+    assert (address.hosts, address.database) == ([(host, 6432)], "my db")
+    assert address.options == {"sslrootcert": "/a b.pem", "options": r"-c role=the\ owner"}
+
+
+def test_a_mysql_entry_keeps_its_socket_login_and_tls():
+    options = {"ssl": {"ca": "/ca.pem"}, "passwd": "secret", "init_command": "SET sql_mode=''"}
+    place, tls = arguments(address_of("mysql", NAME="db", HOST="/my.sock", OPTIONS=options))
+    assert (place["unix_socket"], place["host"], place["password"]) == ("/my.sock", None, b"secret")
+    assert tls == {"mode": "verify_identity", "ca": "/ca.pem"}
+
+
+def test_a_database_that_cannot_be_the_store_asks_for_a_url():
+    for vendor, options in (("oracle", {}), ("mysql", {"read_default_file": "my.cnf"})):
+        with pytest.raises(tarry.ConfigError, match="give the store as TARRY"):
+            address_of(vendor, OPTIONS=options)
