@@ -1,4 +1,4 @@
-"""The example's staff roster, from the database to the SFTP server, and the memory that it takes."""
+"""The memory that the example's staff roster takes, from the database to the SFTP server."""
 
 import argparse
 import contextlib

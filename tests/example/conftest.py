@@ -41,6 +41,10 @@ class Site:
     def drain(self, **options):
         return testing.drain(core.app, **options)
 
+    def retry(self):
+        testing.Clock(core.app).advance(5)
+        self.drain()
+
     def finish(self, client, accepted):
         """Run the job of a 202, and give its status as its owner sees it."""
         assert accepted.status_code == 202, accepted.text

@@ -22,6 +22,7 @@ SAME = {
     "case": CLEAN.replace(HEADER, HEADER.upper()).replace("PAY", "pay").replace("paid", "Paid"),
     "title": 'Results; "January", 2027\n\n' + CLEAN,
     "empty rows": CLEAN.replace("\n", "\n,,,,\n\n"),
+    "total": CLEAN + "Total,,3751.50,,\n",
     "spaces": CLEAN.replace(",", " , "),
     "quotes": '"' + CLEAN.strip().replace(",", '","').replace("\n", '"\n"') + '"',
 }
@@ -46,6 +47,7 @@ def test_spellings_of_an_amount():
         "1,250.50",
         "1.250,50",
         "1250,5",
+        "1.25050E+03",
         "1 250,50",
         "฿1,250.50",
         "1250.500 THB",
@@ -53,7 +55,7 @@ def test_spellings_of_an_amount():
     ]:
         assert [result.satang for result in read_one(text)[0]] == [125050], text
     assert read_one("1,250,000")[0][0].satang == 125_000_000
-    for text in ["12,50.00", "1250.505", "-5", "(5.00)", "1e3", "$5", "1,250,00", "NaN"]:
+    for text in ["12,50.00", "1250.505", "-5", "(5.00)", "1e-3", "$5", "1,250,00", "NaN"]:
         assert "is not an amount" in read_one(text)[1][0].message, text
     for text in ["1,250", "1.250"]:
         assert "ambiguous" in read_one(text)[1][0].message
@@ -66,6 +68,7 @@ def test_spellings_of_a_date():
     assert "2027-01-02 or 2027-02-01" in read_one(day="01/02/2027")[1][0].message
     assert read_one(day="01/02/2027", order="dmy")[0][0].day == date(2027, 2, 1)
     assert read_one(day="01/02/2027", order="mdy")[0][0].day == date(2027, 1, 2)
+    assert "day number" in read_one(day="46402")[1][0].message
     assert "four digits" in read_one(day="15/01/70")[1][0].message
     for text in ["2027-02-30", "soon", "2027-15-01", "0001-01-01"]:
         assert "is not a date" in read_one(day=text)[1][0].message, text
@@ -111,7 +114,7 @@ def test_each_payment_is_in_one_file_even_after_a_retry(site, monkeypatch):
         broken.setattr(bank, "write_csv", None)
         accepted = site.admin.post("/bank/payments")
         assert site.finish(site.admin, accepted)["state"] == "scheduled"
-    site.drain(retry_now=True)
+    site.retry()
     lines = site.download(site.admin, accepted).decode().splitlines()
     assert (len(lines), lines[1]) == (13, "PAY-0001,แพทย์ตัวอย่าง ที่ 1,000-0-00001-0,1250.50")
     assert len(send_payments(site)) == 1

@@ -64,7 +64,7 @@ def test_a_retry_for_the_mail_server_does_not_render_again(site, monkeypatch):
     accepted = export(site.clerk)
     assert site.finish(site.clerk, accepted)["state"] == "scheduled"
     site.standins.smtp.is_down = False
-    site.drain(retry_now=True)
+    site.retry()
     assert site.finish(site.clerk, accepted)["state"] == "succeeded"
     assert (len(rendered), len(mails(site.standins))) == (1, 1)
 

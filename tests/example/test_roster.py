@@ -68,5 +68,5 @@ def test_an_upload_that_is_cut_off_never_has_the_final_name(site, monkeypatch):
         broken.setattr(tarry.File, "achunks", half)
         assert site.finish(site.admin, site.admin.post("/roster"))["state"] == "scheduled"
     assert [path.suffix for path in site.standins.uploads.iterdir()] == [".part"]
-    site.drain(retry_now=True)
+    site.retry()
     assert arrived(site).active.max_row == 26

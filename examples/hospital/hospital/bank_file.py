@@ -4,9 +4,11 @@ import calendar
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
+from decimal import Decimal
 from typing import IO, Literal
 
 DateOrder = Literal["dmy", "mdy"]
@@ -14,6 +16,7 @@ DateOrder = Literal["dmy", "mdy"]
 COLUMNS = ("reference", "status", "amount", "date")  # and "note", if there is one
 MAX_PROBLEMS = 100
 _HEADER_WITHIN = 50  # lines
+_TOTALS = {"total", "total:", "totals", "grand total", "รวม"}
 _MONTHS = {
     name.lower(): number
     for names in (calendar.month_name, calendar.month_abbr)
@@ -74,7 +77,9 @@ def _rows(lines: list[str]) -> Iterator[tuple[int, list[str], list[str]]]:
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and _names(cells) != header:
+            names = _names(cells)
+            is_total = sum(map(bool, cells)) <= 2 and _TOTALS.intersection(names)
+            if any(cells) and names != header and not is_total:
                 yield line, header, cells
             line = start + reader.line_num + 1
     except csv.Error as error:
@@ -104,15 +109,18 @@ def _result(line: int, header: list[str], cells: list[str], order: DateOrder | N
     if any(cells[len(header) :]):
         raise ValueError("there are more cells than columns: quote a value that has the separator")
     row = dict(zip(header, cells, strict=False))
-    if empty := [column for column in COLUMNS if not row.get(column)]:
+    row |= {column: unicodedata.normalize("NFKC", row.get(column, "")) for column in COLUMNS}
+    if empty := [column for column in COLUMNS if not row[column]]:
         raise ValueError(f"the row has no {' and no '.join(empty)}")
     if not row["reference"].isprintable() or len(row["reference"]) > 32:
         raise ValueError(f"{_show(row['reference'])} is not a reference")
     if (status := row["status"].lower()) not in ("paid", "rejected"):
         raise ValueError(f"the status is {_show(row['status'])}, not paid or rejected")
     note = " ".join(row.get("note", "").split())
-    if len(note) > 200 or "\0" in note:
-        raise ValueError("the note must be text of at most 200 characters")
+    if len(note) > 200:
+        raise ValueError("the note has more than 200 characters")
+    if "\0" in note:
+        raise ValueError("the note has a NUL character")
     amount, day = _satang(row["amount"]), _day(row["date"], order)
     return Result(line, row["reference"].upper(), status, amount, day, note)
 
@@ -122,6 +130,8 @@ def _satang(text: str) -> int:
     number = re.sub(r"[\s'\u2019]", " ", number)
     if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", number):
         raise ValueError(f"the amount {_show(text)} is ambiguous: write it with two decimals")
+    if re.fullmatch(r"\d(\.\d{1,15})?[eE]\+?\d\d?", number):  # a spreadsheet's 1.2505E+03
+        number = f"{Decimal(number):.20f}"
     # Digits, perhaps in groups of three, then perhaps another mark and the decimals.
     match = re.fullmatch(
         r"\+?(\d{1,12}|[1-9]\d{0,2}([., ])\d{3}(?:\2\d{3}){0,2})(?:(?!\2)[.,](\d\d?)0*)?", number
@@ -150,8 +160,10 @@ def _day(text: str, order: DateOrder | None) -> date:
     if len(days) > 1:
         raise ValueError(
             f"the date {_show(text)} could be {days[0]} or {days[1]}: "
-            "write it that way, or upload with date_order=dmy or date_order=mdy"
+            "put the year first, or upload with date_order=dmy or date_order=mdy"
         )
+    if re.fullmatch(r"\d{5}", text):
+        raise ValueError(f"the date {text} is a spreadsheet's day number: format it as a date")
     if not days:
         raise ValueError(f"{_show(text)} is not a date, such as 2026-01-31")
     return days[0]
@@ -160,9 +172,10 @@ def _day(text: str, order: DateOrder | None) -> date:
 def _date(year: str, month: str, day: str) -> date | None:
     try:
         common = int(year) - 543 if int(year) > 2400 else int(year)  # Thai Excel's Buddhist era
-        return date(common, _MONTHS.get(month) or int(month), int(day))
+        found = date(common, _MONTHS.get(month) or int(month), int(day))
     except (ValueError, OverflowError):
         return None
+    return found if 2000 <= found.year < 2100 else None
 
 
 def _show(text: str) -> str:

@@ -54,7 +54,7 @@ async def token() -> str:
 
 
 async def _last_known(topic: Topic, patient: int) -> Answer:
-    known = await app.cache.aget(f"central:{topic}:{patient}", type=Answer)
+    known = await app.cache.aget(f"central:{topic}:{patient}", type=Answer, shared=True)
     if known is None:
         raise Unavailable("no answer is known")
     return replace(known, current=False)
@@ -73,7 +73,8 @@ async def look_up(topic: Topic, patient: int) -> Answer:
         answer = Answer(None)
     else:
         answer = Answer(response.raise_for_status().json()["value"])
-    await app.cache.aset(f"central:{topic}:{patient}", answer, ttl=_LAST_KNOWN_FOR)
+    key = f"central:{topic}:{patient}"
+    await app.cache.aset(key, answer, ttl=_LAST_KNOWN_FOR, type=Answer, shared=True)
     return answer
 
 

@@ -9,17 +9,20 @@ from typing import IO
 
 import fontpkg
 import pikepdf
+from reportlab import rl_config
+from reportlab.lib.colors import Color, HexColor, white
 from reportlab.lib.pagesizes import A4
 from reportlab.pdfbase.pdfmetrics import registerFont, stringWidth
 from reportlab.pdfbase.ttfonts import TTFont, shapeStr
 from reportlab.pdfgen.canvas import Canvas
 
+rl_config.useA85 = False  # which only makes a file larger and slower
 registerFont(TTFont("Regular", fontpkg.path("Sarabun")))
 registerFont(TTFont("Bold", fontpkg.path("Sarabun", weight=700)))
 
 _WIDTH, _HEIGHT = A4
 _MARGIN, _PADDING, _LINE, _SIZE = 36, 4, 15, 9
-_INK, _BAND, _STRIPE = "#1c2733", "#17566e", "#eef3f6"
+_INK, _BAND, _STRIPE = map(HexColor, ["#1c2733", "#17566e", "#eef3f6"])
 
 
 def write(
@@ -52,6 +55,7 @@ class _Table:
     ) -> None:
         self.canvas, self._title, self._columns, self._widths = canvas, title, columns, widths
         self._lefts = list(accumulate(widths, initial=_MARGIN + _PADDING))
+        self._word = lru_cache(4096)(self._shape)  # shaping is slow, and words repeat
         canvas.setTitle(title)
         self._start_page()
 
@@ -62,14 +66,14 @@ class _Table:
         self.canvas.drawString(_MARGIN, self._y + 10, self._title)
         self.canvas.setFont("Regular", _SIZE)
         self.canvas.drawRightString(_WIDTH - _MARGIN, 24, f"Page {self.canvas.getPageNumber()}")
-        self.add(self._columns, "Bold", "#ffffff", _BAND)
+        self.add(self._columns, "Bold", white, _BAND)
 
     def add(
         self,
         row: Sequence[str],
         font: str = "Regular",
-        ink: str = _INK,
-        background: str | None = None,
+        ink: Color = _INK,
+        background: Color | None = None,
     ) -> None:
         cells = [_wrap(text, font, width) for text, width in zip(row, self._widths, strict=False)]
         height = _LINE * max(map(len, cells))
@@ -80,27 +84,31 @@ class _Table:
             self.canvas.setFillColor(background)
             self.canvas.rect(_MARGIN, self._y, sum(self._widths), -height, stroke=0, fill=1)
         self.canvas.setFillColor(ink)
-        self.canvas.setFont(font, _SIZE)
         for left, lines in zip(self._lefts, cells, strict=False):
             for number, line in enumerate(lines, 1):
                 self._draw(left, self._y - number * _LINE + 4, line, font)
         self._y -= height
 
     def _draw(self, x: float, y: float, line: str, font: str) -> None:
-        text = self.canvas.beginText(x, y)
-        if line.isascii():
-            text.textLine(line)
-            self.canvas.drawText(text)
-            return
-        # Shaping stacks the Thai marks, which otherwise collide. It swaps in glyphs that have
-        # no character, so the span tells a reader's search what the text really is.
-        text.textLine(_shape(line, font, _SIZE))
-        self.canvas.addLiteral(f"/Span <</ActualText <feff{line.encode('utf-16-be').hex()}>>> BDC")
-        self.canvas.drawText(text)
-        self.canvas.addLiteral("EMC")
+        code = []
+        for word in [line] if line.isascii() else line.split():
+            drawing, width = self._word(word, font)
+            code.append(f"q 1 0 0 1 {x:.2f} {y:.2f} cm {drawing} Q")
+            x += width
+        if not line.isascii():  # some shaped glyphs have no character, so tell searches the text
+            code = [
+                f"/Span <</ActualText <feff{line.encode('utf-16-be').hex()}>>> BDC",
+                *code,
+                "EMC",
+            ]
+        self.canvas.addLiteral(" ".join(code))
 
-
-_shape = lru_cache(1024)(shapeStr)
+    def _shape(self, word: str, font: str) -> tuple[str, float]:
+        """PDF code that draws a word at the origin, and its width. Unshaped Thai marks collide."""
+        text = self.canvas.beginText()
+        text.setFont(font, _SIZE)
+        text.textLine(word if word.isascii() else shapeStr(word, font, _SIZE))
+        return text.getCode(), stringWidth(f"{word} ", font, _SIZE)
 
 
 @lru_cache(1024)
