@@ -103,10 +103,12 @@ def test_repeats_are_summed_up_ever_less_often_and_none_is_lost(local, heard):
     assert heard[0].message == "10 times. The latest: minute 0"
     assert heard[-1].message.endswith("minute 45")
 
-    clock.advance(900)
-    post(local, message="again")
-    drain(local)
-    assert (heard[-1].message, heard[-1].count) == ("again", 1)
+    clock.advance(1800)
+    for message in ("again", "and again"):  # after a long calm it starts afresh
+        post(local, message=message)
+        drain(local)
+        assert (heard[-1].message, heard[-1].count) == (message, 1)
+        clock.advance(60)
 
 
 def test_a_flood_of_subjects_stays_readable_and_hides_no_other_kind(local, heard):

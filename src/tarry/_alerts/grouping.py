@@ -22,12 +22,17 @@ class Group(msgspec.Struct, omit_defaults=True):
     latest: Posted | None = None
     subjects: list[str] = []  # a few of those that share it
 
+    @property
+    def next_time(self) -> float:
+        """With nothing held it lingers, or an event every 61 s would be told every time."""
+        return self.quiet_until + (0 if self.latest else self.quiet)
+
 
 class Groups(msgspec.Struct):
     kinds: dict[str, dict[str, Group]] = {}
 
     def next_time(self) -> float | None:
-        return min((g.quiet_until for of in self.kinds.values() for g in of.values()), default=None)
+        return min((g.next_time for of in self.kinds.values() for g in of.values()), default=None)
 
     def add(self, event: Posted) -> None:
         groups = self.kinds.setdefault(event.kind, {})
@@ -44,7 +49,7 @@ class Groups(msgspec.Struct):
         alerts = []
         for kind, groups in list(self.kinds.items()):
             for subject, group in list(groups.items()):
-                if group.quiet_until > now:
+                if group.next_time > now:
                     continue
                 if group.latest is None:
                     del groups[subject]
