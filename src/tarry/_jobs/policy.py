@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
@@ -23,7 +23,7 @@ ALL_ARGUMENTS = "*"
 KEEP = 24 * 3600.0
 KEEP_FAILED = 30 * 24 * 3600.0
 
-Middleware = Callable[["Run"], Generator[Any, Any, Any]]
+Middleware = Callable[["Run"], Iterator[Any]]
 
 
 @dataclass(frozen=True)

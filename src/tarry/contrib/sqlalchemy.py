@@ -101,13 +101,14 @@ def reference_models(app: App, base: type, sessions: Callable[[], Any]) -> Calla
         app.reference(model, dump=_key, load=loader.of(mapper))
 
     for model in _family(base):
-        if mapper := inspect(model, raiseerr=False):
+        mapper: Mapper[Any] | None = inspect(model, raiseerr=False)
+        if mapper:
             register(mapper, model)
     event.listen(base, "after_mapper_constructed", register, propagate=True)
     return loader.async_session if loader.is_async else loader.session
 
 
-def _family(base: type) -> Iterator[type]:
+def _family(base: type[Any]) -> Iterator[type]:
     yield base
     for subclass in base.__subclasses__():
         yield from _family(subclass)

@@ -40,7 +40,7 @@ class JobConnections:
 
     async def __aenter__(self) -> None:
         # Without a thread of its own, every async job's queries would queue for the same one.
-        self._thread = ThreadSensitiveContext()  # type: ignore[no-untyped-call]
+        self._thread = ThreadSensitiveContext()
         await self._thread.__aenter__()  # type: ignore[no-untyped-call]
 
     async def __aexit__(self, *error: object) -> None:

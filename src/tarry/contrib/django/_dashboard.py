@@ -75,7 +75,10 @@ async def _answer(site: Any, scope: dict[str, Any], request: Any) -> HttpRespons
     async def send(message: dict[str, Any]) -> None:
         response.status_code = message.get("status", response.status_code)
         for name, value in message.get("headers", ()):
-            response[name.decode("latin-1")] = value.decode("latin-1")
+            if name == b"set-cookie":
+                response.cookies.load(value.decode("latin-1"))
+            else:
+                response[name.decode("latin-1")] = value.decode("latin-1")
         response.write(message.get("body", b""))
 
     await site(scope, receive, send)

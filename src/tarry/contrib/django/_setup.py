@@ -43,7 +43,8 @@ def project_app() -> App:
     if alias is not None and alias not in connections:
         raise ConfigError(f"settings.TARRY names the DATABASE {alias!r}, which DATABASES lacks")
     arguments = {key.lower(): value for key, value in given.items() if key not in _OWN}
-    app = App(**arguments | {"url": url or url_of(connections[alias])})
+    arguments["url"] = url or url_of(connections[alias])
+    app = App(**arguments)
 
     core = app._core
     core.open = partial(_open, core)  # type: ignore[method-assign]

@@ -62,7 +62,8 @@ class TarryBackend(BaseTaskBackend):
             if name not in _declared or _declared[name][0].func is not task.func:
                 if _declared.pop(name, None):  # its module was reloaded
                     del app._engine.tasks[name]
-                options = {"attempts": 1} | {k.lower(): v for k, v in self.options.items()}
+                options = {key.lower(): value for key, value in self.options.items()}
+                options.setdefault("attempts", 1)  # as on Django's other backends
                 _declared[name] = task, app.task(self._runner(task), name=name, **options)
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
