@@ -6,11 +6,11 @@ import time
 from random import Random
 
 from tests.chaos.rules import ROUND
-from tests.chaos.work import flows, jobs, limits
+from tests.chaos.work import cache, flows, jobs, limits, locks
 from tests.chaos.work.base import OUTAGES, Planned, app
 from tests.support.cluster import is_open
 
-OFFERS = [*jobs.OFFERS, *limits.OFFERS, *flows.OFFERS]
+OFFERS = [*jobs.OFFERS, *limits.OFFERS, *flows.OFFERS, *locks.OFFERS, *cache.OFFERS]
 _BACKLOG = {"bulk": 20_000, "default": 100}
 
 

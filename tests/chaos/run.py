@@ -32,13 +32,14 @@ def run(kind, jobs, seed, folder, fencing=True):
         stage.set_up(module, seed, math.ceil(jobs / rounds))
         journal = stage.journal
         until(lambda: len({e["pid"] for e in journal.read()["beat"]}) == WORKERS, 120, _logs(stage))
+        until(lambda: _ticks(stage), 120, _logs(stage))
         injected = _Storm(stage, jobs, seed).rage()
         _calm(stage)
         _probe(stage)
         _gather(stage)
         history = History(journal.read())
     if stage.has_server:
-        true = time.time() - time.monotonic()
+        true = _clock()
         skewed = {e["pid"] for e in history.events["beat"] if abs(e["clock"] - true) > 5}
         injected["worker with a wrong clock"] = len(skewed)
     return Report(injected, history, stage.has_sql, time.monotonic() - started)
@@ -64,6 +65,8 @@ class _Storm:
             try:
                 best, since = None, 0
                 while not wait(lanes, 0.2, FIRST_EXCEPTION).done and any(left := self._left()):
+                    if self._stage.has_lost_a_process():
+                        break
                     if left != best:
                         best, since = left, time.monotonic()
                     elif time.monotonic() - since > 3 * _STALLED:
@@ -107,7 +110,20 @@ def _calm(stage):
     for host in stage.producers:
         if host.process.wait() == 0:
             stage.journal.note("doomed", victim=host.process.pid)
+    last = int(time.time())
+    within(_STALLED, lambda: max(_ticks(stage)) >= last)
+    stage.journal.note("ticking", first=int(min(_ticks(stage))), last=last, clock=_clock())
+    stage.app.schedules.pause("tick")
     _drain(stage)
+
+
+def _ticks(stage):
+    return [e["facts"]["tick"] for e in stage.journal.read()["start"] if e["task"] == "tick"]
+
+
+def _clock():
+    """What to add to the journal's times to get the store's."""
+    return time.time() - time.monotonic()
 
 
 def _drain(stage):

@@ -1,8 +1,6 @@
 """The processes of a run. Each has its own network path, and most have a wrong clock."""
 
 import contextlib
-import functools
-import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -13,19 +11,12 @@ from tests.chaos.database import Database
 from tests.chaos.journal import Journal
 from tests.chaos.rules import LEASE
 from tests.support import backends
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, wrong_clock
 from tests.support.proxy import Proxy
-from tests.support.server import alive, binary
+from tests.support.server import alive
 
 WORKERS, PRODUCERS = 4, 2
-_SKEWS = ("+300", "-300", "+86400", "-7", None)
-
-
-@functools.cache
-def _faketime():
-    """The library, since the `faketime` program would stand between a process and its signals."""
-    argv = [binary("faketime", "faketime"), "-m", "-f", "+0", "printenv", "LD_PRELOAD"]
-    return subprocess.check_output(argv, text=True).strip()
+_SKEWS = (300, -300, 86400, -7, 0)
 
 
 class Host:
@@ -44,9 +35,8 @@ class Host:
             env["TARRY_URL"] = self.proxy.route(stage.backend.url)
             # SQLite has one host, so its clock is the store's.
             if skew := _SKEWS[len(stage.cluster.processes) % len(_SKEWS)]:
-                env |= {"LD_PRELOAD": _faketime(), "FAKETIME": skew, "DONT_FAKE_MONOTONIC": "1"}
-        with stage.starting:
-            self.process = self._launch(env=env)
+                env |= wrong_clock(skew)
+        self.process = self._launch(env=env)
 
     def children(self):
         """Those that have run a job."""
@@ -61,7 +51,6 @@ class Stage(contextlib.ExitStack):
         super().__init__()
         self.kind, self.folder = kind, Path(folder)
         self.has_server, self.has_sql = kind != "sqlite", kind != "redis"
-        self.starting = threading.Lock()
         self.proxies = []
 
     def set_up(self, module, seed, bulk):
@@ -99,9 +88,11 @@ class Stage(contextlib.ExitStack):
         self.proxies.append(self.enter_context(Proxy(self.backend.port)))
         return self.proxies[-1]
 
+    def has_lost_a_process(self):
+        """Whether one has ended by itself, after which more faults would only bury the cause."""
+        ended = {p.pid for p in self.cluster.processes if p.popen.poll() is not None}
+        return bool(ended - {entry["victim"] for entry in self.journal.read()["doomed"]})
+
     def kill_all(self):
         for process in self.cluster.processes:
             process.kill()
-            # libfaketime removes these only on a clean exit.
-            for name in ("faketime_shm", "sem.faketime_sem"):
-                Path(f"/dev/shm/{name}_{process.pid}").unlink(missing_ok=True)

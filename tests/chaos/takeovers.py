@@ -18,6 +18,9 @@ _CONTESTANTS = [
     ("contested", {"ending": "result"}),
     ("contested", {"ending": "failure"}),
     ("contested", {"ending": "completion"}),
+    ("lock_contestant", {}),
+    ("cache_contestant", {"by": "key"}),
+    ("cache_contestant", {"by": "tag"}),
 ]
 _PATIENCE = 10 * LEASE
 

@@ -7,7 +7,7 @@ import time
 
 from tarry._worker.heartbeat import Heartbeat
 from tests.chaos.journal import note
-from tests.chaos.work import contest, flows, jobs, limits  # noqa: F401
+from tests.chaos.work import cache, contest, cron, flows, jobs, limits, locks  # noqa: F401
 from tests.chaos.work.base import app
 
 _store = app._core.store

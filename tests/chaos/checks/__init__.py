@@ -2,7 +2,18 @@
 
 from functools import partial
 
-from tests.chaos.checks import effects, fencing, flows, health, jobs, limits, steps
+from tests.chaos.checks import (
+    cache,
+    cron,
+    effects,
+    fencing,
+    flows,
+    health,
+    jobs,
+    limits,
+    locks,
+    steps,
+)
 
 NEED_SQL = {
     "a stale completion is refused": partial(fencing.refused, "completion"),
@@ -27,5 +38,11 @@ CHECKS = {
     "a dependant runs after its upstream jobs": flows.ordered,
     "a batch's callback runs once, when due": flows.callbacks,
     "a finished step doesn't run again": steps.resumed,
+    "a cron tick has exactly one job": cron.one_job,
+    "a lock's token is above the last": locks.tokens_grow,
+    "a lock has one live holder": locks.exclusive,
+    "a cached read sees an invalidation in time": partial(cache.fresh, "lenient"),
+    "a strict read sees an invalidation at once": partial(cache.fresh, "strict"),
+    "a late load doesn't undo an invalidation": partial(cache.fresh, "detained"),
     "no process dies or raises unexpectedly": health.steady,
 }

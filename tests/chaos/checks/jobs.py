@@ -11,13 +11,17 @@ def kept(history):
     for ack in history.acks.values():
         for job in ack["jobs"]:
             yield job not in history.stored and f"job {job} was acknowledged and is gone"
+    for job in history.runs_of.keys() - history.stored.keys():
+        if history.runs_of[job]:
+            yield f"job {job} ran and is gone"
 
 
 def whole(history):
     for name, offer in history.offers.items():
         ack, size = history.acks.get(name), offer["size"]
         allowed = {0, size} if ack is None else {0} if ack["duplicate"] else {size}
-        found = len(history.jobs_of[name])
+        # A `catch` that is not needed is pruned at once, so it has no place in an offer's size.
+        found = sum(job["task"] != "catch" for job in history.jobs_of[name])
         yield found not in allowed and f"{offer['kind']} offer {name} of {size} has {found} jobs"
 
 

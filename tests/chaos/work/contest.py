@@ -9,10 +9,10 @@ from tests.support.cluster import is_open
 from tests.support.waiting import until
 
 
-def superseded(name, contest):
+def superseded(name, contest, meanwhile=lambda: None):
     """Wait for the verdict: True if another run has the job now, False if the contest is over."""
     note("contend", run=name, job=tarry.current().id, contest=contest)
-    until(lambda: is_open(name) or is_open(contest), timeout=600)
+    until(lambda: meanwhile() or is_open(name) or is_open(contest), timeout=600)
     return is_open(name)
 
 

@@ -59,7 +59,7 @@ def offer_join(random):
 
 
 def offer_batch(random):
-    offer = Offer("batch", 4 + len(CALLBACKS))
+    offer = Offer("batch", 6)  # the members, `then` and `always`
     callbacks = {role: offer.call(callback) for role, callback in CALLBACKS.items()}
     app.batch([_part(offer, random) for _ in range(4)], **callbacks)
     offer.acknowledge([])  # asking for the members' ids could fail; their owner finds them

@@ -1,0 +1,103 @@
+"""Cached readers of a source that keeps changing.
+
+The source is a file of lines, and its version is their number. Entries outlive the run, so only an
+invalidation can make a reader see a change.
+"""
+
+import time
+
+from tests.chaos.journal import folder, note
+from tests.chaos.work.base import Offer, app, running, task
+from tests.chaos.work.contest import superseded
+
+KEYS = ("doctors", "rooms")
+_OPTIONS = {"ttl": 3600, "tags": ["source:{key}"]}
+_detained = {}
+
+
+def _lines(key):
+    path = folder() / f"source-{key}"
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def _load(key):
+    version = len(_lines(key))
+    time.sleep(0.05)  # room for an invalidation to overtake it
+    return version
+
+
+@app.cached(**_OPTIONS)
+def lenient(key: str) -> int:
+    return _load(key)
+
+
+@app.cached(**_OPTIONS, strict=True)
+def strict(key: str) -> int:
+    return _load(key)
+
+
+@app.cached(**_OPTIONS)
+def detained(key: str, run: str) -> int:
+    version = len(_lines(key))
+    _detained.pop(run, lambda: None)()
+    return version
+
+
+def change(key, line, invalidate):
+    with open(folder() / f"source-{key}", "a") as source:
+        source.write(line + "\n")
+    lines = _lines(key)
+    invalidate(lines)
+    note("invalidated", key=key, version=len(lines))
+
+
+def read(function, key, *args):
+    asked = time.monotonic()
+    version = function(key, *args)
+    note("read", key=key, asked=asked, version=version, by=function.__name__)
+
+
+def _by_tag(key):
+    return lambda _: app.cache.invalidate_tag(f"source:{key}")
+
+
+@task()
+def reader() -> str:
+    with running() as name:
+        for _ in range(4):
+            for key in KEYS:
+                read(lenient, key)
+                read(strict, key)
+            time.sleep(0.2)
+        return name
+
+
+@task()
+def cache_contestant(contest: str, by: str) -> str:
+    """Each run invalidates what earlier runs are still loading, and then stays in its own load."""
+    key = f"{contest}-{by}"
+    with running() as name:
+        by_key = lambda runs: [detained.invalidate(key, run) for run in runs]  # noqa: E731
+        change(key, name, _by_tag(key) if by == "tag" else by_key)
+        _detained[name] = lambda: superseded(name, contest)
+        detained(key, name)
+        for _ in range(2):
+            time.sleep(0.3)
+            read(detained, key, name)
+        return name
+
+
+def offer_change(random):
+    key = random.choice(KEYS)
+    read(lenient, key)
+    by_key = lambda _: [function.invalidate(key) for function in (lenient, strict)]  # noqa: E731
+    change(key, "", random.choice([_by_tag(key), by_key]))
+    read(lenient, key)
+
+
+def offer_reader(random):
+    offer = Offer("reader", 1)
+    offer.enqueue([offer.call(reader)])
+
+
+OFFERS = [offer_change, offer_reader]
