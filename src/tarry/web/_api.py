@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from tarry._alerts import history
 from tarry._alerts.alert import Alert
 from tarry._app import App
+from tarry._cache.report import CacheStats
 from tarry._codec.nodes import suggestion
 from tarry._core import checks
 from tarry._cron.status import ScheduleStatus, Tick
@@ -102,6 +103,10 @@ class Breakers(Struct):
 
 class Locks(Struct):
     locks: list[guards.LockStatus]
+
+
+class CacheReport(Struct):
+    functions: list[CacheStats]
 
 
 class Alerts(Struct):
@@ -284,6 +289,12 @@ def reset_breaker(app: App, name: str) -> Breakers:
 def list_locks(app: App) -> Locks:
     """List the locks that are held."""
     return Locks(guards.locks(app._core))
+
+
+@ROUTES.get("/api/cache")
+def report_cache(app: App) -> CacheReport:
+    """Show what each cached function has done in the last 24 hours."""
+    return CacheReport(app.cache.report())
 
 
 @ROUTES.get("/api/alerts")

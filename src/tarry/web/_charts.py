@@ -3,8 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from tarry._jobs import activity
 from tarry._jobs.activity import Activity
+from tarry._jobs.overview import Overview
 from tarry._stores.contract import Store
 
 WINDOWS = {5: 10, 15: 10, 60: 60}  # minutes shown: seconds in a bar
@@ -31,15 +34,17 @@ class Charts:
     wait: Chart
 
 
-def charts(store: Store, now: float, minutes: int, queue: str | None) -> Charts:
+def charts(store: Store, seen: Overview, minutes: int, queue: str | None) -> Charts:
     step = WINDOWS[minutes]
+    # The wait of a paused queue only grows, and would dwarf the others.
+    paused = {one.name for one in seen.queues if one.paused} - {queue}
     bars = [Activity() for _ in range(minutes * 60 // step)]
-    start = (int(now) // step + 1 - len(bars)) * step
+    start = (int(seen.now) // step + 1 - len(bars)) * step
     for at, by_queue in activity.recent(store).items():
         if 0 <= (place := (at - start) // step) < len(bars):
-            for name, seen in by_queue.items():
+            for name, done in by_queue.items():
                 if queue in (None, name):
-                    bars[place].add(seen)
+                    bars[place].add(replace(done, wait=0) if name in paused else done)
     return Charts(
         start,
         step,

@@ -40,7 +40,7 @@ def home(app: App, query: Window) -> Page:
         now=seen.now,
         seen=seen,
         window=query,
-        charts=charts(store, seen.now, query.minutes, query.queue),
+        charts=charts(store, seen, query.minutes, query.queue),
         workers=worker_statuses(store, seen.now),
         unknown=unknown.waiting(store),
         troubled=list(filter(is_troubled, app.schedules.all())),
@@ -111,6 +111,11 @@ def guards(app: App) -> Page:
     known = sorted(breakers(app._core), key=lambda breaker: breaker.state == "closed")
     held = sorted(locks(app._core), key=lambda lock: lock.acquired_at)
     return Page("guards", now=app._core.store.now(), breakers=known, locks=held, most=MOST_LISTED)
+
+
+@ROUTES.get("/cache")
+def cache(app: App) -> Page:
+    return Page("cache", now=app._core.store.now(), report=app.cache.report(), most=MOST_LISTED)
 
 
 @ROUTES.get("/alerts")

@@ -94,7 +94,8 @@ def _ago(context: jinja2.runtime.Context, value: datetime | float | None) -> Mar
         return _time(None, "")
     gone = context["now"] - (value.timestamp() if isinstance(value, datetime) else value)
     span = _duration(max(round(abs(gone)), 1))
-    span = span if gone < 0 else " ".join(span.split()[:2])
+    if gone > 0 or 600 < -gone < 3600:
+        span = " ".join(span.split()[:2])
     return _time(
         value, "title", "now" if abs(gone) < 1 else f"{span} ago" if gone > 0 else f"in {span}"
     )

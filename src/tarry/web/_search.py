@@ -94,7 +94,7 @@ def _mentioning(engine: Engine, rows: list[JobRow], words: list[str]) -> Iterato
         notes = Notes.load(row.notes)
         parts = [row.id, row.task, row.queue, row.owner or "", notes.reason or ""]
         parts += map(str, notes.errors)
-        with contextlib.suppress(TarryError, KeyError):  # encrypted, or pruned meanwhile
+        with contextlib.suppress(TarryError, msgspec.DecodeError, KeyError):  # sealed, or pruned
             arguments = visible_arguments(engine, whole[row.id]).items()
             parts += (
                 name + "=" + bytes(value).decode().strip('"')

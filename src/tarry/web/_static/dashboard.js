@@ -17,14 +17,19 @@ const forms = {
   title: new Intl.DateTimeFormat(undefined, { dateStyle: "full", timeStyle: "long" }),
 };
 
-function localise(root) {
+function prepare(root) {
   for (const time of root.querySelectorAll("time")) {
     const at = new Date(time.dateTime);
     time.title = forms.title.format(at);
     if (time.dataset.form !== "title") time.textContent = forms[time.dataset.form].format(at);
   }
+  // A phone shows rows as cards, where each cell needs its column's title.
+  for (const cell of root.querySelectorAll("td:not(.do)")) {
+    cell.dataset.title = cell.closest("table").tHead.rows[0].cells[cell.cellIndex].textContent;
+    if (!cell.textContent.trim()) cell.classList.add("nil");
+  }
 }
-localise(document);
+prepare(document);
 
 // Updates are morphed into the page, which keeps the focus and what the viewer has unfolded.
 
@@ -65,7 +70,7 @@ async function refresh() {
   const good = Boolean(answer?.ok && fresh);
   stale.hidden = good || failing;
   if (good) {
-    localise(fresh);
+    prepare(fresh);
     htmx.swap(live, fresh.innerHTML, { swapStyle: "morph:innerHTML", settleDelay: 0 });
     htmx.process(live); // morphing may have given an old button a new address
   } else {
