@@ -1,0 +1,87 @@
+"""A client for the site, and an app that has something on every page."""
+
+import contextlib
+import html
+import re
+from types import SimpleNamespace
+
+from starlette.testclient import TestClient
+
+import tarry
+import tarry.web
+from tarry.testing import drain
+
+WRITE, READ = "a-token-that-writes", "a-token-that-reads"
+AUTH = {WRITE: ("write", "night-shift"), READ: "read"}
+PAGES = [
+    "/",
+    "/queues",
+    "/jobs",
+    "/failures",
+    "/schedules",
+    "/workers",
+    "/guards",
+    "/cache",
+    "/alerts",
+]
+MARKUP = """<img src=x class=injected>"'&amp; /?#%{0}{{7*7}}"""
+
+
+def bearer(token):
+    return {"Authorization": f"Bearer {token}"}
+
+
+def client_of(app, token=WRITE, auth=AUTH):
+    headers = bearer(token) if token else {}
+    return TestClient(tarry.web.asgi(app, auth=auth), headers=headers, follow_redirects=False)
+
+
+def text(response, status=200):
+    """What the page says."""
+    assert response.status_code == status, response.text
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
+
+
+def link(response, label):
+    return html.unescape(re.search(rf'href="([^"]*)">{label}<', response.text)[1])
+
+
+def failing_task(app, name="fails"):
+    @app.task(name=name, attempts=1)
+    def fails(message: str) -> None:
+        raise ValueError(message)
+
+    return fails
+
+
+@contextlib.contextmanager
+def furnished(app, word):
+    """`word` is in every place where users' text can be."""
+
+    @app.task(name=word, queue=word, attempts=1)
+    def task(fail: bool, **more: str) -> str:
+        tarry.current().step(word, str)
+        tarry.current().progress(1, 2, word)
+        if fail:
+            raise ValueError(word)
+        return word
+
+    @app.cached(ttl=600, name=word)
+    def cached() -> int:
+        return 1
+
+    app.schedule(word, task.prepare(True), cron="0 0 1 1 *")
+    app.schedules.trigger(word)
+    succeeded = task.using(owner=word).enqueue(False, **{word: word})
+    failed = task.using(owner=word, after=succeeded).enqueue(True)
+    task.using(after=failed).enqueue(False)
+    app.send(f"{word} unknown")
+    with contextlib.suppress(OSError), app.breaker(word, failures=1, reset=600):
+        raise OSError(word)
+    cached()
+    drain(app)
+    app.close()  # which stores the cache's figures
+    scheduled = task.using(delay=600).enqueue(False)
+    app.queue(word).pause()
+    with app.lock(word):
+        yield SimpleNamespace(succeeded=succeeded, failed=failed, scheduled=scheduled)
