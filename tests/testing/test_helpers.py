@@ -103,3 +103,18 @@ def test_clock(tarry_app, tarry_clock):
     )
     assert done.returncode == 0, done.stdout
     assert not (tmp_path / "tarry.db").exists()
+
+
+def test_retry_now_also_runs_the_retries_that_an_earlier_drain_left():
+    app, errors = tarry.App("memory://"), [OSError("down")]
+
+    @app.task
+    def send() -> None:
+        if errors:
+            raise errors.pop()
+
+    retried, delayed = send.enqueue(), send.using(delay=60).enqueue()
+    testing.drain(app)
+    testing.drain(app, retry_now=True)
+
+    assert [job.status().state for job in (retried, delayed)] == ["succeeded", "scheduled"]

@@ -6,7 +6,8 @@ import click
 
 from tarry._app import App
 from tarry._cli.options import json_option, with_app
-from tarry._cli.output import plural, print_json, print_table, span
+from tarry._cli.output import plural, print_json, print_table
+from tarry._core.alerting import span
 from tarry._core.checks import printable
 from tarry._jobs.features import unknown
 from tarry._jobs.overview import Overview, overview, worker_statuses

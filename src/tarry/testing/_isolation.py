@@ -28,12 +28,13 @@ class Clock:
             raise ConfigError(
                 f"the clock of {store.description} cannot be moved: use isolated(app)"
             )
-        self._store = store
+        self._store, self._schedules = store, app.schedules
 
     def now(self) -> datetime:
         return checks.moment(self._store.now())
 
     def advance(self, by: checks.Duration) -> None:
+        self._schedules._start()  # or they would begin after the ticks that this passes
         self._store.dialect.clock_offset += checks.seconds(by, "the time to advance")
         self._store.publish(JOBS_CHANNEL)
 
@@ -42,4 +43,5 @@ class Clock:
         if ahead < 0 and self._store.count():
             raise InvalidArgument("the clock cannot go back once the store has jobs")
         self._store.dialect.clock_offset += ahead
+        self._schedules._start()
         self._store.publish(JOBS_CHANNEL)

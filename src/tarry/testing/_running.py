@@ -11,9 +11,11 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from tarry._app import App
 from tarry._core.ids import new_id
+from tarry._core.paging import job_pages
 from tarry._errors import InvalidState
-from tarry._jobs import outcomes
+from tarry._jobs import lifecycle, outcomes
 from tarry._jobs.admission import admit
+from tarry._jobs.change import Change
 from tarry._jobs.engine import Engine
 from tarry._jobs.execute import aexecute, execute
 from tarry._jobs.feature import Duty, WorkerInfo
@@ -23,7 +25,7 @@ from tarry._jobs.pruning import prune
 from tarry._jobs.queues import PAUSED
 from tarry._jobs.run import Run
 from tarry._jobs.status import JobStatus, status_of
-from tarry._stores.contract import Claimed, Store
+from tarry._stores.contract import Claimed, JobFilter, State, Store
 
 T = TypeVar("T")
 
@@ -48,6 +50,8 @@ def drain(
         duties[cron] = [duty for feature in engine.features for duty in feature.duties(info)]
     while engine.inline is None and prune(engine):  # inline, a result must outlast its enqueue
         pass
+    if retry_now and engine.inline is None:
+        _skip_backoffs(engine)
     ran: list[JobStatus] = []
     while True:
         for duty in duties[cron]:
@@ -65,6 +69,20 @@ def drain(
                     raise InvalidState(f"drain() ran {limit:,} jobs and more keep coming")
         if not claimed_any:
             return ran
+
+
+def _skip_backoffs(engine: Engine) -> None:
+    """Make ready the retries that an earlier drain left."""
+    pages = job_pages(engine.core.store, JobFilter(State.SCHEDULED))
+    ids = [row.id for page in pages for row in page if row.attempt]
+
+    def decide(change: Change) -> None:
+        for job in filter(None, map(change.job, ids)):
+            if job.row.state is State.SCHEDULED:
+                job.row.due = change.now
+                lifecycle.line_up(change, job)
+
+    engine.change(decide, ids)
 
 
 def _run(engine: Engine, job: Claimed, token: str, retry_now: bool) -> list[JobStatus]:
