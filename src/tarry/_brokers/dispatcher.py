@@ -144,7 +144,7 @@ class Dispatcher(Feature):
 
     def duties(self, worker: WorkerInfo) -> list[Duty]:
         served = [queue for queue in self._queues() if queue in (worker.queues or [queue])]
-        if not served:
+        if not (served and worker.intake):
             return []
         intake = Intake(self._broker, self._engine.core.store, self._arrivals, served)
         self._intakes[worker.id] = intake

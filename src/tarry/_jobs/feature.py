@@ -13,6 +13,7 @@ class WorkerInfo(NamedTuple):
     queues: tuple[str, ...]  # empty for all
     lease: float
     cron: bool
+    intake: bool = True  # whether it takes messages from a broker
 
 
 class Duty(NamedTuple):
