@@ -41,7 +41,7 @@ class Address:
     `call` tells apart two calls for which a key template gives the same text.
     """
 
-    __slots__ = ("call", "entry", "lease", "name", "names", "stamps")
+    __slots__ = ("call", "entry", "key", "lease", "name", "names", "stamps")
 
     def __init__(
         self, folder: str, name: str, variant: bytes = b"", tags: Iterable[str] = (), call: str = ""
@@ -51,6 +51,7 @@ class Address:
             self.stamps += (name,)
             name = digest(b"variant", name.encode() + variant)
         self.name, self.call = name, call
+        self.key = name + call  # of its flights
         self.names = (name, *self.stamps)
         self.entry = folder + name
         self.lease = LEASES + name

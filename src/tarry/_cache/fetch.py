@@ -36,11 +36,19 @@ class Fetch:
         self.held: Held | None = None  # what was served, if it came without a wait
 
     async def get_or_load(self) -> Any:
-        held = self._local()
-        if held and (value := await self._take(held)) is not MISSING:
+        site, request, counts = self.site, self.request, self.counts
+        held, value, key = self._local(), MISSING, request.address.key
+        if held:
+            value = await self._take(held)
+        elif site.awake and site.flights.reserve_glance(key):
+            # A caller who is alone with a key that the store has is spared the cost of a flight.
+            try:
+                held, value = await self._glance()
+            finally:
+                del site.flights.glancing[key]
+        if held and value is not MISSING:
             return await self._hit(held, value)
         self._refuse_reentry()
-        site, request, counts = self.site, self.request, self.counts
         replacing, deadline = held.id if held else None, self.arrived + self.policy.wait
         while True:
             flight, leads = site.flights.join(request.address)
@@ -78,9 +86,9 @@ class Fetch:
         held = self._local()
         value = await self._take(held) if held else MISSING
         if value is MISSING:
-            flight = Flight(self.request.address)
-            await Trip(self.site, self.request, self.manner, self.counts, flight).peek()
-            value = flight.value if flight.held else MISSING
+            if not self.site.awake:
+                await self.manner.io(self.site.wake)
+            _, value = await self._glance()
         self.counts.hits += value is not MISSING
         self.counts.misses += value is MISSING
         return value
@@ -102,6 +110,18 @@ class Fetch:
             return None
         held.used = True
         return held if servable(self.site, self.request, held, self.arrived) else None
+
+    async def _glance(self) -> tuple[Held | None, Any]:
+        site, request, tier = self.site, self.request, self.site.tier
+        version = tier.version
+        held = None if site.down else (await self.manner.io(site.look, request.address))[1]
+        if held is None or not servable(site, request, held, held.as_of):
+            return None, MISSING
+        value = await self._take(held)
+        if value is not MISSING and tier.capacity and not self.policy.strict:
+            held.decoded_as(value, request.source.codec, site.core.codec, self.policy.copy)
+            tier.keep(held, version)
+        return held, value
 
     async def _follow(self, flight: Flight, deadline: float) -> None:
         await self.manner.wait(flight, deadline)

@@ -70,7 +70,7 @@ class Flight(Signal):
 
     def __init__(self, address: Address, roster: "dict[str, Flight] | None" = None) -> None:
         super().__init__()
-        self.address, self.key, self._roster = address, address.name + address.call, roster
+        self.address, self.key, self._roster = address, address.key, roster
 
     def land(self) -> None:
         if not self.fired:
@@ -92,23 +92,29 @@ class Flights:
         self._lock = threading.Lock()
         self._flying: dict[str, Flight] = {}
         self._pauses: dict[str, Pause] = {}
+        self.glancing: dict[str, object] = {}
         # Apart, so that nobody waits for a refresh while the old value will do.
         self._refreshes: dict[str, Flight] = {}
 
     def join(self, address: Address) -> tuple[Flight, bool]:
         """The address's flight, and whether the caller is to lead it."""
         with self._lock:
-            flight = self._flying.get(key := address.name + address.call)
+            flight = self._flying.get(key := address.key)
             if flight and address.accepts("", flight.address.stamps):
                 flight.followers += 1
                 return flight, False
             flight = self._flying[key] = Flight(address, self._flying)
             return flight, True
 
+    def reserve_glance(self, key: str) -> bool:
+        """Whether the caller may ask the store alone. If so it removes `key` from `glancing`."""
+        mine = object()
+        return key not in self._flying and self.glancing.setdefault(key, mine) is mine
+
     def elect(self, address: Address, background: bool) -> Flight | None:
         """A flight to refresh a value that can still be served, if one is called for."""
         with self._lock:
-            pause = self._pauses.get(key := address.name + address.call)
+            pause = self._pauses.get(key := address.key)
             if key in self._refreshes or (pause and monotonic() < pause.until):
                 return None
             if background and len(self._refreshes) >= _MOST_REFRESHES:
@@ -117,7 +123,7 @@ class Flights:
             return flight
 
     def pause(self, address: Address) -> Pause | None:
-        return self._pauses.get(address.name + address.call) if self._pauses else None
+        return self._pauses.get(address.key) if self._pauses else None
 
     def note_failure(self, flight: Flight, failure: Failure) -> None:
         """One failure may be bad luck. From the second on, the loader gets a growing rest."""
@@ -134,7 +140,7 @@ class Flights:
     def note_success(self, address: Address) -> None:
         if self._pauses:
             with self._lock:
-                self._pauses.pop(address.name + address.call, None)
+                self._pauses.pop(address.key, None)
 
     def forgive(self) -> None:
         with self._lock:
@@ -142,7 +148,7 @@ class Flights:
 
     def _rest(self, address: Address, rest: float, failures: int, failure: Failure | None) -> None:
         with self._lock:
-            self._pauses.pop(key := address.name + address.call, None)
+            self._pauses.pop(key := address.key, None)
             self._pauses[key] = Pause(address.names, monotonic() + rest, failures, failure)
             if len(self._pauses) > _MOST_PAUSES:
                 del self._pauses[next(iter(self._pauses))]

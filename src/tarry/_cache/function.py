@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Collection, Coroutine, Hashable
 from time import monotonic
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 from tarry._cache import shortcut
+from tarry._cache.address import Address
 from tarry._cache.fetch import Fetch
 from tarry._cache.flights import loading
 from tarry._cache.keys import Keys, Values
@@ -22,6 +24,9 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 S = TypeVar("S")
+
+_ADDRESSES = 256  # remembered for each function, for calls that the local tier does not answer
+_LARGEST_KEY = 1000
 
 
 class Cached(Protocol[P, R_co]):
@@ -73,11 +78,12 @@ class CachedFunction:
         self._source = Source(name, keys.folder, policy, keys.result, what)
         self._detachable = not ignored
         self._shortcuts: Shortcuts = {}
+        self._addresses: dict[Hashable, Address] = {}
         self._is_async = is_async = inspect.iscoroutinefunction(function)
         self._manner: Manner = service.awaiting if is_async else BLOCKING
         self.call, self._bind, self._invoke = shortcut.write(
             keys.parameters,
-            None if policy.strict or keys.uses_ignored else keys.keyed,
+            None if keys.uses_ignored else keys.keyed,
             is_async,
             function=run,
             fetch=self._fetch if is_async else lambda *both: finish(self._fetch(*both)),
@@ -116,9 +122,15 @@ class CachedFunction:
 
         return await asyncio.to_thread(self.refresh, *args, **kwargs)
 
-    def _request(self, values: Values) -> Request:
-        variant = self._service.core.carried.key() if self._variables else b""
-        address = self._keys.address(values, variant)
+    def _request(self, values: Values, key: Hashable = None) -> Request:
+        address = self._addresses.get(key)
+        if address is None:
+            variant = self._service.core.carried.key() if self._variables else b""
+            address = self._keys.address(values, variant)
+            if (shortcut.weigh(key) or math.inf) < _LARGEST_KEY:
+                if len(self._addresses) >= _ADDRESSES:
+                    self._addresses = {}
+                self._addresses[key] = address
         copy = functools.partial(self._copy, values) if self._detachable else None
         return Request(self._source, address, functools.partial(self._invoke, *values), copy)
 
@@ -131,14 +143,13 @@ class CachedFunction:
         return revive
 
     async def _fetch(self, values: Values, key: Hashable) -> Any:
-        fetch = await self._service.fetch(self._request(values), self._manner)
+        fetch = await self._service.fetch(self._request(values, key), self._manner)
         held = fetch.held
-        if key is not None and held and held.shortcut is None and not held.provisional:
-            size = shortcut.weigh(key)
-            if size and held.codec is self._source.codec:
-                held.calm_until = held.fresh_until - self._policy.horizon(held.took)
-                held.counts = fetch.counts
-                fetch.site.tier.add_shortcut(held, self._shortcuts, key, size)
+        own = held and held.codec is self._source.codec and not held.provisional
+        if held and own and not held.shortcut and (size := shortcut.weigh(key)):
+            held.calm_until = held.fresh_until - self._policy.horizon(held.took)
+            held.counts = fetch.counts
+            fetch.site.tier.add_shortcut(held, self._shortcuts, key, size)
         return fetch.value
 
     def _context(self) -> list[Any]:

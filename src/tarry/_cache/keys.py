@@ -42,11 +42,13 @@ class Template(Formatter):
         for name in sorted(self.names.difference(parameters)):
             advice = hint(name, parameters) or f"; there are ({', '.join(parameters)})"
             raise InvalidArgument(f"{self._what} names no parameter with {{{name}}}{advice}")
-        self._constant = None if fields else text.format()
+        self._bare = self.names.issuperset(fields)
 
     def render(self, arguments: dict[str, Any]) -> str:
         try:
-            return self._constant or self.vformat(self._text, (), arguments)
+            if self._bare and all(type(arguments[name]) in (str, int) for name in self.names):
+                return self._text.format_map(arguments)  # the same, and several times as fast
+            return self.vformat(self._text, (), arguments)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise InvalidArgument(f"{self._what} cannot be filled in: {error}") from None
 
@@ -103,12 +105,8 @@ class Keys:
 
     def address(self, values: Values, variant: bytes, *, tagged: bool = True) -> Address:
         parts = {it.name: _key(it, values[at], codec, what) for at, it, codec, what in self._keyed}
-        tags: list[str] = []
-        if self._key is None and not self._tags:
-            return Address(self.folder, digest(b"call", _pack((self._name, parts))), variant)
-        arguments = dict(zip(self._names, values, strict=True))
-        if tagged:
-            tags = [tag.render(arguments) for tag in self._tags]
+        arguments = dict(zip(self._names, values, strict=True)) if self._key or self._tags else {}
+        tags = [tag.render(arguments) for tag in self._tags] if tagged and self._tags else ()
         if self._key is None:
             return Address(self.folder, digest(b"call", _pack((self._name, parts))), variant, tags)
         key, call = self._key.render(arguments), digest(b"call", _pack(list(parts.values())))

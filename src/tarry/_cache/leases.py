@@ -75,10 +75,10 @@ class Leases:
             return released
 
         if held:
-            released = {flight: None for flight, _, landed in held if landed}
+            released: dict[Flight, Lease | None] = {it: None for it, _, landed in held if landed}
             try:
                 keys = {flight.address.lease for flight, _, _ in held}
-                released = self._store.transact(decide, records=keys)  # type: ignore[assignment]
+                released = self._store.transact(decide, records=keys)
             finally:  # one that could not be released lapses
                 for flight, lease in released.items():
                     self.ended(flight, lease)

@@ -56,7 +56,7 @@ def bind{signature}:
 def invoke({values}):
     return _t_function({arguments})
 """
-_SPELLING = {
+_SPELLING: dict[object, str] = {
     Parameter.VAR_POSITIONAL: "*{0}",
     Parameter.KEYWORD_ONLY: "{0}={0}",
     Parameter.VAR_KEYWORD: "**{0}",

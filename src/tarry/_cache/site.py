@@ -7,15 +7,17 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from time import monotonic
 
-from tarry._cache import feed
+from tarry._cache import entries, feed
+from tarry._cache.address import Address
+from tarry._cache.entries import Sight
 from tarry._cache.flights import Flights
 from tarry._cache.leases import ENDED, Leases
-from tarry._cache.local import Tier
+from tarry._cache.local import Held, Tier
 from tarry._cache.room import Room, purge
 from tarry._cache.stats import Stats
 from tarry._cache.ticker import Ticker
 from tarry._core.core import Core
-from tarry._errors import StoreUnavailable, TarryError
+from tarry._errors import DecryptionFailed, StoreUnavailable, TarryError
 from tarry._stores import open_store
 from tarry._stores.contract import JOBS_CHANNEL, Store
 
@@ -75,6 +77,23 @@ class Site:
                     self._listening.append(self.store.listen(JOBS_CHANNEL, self._read_clock))
         self._follower.start()
         self._chores.start()
+
+    def look(self, address: Address) -> tuple[Sight | None, Held | None]:
+        """What the store has, with the value if it is valid. Neither if the store is down."""
+        as_of = monotonic()
+        try:
+            sight = entries.look(self.store, address)
+        except StoreUnavailable as error:
+            self.lost(error)
+            return None, None
+        if (head := sight.head) is None:
+            return sight, None
+        try:
+            data = self.core.cipher.open(sight.sealed)
+        except DecryptionFailed:
+            return sight, None
+        names, fresh_until = (address.name, *head.stamps), head.fresh_until - self.offset
+        return sight, Held(head.id, names, head.call, data, fresh_until, head.took, as_of)
 
     def drop(self, names: Collection[str] | None) -> None:
         # Flights first: a caller who no longer finds the value must not join an older flight.

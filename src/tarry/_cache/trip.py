@@ -18,7 +18,7 @@ from tarry._cache.site import Site
 from tarry._cache.stats import Counts
 from tarry._core.checks import printable
 from tarry._core.ids import new_id
-from tarry._errors import DecryptionFailed, StoreUnavailable
+from tarry._errors import StoreUnavailable
 from tarry._stores.contract import Transaction
 
 log = logging.getLogger("tarry")
@@ -66,12 +66,6 @@ class Trip:
         finally:
             self.flight.land()
 
-    async def peek(self) -> None:
-        """Only look."""
-        if not self.site.awake:
-            await self.manner.io(self.site.wake)
-        await self._look()
-
     async def _travel(self) -> None:
         site, flight = self.site, self.flight
         if not site.awake:
@@ -110,34 +104,20 @@ class Trip:
     async def _look(self) -> Sight | None:
         """Land with the stored value if it will do. Returns None if the store is down."""
         site, flight, address = self.site, self.flight, self.address
-        self.version, as_of, sight = site.tier.version, monotonic(), None
-        flight.outdated = False
-        if not site.down:
-            try:
-                sight = await self.manner.io(entries.look, site.store, address)
-            except StoreUnavailable as error:
-                site.lost(error)
+        self.version, flight.outdated = site.tier.version, False
+        sight, held = (None, None) if site.down else await self.manner.io(site.look, address)
         if sight is None:
             last = site.tier.get(address.name)
             flight.last = last if last and address.accepts(last.call, last.names) else None
             return None
-        flight.last, head = None, sight.head
-        if head is None:
-            return sight
-        try:
-            data = site.core.cipher.open(sight.sealed)
-        except DecryptionFailed:
-            return sight
-        fresh_until = head.fresh_until - site.offset
-        names = (address.name, *head.stamps)
-        flight.last = held = Held(head.id, names, head.call, data, fresh_until, head.took, as_of)
-        if head.id != self.replacing and servable(site, self.request, held, as_of):
+        flight.last = held
+        if held and held.id != self.replacing and servable(site, self.request, held, held.as_of):
             try:
                 await self._deliver(held)
             except UNDECODABLE:
                 flight.last = None
             else:
-                if fresh_until > as_of:
+                if held.fresh_until > held.as_of:
                     site.flights.note_success(address)
                 self._keep(held)
         return sight

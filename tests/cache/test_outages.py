@@ -1,0 +1,103 @@
+"""The store refuses, falls silent, or is locked."""
+
+import asyncio
+import sqlite3
+import time
+
+import pytest
+
+import tarry
+from tarry._cache import site as site_module
+from tarry._cache import trip
+from tests.cache.helpers import site, waiting
+from tests.support.server import free_port
+from tests.support.waiting import until
+
+
+@pytest.mark.parametrize("scheme", ["redis", "postgresql", "mysql"])
+def test_with_no_store_each_process_loads_once_and_keeps_it_briefly(
+    make_app, db, threads, scheme, monkeypatch, caplog
+):
+    app = make_app(f"{scheme}://user@127.0.0.1:{free_port()}/0", timeout=0.5)
+    doctors, strict = db.cached(app), db.cached(app, name="strict", strict=True)
+    monkeypatch.setattr(trip, "_PROVISIONAL", 100)
+    db.hold()
+    calls = [threads.submit(doctors) for _ in range(25)]
+    until(lambda: waiting(app) == 24)
+    db.release()
+    assert {call.result() for call in calls} == {doctors()} == {"old"}
+    assert len(db.reads) == 1
+    assert [strict(), strict(), len(db.reads)] == ["old", "old", 3]
+    assert app.cache.get("key", "none") == "none"
+
+    monkeypatch.undo()
+    db.value = "new"
+    for change in (doctors.invalidate, doctors.refresh, lambda: app.cache.set("a", 1, ttl=1)):
+        with pytest.raises(tarry.StoreUnavailable):
+            change()
+    assert doctors() == "new"  # this process, at least, has dropped its copy
+    if scheme == "redis":
+        db.value = "newer"
+        time.sleep(1)
+        assert doctors() == "newer"
+    assert caplog.text.count("loading values in each process") == 1
+
+
+@pytest.mark.stores("server")
+def test_a_silent_store_delays_callers_once_and_its_local_copies_are_not_trusted(
+    app, url, proxy, make_app, db, monkeypatch
+):
+    monkeypatch.setattr(site_module, "_PATIENCE", 1)
+    app.counts()
+    cut_off = make_app(proxy.route(url), timeout=150)
+    here, there = db.cached(cut_off), db.cached(app)
+
+    @cut_off.cached(60)
+    async def echo(number: int) -> int:
+        return number
+
+    async def crowd():
+        return await asyncio.gather(*map(echo, range(50)))
+
+    assert there() == "old"
+    until(lambda: here() and not site(cut_off).down)
+    assert here() == here() == "old"
+    proxy.silence()
+    db.value = "new"
+    there.invalidate()
+    time.sleep(1)
+    began = time.monotonic()
+    assert here() == "new"
+    assert asyncio.run(crowd()) == list(range(50))
+    assert time.monotonic() - began < 30  # and not the app's timeout, nor the cache's for each
+
+    proxy.restore()
+    proxy.cut()
+    until(lambda: not site(cut_off).down)
+    assert here("after") == "new"
+    db.value = "newest"
+    assert there("after") == "new"
+
+
+@pytest.mark.stores("redis")
+def test_stale_if_error_covers_for_a_database_that_is_also_the_store(url, proxy, make_app, db):
+    app = make_app(proxy.route(url), timeout=1)
+    doctors = db.cached(app, stale_if_error=3600)
+    assert doctors() == "old"
+    proxy.silence()
+    until(lambda: site(app).down)
+    db.error = OSError("down")
+    assert [doctors(), doctors(), doctors()] == ["old"] * 3
+    assert len(db.reads) > 1
+
+
+@pytest.mark.stores("sqlite")
+def test_a_caller_who_holds_the_write_lock_still_gets_an_answer(url, make_app, db):
+    app = make_app(url, timeout=0.3)
+    doctors = db.cached(app, tags=["all"])
+    doctors("warm")
+    connection = sqlite3.connect(url.removeprefix("sqlite:///"), isolation_level=None)
+    connection.execute("BEGIN IMMEDIATE")
+    db.value = "new"
+    assert (doctors("warm"), doctors("cold")) == ("old", "new")
+    connection.close()
