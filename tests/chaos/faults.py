@@ -7,7 +7,8 @@ import time
 
 import psutil
 
-from tests.chaos.rules import LEASE
+from tests.chaos.rules import LEASE, PATIENCE
+from tests.chaos.stage import within
 
 
 @contextlib.contextmanager
@@ -27,6 +28,8 @@ def _replace(stage, random, hosts, end):
         stage.journal.note("doomed", victim=process.pid)
         end(process)
         host.start()
+        if hosts is stage.workers:  # or a slow machine would soon have none that works
+            within(PATIENCE, host.beats)
     return 1
 
 

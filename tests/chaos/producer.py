@@ -1,7 +1,8 @@
-"""A process that enqueues until it is told to stop: `python -m tests.chaos.producer SEED BULK`."""
+"""A process that enqueues until it is told to stop: `python -m tests.chaos.producer SEED RATE`."""
 
 import contextlib
 import sys
+import threading
 import time
 from random import Random
 
@@ -11,31 +12,35 @@ from tests.chaos.work.base import OUTAGES, Planned, app
 from tests.support.cluster import is_open
 
 OFFERS = [*jobs.OFFERS, *limits.OFFERS, *flows.OFFERS, *locks.OFFERS, *cache.OFFERS]
-_BACKLOG = {"bulk": 20_000, "default": 100}
+_MOST_AT_ONCE = 1000
 
 
-def produce(random, bulk):
+def _is_behind(queue, most):
+    """A queue that has fallen behind is left alone, so that a slow machine still finishes."""
+    return app.counts().get(queue, {}).get("ready", 0) > most
+
+
+def produce_variety(random):
     while not is_open("calm"):
-        offers = random.sample(OFFERS, len(OFFERS))
-        due = time.monotonic()
         with contextlib.suppress(*OUTAGES):
-            behind = _behind()
-            for offer in offers:
-                if "default" not in behind:
-                    with contextlib.suppress(Planned):
-                        offer(random)
-                if "bulk" not in behind:
-                    jobs.offer_bulk(-(-bulk // len(offers)))
-                due += ROUND / len(offers)
-                time.sleep(max(due - time.monotonic(), 0))
-        time.sleep(0.05)
+            for offer in [] if _is_behind("default", 50) else random.sample(OFFERS, len(OFFERS)):
+                with contextlib.suppress(Planned):
+                    offer(random)
+                time.sleep(ROUND / len(OFFERS))
+        time.sleep(0.2)
 
 
-def _behind():
-    """The queues to leave alone for a round, so that a slow machine still finishes."""
-    counts = app.counts()
-    return [q for q, most in _BACKLOG.items() if counts.get(q, {}).get("ready", 0) > most]
+def produce_bulk(rate):
+    began, sent = time.monotonic(), 0
+    while not is_open("calm"):
+        time.sleep(0.2)
+        count = min(int((time.monotonic() - began) * rate) - sent, _MOST_AT_ONCE)
+        with contextlib.suppress(*OUTAGES):
+            if count and not _is_behind("bulk", 10 * rate):
+                jobs.offer_bulk(count)
+                sent += count
 
 
 if __name__ == "__main__":
-    produce(Random(sys.argv[1]), int(sys.argv[2]))
+    threading.Thread(target=produce_bulk, args=[float(sys.argv[2])]).start()
+    produce_variety(Random(sys.argv[1]))

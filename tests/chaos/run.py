@@ -13,23 +13,23 @@ from tests.chaos import faults
 from tests.chaos.database import TABLES, Database
 from tests.chaos.history import History
 from tests.chaos.report import Report
-from tests.chaos.rules import CONCURRENCY, ROUND, TENANTS
-from tests.chaos.stage import PRODUCERS, WORKERS, Stage
-from tests.chaos.takeovers import Takeovers, within
+from tests.chaos.rules import CONCURRENCY, TENANTS
+from tests.chaos.stage import PRODUCERS, WORKERS, Stage, within
+from tests.chaos.takeovers import Takeovers
 from tests.support.waiting import until
 
 _JOBS_A_SECOND = 2000
-_SHORTEST = 10
+_SHORTEST = 10  # seconds over which a small run's jobs are spread
 _STALLED = 60  # seconds without progress, after which what is left counts as stuck
 _UNFINISHED = ("waiting", "scheduled", "ready", "running")
 
 
 def run(kind, jobs, seed, folder, fencing=True):
     started = time.monotonic()
-    rounds = max(jobs / _JOBS_A_SECOND, _SHORTEST) / ROUND * PRODUCERS
+    rate = min(jobs / _SHORTEST, _JOBS_A_SECOND) / PRODUCERS
     module = "tests.chaos.worker" if fencing else "tests.chaos.unfenced"
     with Stage(kind, folder) as stage:
-        stage.set_up(module, seed, math.ceil(jobs / rounds))
+        stage.set_up(module, seed, rate)
         journal = stage.journal
         until(lambda: len({e["pid"] for e in journal.read()["beat"]}) == WORKERS, 120, _logs(stage))
         until(lambda: _ticks(stage), 120, _logs(stage))

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,14 @@ from tests.support.server import alive
 
 WORKERS, PRODUCERS = 4, 2
 _SKEWS = (300, -300, 86400, -7, 0)
+
+
+def within(seconds, condition):
+    """Wait for a true value, and give up quietly: the checks will tell what went wrong."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return value
 
 
 class Host:
@@ -38,6 +47,10 @@ class Host:
                 env |= wrong_clock(skew)
         self.process = self._launch(env=env)
 
+    def beats(self):
+        pid = self.process.pid
+        return sum(entry["pid"] == pid for entry in self._stage.journal.read()["beat"])
+
     def children(self):
         """Those that have run a job."""
         ran = {entry["pid"] for entry in self._stage.journal.read()["start"][-2000:]}
@@ -53,7 +66,7 @@ class Stage(contextlib.ExitStack):
         self.has_server, self.has_sql = kind != "sqlite", kind != "redis"
         self.proxies = []
 
-    def set_up(self, module, seed, bulk):
+    def set_up(self, module, seed, rate):
         self.journal = self.enter_context(contextlib.closing(Journal(self.folder)))
         self.backend = self.enter_context(backends.backend(self.kind))
         self.cluster = cluster = Cluster(self.backend.url, "chaos", self.folder)
@@ -73,7 +86,7 @@ class Stage(contextlib.ExitStack):
 
         def producer(env):
             own_seed = f"{seed}/{len(cluster.processes)}"
-            argv = (sys.executable, "-m", "tests.chaos.producer", own_seed, bulk)
+            argv = (sys.executable, "-m", "tests.chaos.producer", own_seed, rate)
             return cluster.start(*argv, env=env)
 
         self.workers = [Host(self, worker) for _ in range(WORKERS)]

@@ -5,13 +5,13 @@ only time that fencing alone refuses it.
 """
 
 import contextlib
-import time
 from collections import Counter
 from datetime import UTC, datetime, timedelta
 
 import tarry
 from tests.chaos.journal import new_name
-from tests.chaos.rules import LEASE
+from tests.chaos.rules import PATIENCE
+from tests.chaos.stage import within
 
 # The task, and its arguments besides the contest's name.
 _CONTESTANTS = [
@@ -22,7 +22,7 @@ _CONTESTANTS = [
     ("cache_contestant", {"by": "key"}),
     ("cache_contestant", {"by": "tag"}),
 ]
-_PATIENCE = 10 * LEASE
+_WROTE = (None, "Abort", "LeaseLost")  # how a run ends if no outage kept it from writing
 
 
 @contextlib.contextmanager
@@ -41,13 +41,6 @@ def _silenced(host):
         yield
     finally:
         host.proxy.restore()
-
-
-def within(seconds, condition):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return value
 
 
 class Takeovers:
@@ -81,7 +74,7 @@ class Takeovers:
         def latest():
             return {e["job"]: e for e in stage.journal.read()["contend"] if e["contest"] == contest}
 
-        within(_PATIENCE, lambda: len(latest()) == len(jobs))
+        within(PATIENCE, lambda: len(latest()) == len(jobs))
         hosts = {child.pid: host for host in stage.workers for child in host.children()}
         runs = [run for run in latest().values() if run["pid"] in hosts]
         worth = Counter()
@@ -99,7 +92,7 @@ class Takeovers:
                 return [run for run in old if now[run["job"]]["pid"] not in children]
 
             with fault(host):
-                within(_PATIENCE, lambda: len(lost()) == len(old))
+                within(PATIENCE, lambda: len(lost()) == len(old))
             return self._let_write(host, lost(), jobs)
 
     def _let_write(self, host, stale, jobs):
@@ -107,17 +100,14 @@ class Takeovers:
         seen = len(journal.read()["end"])
 
         def ended():
-            return names & {entry["run"] for entry in journal.read()["end"][seen:]}
-
-        def beats():
-            return sum(entry["pid"] == host.process.pid for entry in journal.read()["beat"])
+            return {e["run"]: e["error"] for e in journal.read()["end"][seen:] if e["run"] in names}
 
         for name in names:
             self._stage.cluster.open(name)
-        within(_PATIENCE, lambda: ended() == names or not host.children())
+        within(PATIENCE, lambda: ended().keys() == names or not host.children())
         # By its second heartbeat the worker is back, and has sent those runs' outcomes.
-        enough = beats() + 2
-        within(_PATIENCE, lambda: beats() >= enough)
-        wrote = ended()
+        enough = host.beats() + 2
+        within(PATIENCE, lambda: host.beats() >= enough)
+        wrote = [name for name, error in ended().items() if error in _WROTE]
         self.owed -= {jobs.index(run["job"]) for run in stale if run["run"] in wrote}
         return int(bool(wrote))

@@ -37,12 +37,11 @@ def unique(history):
     """A job certainly holds its key from its first sign of life until its last run is done."""
     acked = {ack["jobs"][0]: ack["time"] for ack in reversed(history.acks.values()) if ack["jobs"]}
     spans = []
-    for offer in history.offers_of("unique"):
-        for job in (stored["job"] for stored in history.jobs_of[offer["offer"]]):
-            signs = [run.start for run in history.runs_of[job]]
-            signs += [acked[job]] if job in acked else []
-            if (run := history.winner(job)) and min(signs) < run.done:
-                spans.append((offer["key"], min(signs), run.done, job))
+    for run in history.runs_by_task["sole"]:
+        if run is history.winner(run.job) and run.done:
+            since = min(other.start for other in history.runs_of[run.job])
+            since = min(since, acked.get(run.job, since))
+            spans.append((run.facts["key"], since, run.done, run.job))
     for (key, _, until, job), (other_key, since, _, other) in itertools.pairwise(sorted(spans)):
         if key == other_key:
             yield since < until and f"jobs {job} and {other} both had the key {key}"

@@ -55,7 +55,7 @@ def offer_rated(random):
 def offer_unique(random):
     key = random.choice(UNIQUE_KEYS)
     for _ in range(2):
-        offer = Offer("unique", 1, key=key)
+        offer = Offer("unique", 1)
         jobs = offer.enqueue([offer.call(sole, key, random.choice(FATES))])
     _sometimes_cancel(random, jobs)
 

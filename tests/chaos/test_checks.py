@@ -1,0 +1,150 @@
+"""Each check passes a sound journal, and reports one that has been doctored."""
+
+import contextlib
+
+import pytest
+
+from tests.chaos.checks import CHECKS
+from tests.chaos.journal import Journal
+from tests.chaos.report import Report
+from tests.chaos.sample import sample
+
+
+def edit(event, where, **changes):
+    return lambda j: j.find(event, **where).update(changes)
+
+
+def stored(job, **changes):
+    return edit("stored", {"job": job}, **changes)
+
+
+def drop(event, **where):
+    return lambda j: j.drop(event, **where)
+
+
+DOCTORED = {
+    "an acknowledged job is stored": [drop("stored", job="plain1"), drop("stored", job="tick1")],
+    "an enqueue stores all its jobs or none": [
+        lambda j: (j.drop("ack", offer="pair"), j.drop("stored", job="plain1")),
+        lambda j: j.store("twin", "plain", "pair"),
+        edit("ack", {"offer": "second"}, duplicate=True),
+    ],
+    "a job ends as its runs did": [
+        stored("plain1", state="running"),
+        stored("plain1", state="cancelled"),
+        stored("plain1", result="plain2"),
+        stored("plain1", state="failed", errors=[("Crashed", "killed")]),
+        stored("plain1", state="failed", errors=[("Abort", "plain1")]),
+        edit("end", {"run": "plain1"}, error="Planned"),
+        drop("end", run="plain1"),
+    ],
+    "a job runs again only for a reason": [
+        lambda j: j.run("again", "plain1", "plain", 5, 6),
+        lambda j: j.note("start", 5, run="b", job="plain1", task="plain", token="plain1", facts={}),
+        lambda j: [j.note("beat", n + 0.01, 2, asked=n) for n in range(11, 20)],
+    ],
+    "a delayed job doesn't start early": [edit("start", {"run": "delayed"}, time=1.9)],
+    "a stale result is refused": [stored("result", result="old result")],
+    "a stale failure is refused": [stored("failure", errors=[("Abort", "old failure")])],
+    "stale progress is refused": [stored("result", progress="old result")],
+    "a stale step is refused": [lambda j: j.step("old result", 15, "late", "old result")],
+    "a stale completion is refused": [
+        lambda j: j.note("effects", job="completion", run="old completion")
+    ],
+    "an effect appears exactly once": [
+        drop("effects", job="effect"),
+        lambda j: j.note("effects", job="effect", run="effect"),
+        stored("effect", state="cancelled"),
+    ],
+    "a job commits with its producer's data": [drop("bookings"), drop("stored", job="effect")],
+    "a full concurrency limit holds": [
+        lambda j: j.job("third", "limited", 21.5, 24, tenant="north"),
+        lambda j: [j.note("beat", n + 0.01, 2, asked=n) for n in range(11, 30)],
+    ],
+    "a rate limit holds": [lambda j: j.job("fourth", "rated", 1.3, 2, tenant="north")],
+    "a unique key has one job at a time": [edit("ack", {"offer": "second"}, time=1.5)],
+    "no key stays stuck": [edit("places", {}, free=1), edit("key", {}, free=False)],
+    "a dependant runs after its upstream jobs": [
+        edit("start", {"run": "tail"}, time=1.5),
+        edit("upstream", {}, results=["another"]),
+        stored("head", state="failed", errors=[("Abort", "head")]),
+        stored("tail", state="cancelled"),
+    ],
+    "a batch's callback runs once, when due": [
+        lambda j: j.job("twin", "then", 5, 6, "batch"),
+        lambda j: j.job("unneeded", "catch", 5, 6, "batch"),
+        drop("stored", job="always"),
+        edit("start", {"run": "then"}, time=1.5),
+        stored("member", state="failed", errors=[("Abort", "member")]),
+    ],
+    "a finished step doesn't run again": [
+        lambda j: j.step("steps", 3.6, "render"),
+        edit("stepped", {"run": "steps"}, value="another"),
+    ],
+    "a cron tick has exactly one job": [
+        lambda j: (j.drop("start", run="tick2"), j.drop("end", run="tick2")),
+        lambda j: j.job("twin", "tick", 5, 6, tick=1002.0),
+        edit("start", {"run": "tick3"}, time=2.5),
+    ],
+    "a lock's token is above the last": [
+        edit("lock", {"token": 6}, token=4),
+        edit("lock", {"token": 6}, token=5),
+    ],
+    "a lock has one live holder": [edit("held", {"asked": 6}, held=True)],
+    "a cached read sees an invalidation in time": [
+        edit("read", {"asked": 11.1}, version=1),
+        edit("read", {"asked": 10.5}, pid=7),
+    ],
+    "a strict read sees an invalidation at once": [edit("read", {"by": "strict"}, version=1)],
+    "a late load doesn't undo an invalidation": [edit("read", {"by": "detained"}, version=1)],
+    "no process dies or raises unexpectedly": [
+        drop("doomed"),
+        lambda j: j.note("surprise", text="Traceback"),
+    ],
+}
+
+
+def report(journal, injected=1):
+    return Report({"worker killed": injected}, journal.history(), has_sql=True, seconds=1)
+
+
+def test_a_sound_journal_is_clean_and_gives_every_check_something_to_do():
+    assert report(sample()).clean, report(sample())
+    assert DOCTORED.keys() == CHECKS.keys()
+
+
+@pytest.mark.parametrize(
+    ("check", "doctor"), [(check, one) for check, some in DOCTORED.items() for one in some]
+)
+def test_a_doctored_journal_is_reported(check, doctor):
+    journal = sample()
+    doctor(journal)
+
+    found = report(journal)
+
+    assert check in found.violations
+    assert not found.clean
+    assert found.violations[check][0] in str(found)
+
+
+def test_a_fault_or_check_that_never_occurred_fails_the_run():
+    journal = sample()
+    del journal.events["lock"]
+
+    found = report(journal, injected=0)
+
+    assert not found.violations
+    assert not found.clean
+    assert "NEVER OCCURRED: worker killed" in str(found)
+    assert "NEVER OCCURRED: a lock has one live holder" in str(found)
+
+
+def test_a_line_torn_by_a_kill_costs_no_other_line(tmp_path):
+    with contextlib.closing(Journal(tmp_path)) as journal:
+        journal.note("beat", number=1)
+        with open(next(tmp_path.iterdir()), "a") as file:
+            file.write('\n{"event": "beat", "num')
+        assert len(journal.read()["beat"]) == 1
+        journal.note("beat", number=2)
+
+        assert [entry["number"] for entry in journal.read()["beat"]] == [1, 2]
