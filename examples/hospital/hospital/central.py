@@ -54,7 +54,9 @@ async def token() -> str:
 
 
 async def _last_known(topic: Topic, patient: int) -> Answer:
-    known = await app.cache.aget(f"central:{topic}:{patient}", type=Answer, shared=True)
+    known: Answer | None = await app.cache.aget(
+        f"central:{topic}:{patient}", type=Answer, shared=True
+    )
     if known is None:
         raise Unavailable("no answer is known")
     return replace(known, current=False)

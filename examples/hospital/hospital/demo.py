@@ -29,8 +29,10 @@ def main() -> None:
         closing(tarry.App(stack.env["TARRY_URL"], encryption_keys=settings.ENCRYPTION_KEYS)) as app,
     ):
         tour.Tour(stack, app, output).give()
-    files = ", ".join(str(output / name) for name in tour.FILES)
-    tour.say(f"\nAll of that happened, in {time.monotonic() - began:.0f} s. Look at {files}.")
+    tour.say("")
+    tour.say(f"That took {time.monotonic() - began:.0f} s, and left these files:", style="bold")
+    for name in tour.FILES:
+        tour.say(str(output / name), 3)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 from sqlalchemy import Engine, ForeignKey, String, UniqueConstraint, create_engine, make_url
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
+# A MySQL database may default to Latin-1, which has no Thai.
+_TEXT = String(200).with_variant(String(200, "utf8mb4_bin"), "mysql", "mariadb")
 _DRIVERS = {
     "postgres": "postgresql+psycopg",
     "postgresql": "postgresql+psycopg",
@@ -29,7 +31,7 @@ def hash_token(token: str) -> str:
 
 
 class Base(DeclarativeBase):
-    type_annotation_map: ClassVar[dict[Any, Any]] = {str: String(200)}
+    type_annotation_map: ClassVar[dict[Any, Any]] = {str: _TEXT}
 
     id: Mapped[int] = mapped_column(primary_key=True, sort_order=-1)
 
@@ -41,7 +43,7 @@ class User(Base):
     email: Mapped[str]
     branch: Mapped[str]
     role: Mapped[str]
-    token_hash: Mapped[str | None] = mapped_column(String(64), unique=True)
+    token_hash: Mapped[str | None] = mapped_column(unique=True)
 
 
 class Delegate(Base):
@@ -85,7 +87,7 @@ class Appointment(Base):
 class Payment(Base):
     __tablename__ = "hospital_payments"
 
-    reference: Mapped[str] = mapped_column(String(32), unique=True)
+    reference: Mapped[str] = mapped_column(unique=True)
     payee: Mapped[str]
     account: Mapped[str]
     satang: Mapped[int]  # hundredths of a baht

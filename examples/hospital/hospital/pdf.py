@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
-from typing import IO
+from typing import BinaryIO
 
 import fontpkg
 import pikepdf
@@ -26,7 +26,7 @@ _INK, _BAND, _STRIPE = map(HexColor, ["#1c2733", "#17566e", "#eef3f6"])
 
 
 def write(
-    output: IO[bytes],
+    output: BinaryIO,
     title: str,
     columns: Sequence[str],
     widths: Sequence[float],

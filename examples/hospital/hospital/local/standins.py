@@ -21,9 +21,11 @@ T = TypeVar("T")
 
 class _Sink:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.is_down = folder, False
+        self.folder, self.is_stalled, self.is_down = folder, False, False
 
     async def handle_DATA(self, server: SMTP, session: Any, envelope: Any) -> str:
+        while self.is_stalled:
+            await asyncio.sleep(0.05)
         if self.is_down:
             return "421 Service not available"
         part = self.folder / f"{time.time_ns()}.part"

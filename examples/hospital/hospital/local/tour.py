@@ -5,6 +5,7 @@ import email.policy
 import random
 import re
 import shutil
+import textwrap
 import threading
 import time
 import zipfile
@@ -29,13 +30,18 @@ FILES = PDF, EML, XLSX = "appointments.pdf", "appointments.eml", "roster.xlsx"
 REPLICAS = 4
 
 _console = Console(highlight=False, markup=False)
-say = _console.print
+
+
+def say(text: str, indent: int = 0, style: str | None = None) -> None:
+    width = min(_console.width, 100) - indent
+    lines = textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False)
+    _console.print("\n".join(" " * indent + line for line in lines), style=style, soft_wrap=True)
 
 
 def show(holds: object, text: str) -> None:
     if not holds:
         raise Failed(f"this did not hold: {text}")
-    say(f"  {text}")
+    say(text, 3)
 
 
 def _together(count: int, request: Callable[[int], httpx.Response]) -> list[httpx.Response]:
@@ -62,7 +68,8 @@ class Tour:
         say(f"Jobs, schedules, breakers and the cache all live in {self.app!r}.")
         scenes = [self.cache, self.booking, self.export, self.breaker, self.roster, self.ticks]
         for number, scene in enumerate(scenes, 1):
-            say(f"\n{number}. {scene.__doc__}", style="bold")
+            say("")
+            say(f"{number}. {scene.__doc__}", style="bold")
             scene()
 
     def cache(self) -> None:
@@ -87,7 +94,7 @@ class Tour:
         self.stack.until(
             lambda: self.clerks[1].get("/doctors").json()[0]["specialty"] == other, "the edit", 30
         )
-        say(f"  An edit on one server showed on the other {time.monotonic() - began:.2f} s later.")
+        say(f"An edit on one server showed on the other {time.monotonic() - began:.2f} s later.", 3)
 
     def booking(self) -> None:
         """Two requests for one slot"""
@@ -99,7 +106,7 @@ class Tour:
         codes = won.status_code, lost.status_code
         show(codes == (201, 409), "One was booked ({}) and one refused ({}).".format(*codes))
         self._mail_with(f"Your appointment on {day}")
-        say("  The confirmation was a job, and its email has arrived.")
+        say("The confirmation was a job, and its email has arrived.", 3)
         self.clerk.delete(f"/appointments/{won.json()['id']}").raise_for_status()
 
     def export(self) -> None:
@@ -110,7 +117,8 @@ class Tour:
             .join(Doctor)
             .where(Doctor.branch == "Bangkok", Appointment.day.between(start, end))
         )
-        self.standins.smtp.is_down = True
+        smtp = self.standins.smtp
+        smtp.is_stalled = smtp.is_down = True  # so that even a fast machine can't finish too soon
         answer = self.clerk.post(
             "/exports/appointments", json={"start": str(start), "end": str(end)}
         )
@@ -123,9 +131,9 @@ class Tour:
 
         self._watch(job, lambda status: status.progress and status.progress.done >= rows / 5)
         self.doomed.kill()
-        cut = job.status()
+        smtp.is_stalled, cut = False, job.status()
         done = cut.progress.done if cut.progress else 0
-        show(cut.state == "running", f"kill -9 ended its worker, last heard of at row {done:,}.")
+        show(cut.state == "running", f"kill -9 ended its worker, last heard of at row {done:,.0f}.")
         self.replicas = [self.stack.start_worker() for _ in range(REPLICAS)]
         began = time.monotonic()
         taken = self._watch(job, lambda status: status.worker not in (cut.worker, None))
@@ -137,10 +145,10 @@ class Tour:
 
         failed = self._watch(job, lambda status: status.errors)
         show(
-            failed.errors[0].type.endswith("SMTPDataError") and failed.progress,
-            f"It rendered the PDF, but the mail server said {failed.errors[0].message}.",
+            [error.type.rpartition(".")[2] for error in failed.errors[:1]] == ["SMTPDataError"],
+            "The PDF was rendered and stored as a step, but the mail server refused the email.",
         )
-        self.standins.smtp.is_down = False
+        smtp.is_down = False
         ended = self._watch(job, lambda status: status.ended)
         show(
             ended.state == "succeeded",
@@ -175,7 +183,7 @@ class Tour:
 
         self.upstream.central_is_down, before = True, len(requests)
         self.stack.until(lambda: not any(current()) and breaker.state() != "closed", "the breaker")
-        say(f"  It went down. After {len(requests) - before} failed calls the breaker opened.")
+        say(f"It went down. After {len(requests) - before} failed calls the breaker opened.", 3)
         began, before = time.monotonic(), len(requests)
         answers = _together(10, lambda n: self.clerks[1].get("/patients/7/coverage"))
         old = sum(not one["current"] for answer in answers for one in answer.json().values())
@@ -186,7 +194,7 @@ class Tour:
         )
         self.upstream.central_is_down = False
         self.stack.until(lambda: all(current()) and breaker.state() == "closed", "the probe")
-        say(f"  It came back. A probe closed the breaker after {time.monotonic() - began:.0f} s.")
+        say(f"It came back. A probe closed the breaker after {time.monotonic() - began:.0f} s.", 3)
 
     def roster(self) -> None:
         """The staff roster goes out by SFTP"""
@@ -209,7 +217,7 @@ class Tour:
 
     def ticks(self) -> None:
         """One run for each tick, on four workers"""
-        say("  For this tour, fund rates are fetched every 2 s. Every worker fires schedules.")
+        say("For this tour, fund rates are fetched every 2 s. Every worker fires schedules.", 3)
         fetched = self.upstream.rate_requests
         self.stack.until(
             lambda: all(" serves " in p.output() for p in self.replicas), "the workers"

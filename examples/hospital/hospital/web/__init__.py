@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import fontpkg
 from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
@@ -28,6 +29,7 @@ api.include_router(auth.router)
 api.include_router(clinic.router)
 api.include_router(jobs.router)
 api.mount("/tarry", tarry.web.asgi(app, auth=auth.dashboard_role))
+api.mount("/fonts", StaticFiles(directory=fontpkg.path("Sarabun").parent))
 api.mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True))
 
 
