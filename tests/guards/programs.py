@@ -1,4 +1,4 @@
-"""What the tests run in other processes: `python -m tests.guards.programs NAME ARGUMENTS`."""
+"""What the tests run in other processes: `start(cluster, function, *arguments)`."""
 
 import asyncio
 import contextlib
@@ -14,8 +14,8 @@ from tests.support.waiting import until
 app = tarry.App()
 
 
-def start(cluster, *arguments, prefix=(), env=None):
-    return cluster.start(*prefix, sys.executable, "-m", __name__, *arguments, env=env)
+def start(cluster, *arguments, env=None):
+    return cluster.start(sys.executable, "-m", __name__, *arguments, env=env)
 
 
 def lead(lease):

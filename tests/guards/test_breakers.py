@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import contextvars
 import threading
+import tracemalloc
 
 import msgspec
 import pytest
@@ -248,6 +249,18 @@ def test_a_block_may_end_in_another_context_than_it_began_in(half_open):
         assert breaker.state() == state
 
 
+def test_calls_leave_no_growing_chain_in_the_context(app):
+    breaker = app.breaker("central")
+    call = breaker(breaker(lambda: admits(breaker)))
+    call()
+    tracemalloc.start()
+    for _ in range(3000):
+        call()
+    held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/breaker.py")])
+    tracemalloc.stop()
+    assert len(held.traces) < 100
+
+
 def test_closed_or_open_it_makes_no_request_for_a_call(app, monkeypatch):
     closed, opened = app.breaker("closed"), app.breaker("open", failures=1, reset=600)
     assert admits(closed)
@@ -264,7 +277,7 @@ def test_closed_or_open_it_makes_no_request_for_a_call(app, monkeypatch):
     assert threading.get_ident() in askers
 
 
-@pytest.mark.stores("server")
+@pytest.mark.stores("mysql", "redis")
 def test_with_the_store_down_it_works_per_process(proxy, url, namespace, app):
     cut_off = tarry.App(proxy.route(url), namespace=namespace, timeout=1)
     breaker = cut_off.breaker("central", failures=3, reset=2)

@@ -58,6 +58,7 @@ def test_an_error_in_the_block_passes_through_and_frees_the_lock(app):
     assert is_free(app, "a")
 
 
+@pytest.mark.stores("shared")
 def test_a_lock_is_renewed_past_its_lease(app):
     with app.lock("long", lease=600), app.lock("short", lease=2) as lease:
         first_end = overview.locks(app._core)[1].expires_at.timestamp()
@@ -226,6 +227,7 @@ def test_a_thread_gets_past_a_waiting_task_whose_loop_it_blocks(app):
         task = asyncio.create_task(app.lock("a", wait=None).aacquire())
         await asyncio.to_thread(until, lambda: has_heir(app, "a"))
         lease.release()
+        Clock(app).advance(10)  # past the task's reservation
         with app.lock("a", wait=None) as second:
             assert not task.done()
         await (await task).arelease()
@@ -234,7 +236,7 @@ def test_a_thread_gets_past_a_waiting_task_whose_loop_it_blocks(app):
     assert asyncio.run(main())
 
 
-@pytest.mark.stores("server")
+@pytest.mark.stores("postgres", "redis")
 def test_in_an_outage_a_holder_loses_a_caller_is_told_and_a_candidate_waits(proxy, url, namespace):
     app = tarry.App(proxy.route(url), namespace=namespace, timeout=2)
     with ThreadPoolExecutor(1) as pool, contextlib.closing(app):

@@ -1,6 +1,7 @@
 """Locks and breakers across real processes, which are killed, paused and forked."""
 
 import itertools
+import os
 import time
 
 import pytest
@@ -10,11 +11,15 @@ from tarry._core.paging import records
 from tarry._guards import overview
 from tests.guards.calls import admits, fail
 from tests.guards.programs import start
+from tests.support.cluster import wrong_clock
 from tests.support.jobs import reaches, totals
-from tests.support.server import binary
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.stores("shared")]
+
+
+def some_stores(*names):
+    return pytest.mark.stores(*(["shared"] if os.environ.get("TARRY_TEST_LONG") else names))
 
 
 def half_open(cluster):
@@ -24,7 +29,7 @@ def half_open(cluster):
     return breaker
 
 
-def test_processes_threads_and_tasks_take_turns_with_growing_tokens(cluster):
+def test_processes_and_tasks_take_turns_with_growing_tokens(cluster):
     (cluster.folder / "counter").write_text("0")
     adders = [start(cluster, "add", 15, style) for style in ("sync", "async")]
     cluster.sees("ready", 2)
@@ -39,7 +44,7 @@ def test_processes_threads_and_tasks_take_turns_with_growing_tokens(cluster):
 def test_a_paused_leader_learns_that_it_lost_and_a_killed_one_is_replaced(cluster):
     paused = start(cluster, "lead", 2)
     cluster.sees("leads")
-    killed = start(cluster, "lead", 3)
+    killed = start(cluster, "lead", 2)
     paused.pause()
     old, new = cluster.sees("leads", 2)
     assert new["pid"] == killed.pid
@@ -56,7 +61,7 @@ def test_a_paused_leader_learns_that_it_lost_and_a_killed_one_is_replaced(cluste
         assert lease.token > new["token"]
 
 
-@pytest.mark.stores("sqlite", "mysql")
+@some_stores("sqlite", "mysql")
 def test_a_holder_that_asks_again_at_once_starves_no_one(cluster):
     start(cluster, "hog")
     cluster.sees("hogs")
@@ -67,7 +72,7 @@ def test_a_holder_that_asks_again_at_once_starves_no_one(cluster):
             assert len(cluster.journal("hogs")) < seen + 15
 
 
-@pytest.mark.stores("sqlite", "postgres")
+@some_stores("sqlite", "postgres")
 def test_a_forked_child_neither_holds_nor_frees_its_parents_lock(cluster):
     parent = start(cluster, "fork_while_holding")
     assert cluster.sees("parent")[0]["held"]
@@ -102,6 +107,7 @@ def test_four_processes_send_one_probe_at_a_time(cluster):
     assert breaker.state() == "closed"
 
 
+@some_stores("sqlite")
 def test_a_killed_probe_is_replaced_after_the_probe_timeout(cluster):
     breaker, store = half_open(cluster), cluster.app._core.store
     before = store.now()
@@ -116,23 +122,20 @@ def test_a_killed_probe_is_replaced_after_the_probe_timeout(cluster):
 
 
 @pytest.mark.stores("redis")
-@pytest.mark.parametrize("offset", ["+5m", "-5m"])
-def test_a_wrong_clock_steals_no_lock_and_shifts_no_breaker(cluster, offset):
-    skew = {
-        "prefix": [binary("faketime", "faketime"), "-m", "-f", offset],
-        "env": {"DONT_FAKE_MONOTONIC": "1"},
-    }
+@pytest.mark.parametrize("skew", [300, -300])
+def test_a_wrong_clock_steals_no_lock_and_shifts_no_breaker(cluster, skew):
     with cluster.app.lock("leader") as lease:
-        start(cluster, "lead", 15, **skew)
-        start(cluster, "watch", **skew)
+        start(cluster, "lead", 15, env=wrong_clock(skew))
+        start(cluster, "watch", env=wrong_clock(skew))
         assert abs(cluster.sees("called")[0]["time"] - time.time()) > 200  # the skew is real
         fail(cluster.app.breaker("central", failures=4), 2)
-        start(cluster, "fail", 2, **skew)
+        start(cluster, "fail", 2, env=wrong_clock(skew))
         assert 100 < cluster.sees("refused")[0]["retry_after"] <= 200.01
         assert not cluster.journal("leads")
     assert 0 < cluster.sees("leads")[0]["token"] - lease.token < 200e6
 
 
+@some_stores("postgres", "redis")
 def test_a_workers_jobs_wait_out_an_outage_and_lose_no_attempt(cluster):
     jobs = [cluster.app.send("push", {"n": n}) for n in range(20)]
     cluster.worker("tests.guards.programs", "--threads", 2)

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
+import msgspec
+
 from tarry._core.ids import new_id
 from tarry._core.offload import Offload
 from tarry._errors import CircuitOpen
@@ -29,25 +31,27 @@ class _Probe:
         self.id, self.seen, self.pending, self.pid = probe_id, seen, True, os.getpid()
 
 
-class _Call:
+class _Call(msgspec.Struct, eq=False):
     """One pass through a breaker. Calls nest, as when a task and its client share a breaker."""
 
-    __slots__ = ("counted", "name", "outer", "over", "owns_probe", "probe", "seen")
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.over: bool = False
-        outer = _innermost.get()
-        while outer and outer.over:  # a task outlives the call that started it
-            outer = outer.outer
-        self.outer: _Call | None = outer
-        self.seen = 0.0
-        self.probe: _Probe | None = None
-        self.counted: BaseException | None = None  # by a call inside this one
-        self.owns_probe = False
+    name: str
+    outer: "_Call | None" = None
+    seen: float = 0.0
+    probe: _Probe | None = None
+    owns_probe: bool = False
+    counted: BaseException | None = None  # by a call inside this one
+    over: bool = False
 
 
-_innermost: ContextVar[_Call | None] = ContextVar("tarry_breaker_call", default=None)
+# Never reset, which would double its cost: calls that are over are skipped instead.
+_latest: ContextVar[_Call | None] = ContextVar("tarry_breaker_call", default=None)
+
+
+def _under_way() -> _Call | None:
+    call = _latest.get()
+    while call and call.over:
+        call = call.outer
+    return call
 
 
 def _find(call: _Call | None, name: str) -> _Call | None:
@@ -73,47 +77,47 @@ class Breaker:
         self._last_probe: _Call | None = None
 
     def __call__(self, function: F) -> F:
-        async def acall(*args: Any, **kwargs: Any) -> Any:
-            async with self:
-                return await function(*args, **kwargs)
+        # Spelled out rather than `with self`, which is slower.
+        async def async_guarded(*args: Any, **kwargs: Any) -> Any:
+            call = self._pass() or await self._aenter()
+            try:
+                result = await function(*args, **kwargs)
+            except BaseException as error:
+                await self._aend(call, error)
+                raise
+            call.over = True
+            if call.probe:
+                await self._aend(call, None)
+            return result
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return function(*args, **kwargs)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            call = self._pass() or self._enter()
+            try:
+                result = function(*args, **kwargs)
+            except BaseException as error:
+                self._end(call, error)
+                raise
+            call.over = True
+            if call.probe:
+                self._end(call, None)
+            return result
 
-        wrapper = acall if rules.is_async(function, "a breaker") else call
+        wrapper = async_guarded if rules.is_async(function, "a breaker") else guarded
         return cast(F, functools.wraps(function)(wrapper))
 
     def __enter__(self) -> None:
-        call = _Call(self.name)
-        if not self._admit_here(call):
-            self._admit(call)
-        _innermost.set(call)
+        if not self._pass():
+            self._enter()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        call = self._leave()
-        if (error is not None or call.probe) and (report := self._report(call, error)):
-            report()
+        self._end(_find(_latest.get(), self.name) or self._entered_elsewhere(), error)
 
     async def __aenter__(self) -> None:
-        call = _Call(self.name)
-        if not self._admit_here(call):
-            import asyncio
-
-            try:
-                await self._offload(self._admit, call)
-            except asyncio.CancelledError:
-                call.over = True
-                self._offload.submit(functools.partial(self._return_probe, call))
-                raise
-        _innermost.set(call)
+        if not self._pass():
+            await self._aenter()
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        call = self._leave()
-        if (error is not None or call.probe) and (report := self._report(call, error)):
-            import asyncio
-
-            await asyncio.shield(asyncio.wrap_future(self._offload.submit(report)))
+        await self._aend(_find(_latest.get(), self.name) or self._entered_elsewhere(), error)
 
     def state(self) -> BreakerState:
         """Ask the store: "closed", "open" or "half_open"."""
@@ -137,6 +141,48 @@ class Breaker:
         circuit = circuits.by_name.get(self.name) or circuits.add(self.name)
         circuit.used = True
         return circuits, circuit
+
+    def _pass(self) -> _Call | None:
+        """Begin a call if the breaker is known to be closed. This is the hot path."""
+        circuit = self._circuits.get().by_name.get(self.name)
+        if not (circuit and (record := circuit.record) and record.opened_at is None):
+            return None
+        circuit.used = True
+        _latest.set(call := _Call(self.name, _under_way(), record.changed))
+        return call
+
+    def _enter(self) -> _Call:
+        call = _Call(self.name, _under_way())
+        if not self._admit_here(call):
+            self._admit(call)
+        _latest.set(call)
+        return call
+
+    async def _aenter(self) -> _Call:
+        import asyncio
+
+        call = _Call(self.name, _under_way())
+        if not self._admit_here(call):
+            try:
+                await self._offload(self._admit, call)
+            except asyncio.CancelledError:
+                call.over = True
+                self._offload.submit(functools.partial(self._return_probe, call))
+                raise
+        _latest.set(call)
+        return call
+
+    def _end(self, call: _Call, error: BaseException | None) -> None:
+        if report := self._report(call, error):
+            report()
+
+    async def _aend(self, call: _Call, error: BaseException | None) -> None:
+        if report := self._report(call, error):
+            import asyncio
+
+            reported = self._offload.submit(report)
+            if not isinstance(error, GeneratorExit):  # a coroutine being closed may not wait
+                await asyncio.shield(asyncio.wrap_future(reported))
 
     def _admit_here(self, call: _Call) -> bool:
         """Admit or refuse the call by this process's copy. False if only the store can tell."""
@@ -181,27 +227,15 @@ class Breaker:
             for leaf in rules.leaves(error)
         )
 
-    def _leave(self) -> _Call:
-        innermost = call = _innermost.get()
-        if call is None or call.over or call.name != self.name:
-            call = _find(innermost, self.name) or self._entered_elsewhere()
-        else:
-            _innermost.set(call.outer)
-        call.over = True
-        return call
-
     def _entered_elsewhere(self) -> _Call:
         """Frameworks run the two halves of a generator dependency in separate contexts."""
         if self._last_probe and not self._last_probe.over:
             return self._last_probe
-        call, record = _Call(self.name), self._circuit()[1].record
-        if record and record.opened_at is None:
-            call.seen = record.changed
-        return call
+        return self._pass() or _Call(self.name)
 
     def _report(self, call: _Call, error: BaseException | None) -> Callable[[], None] | None:
         """The blocking work that the end of a call brings, if any."""
-        probe = call.probe
+        call.over, probe = True, call.probe
         if probe and probe.pid != os.getpid():
             return None
         if error is not None and self._counts(error):
