@@ -18,15 +18,15 @@ def environment(**settings):
 class Command:
     """`python -m module`. It keeps track of the processes that the command starts."""
 
-    def __init__(self, module, folder, *arguments):
+    def __init__(self, module, folder, **settings):
         self._log = folder / "output"
         self.temporary = folder / "temporary"
         self.temporary.mkdir()
         with self._log.open("w") as log:
             self.popen = subprocess.Popen(
-                [sys.executable, "-u", "-m", module, *arguments],
+                [sys.executable, "-u", "-m", module],
                 cwd=folder,
-                env=environment(TMPDIR=str(self.temporary), COLUMNS="200"),
+                env=environment(TMPDIR=str(self.temporary), **settings),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from hospital.local.standins import StandIns
+from tests.example.conftest import mails
 from tests.example.running import Command
-from tests.example.test_bank import CLEAN
 from tests.example.test_demo import wait
 from tests.support.server import binary
 from tests.support.waiting import until
@@ -33,14 +34,24 @@ def submit(page, form, outcome):
     page.locator(f"#{form} button").click()
     status = page.locator(f"#{form} [role=status]")
     expect(status).to_contain_text(outcome, timeout=90_000)
-    return status
+
+
+def download(page, link):
+    with page.expect_download() as started:
+        page.get_by_role("link", name=link).click()
+    return Path(started.value.path())
 
 
 @pytest.mark.timeout(400)
 def test_a_user_books_exports_and_imports(page, tmp_path):
     errors = []
     page.on("pageerror", lambda error: errors.append(error))
-    with Command("hospital.serve", tmp_path) as serve:
+    with (
+        StandIns(tmp_path) as own,  # a setting replaces the mail server that `serve` starts
+        Command(
+            "hospital.serve", tmp_path, HOSPITAL_SMTP_URL=own.settings["HOSPITAL_SMTP_URL"]
+        ) as serve,
+    ):
         wait(serve, lambda: "Ctrl-C" in serve.output())
         links = dict(re.findall(r"Sign in as (\w+ \w+) +(\S+)", serve.output()))
         page.goto(links["Bangkok clerk"].partition("#")[0])
@@ -58,22 +69,22 @@ def test_a_user_books_exports_and_imports(page, tmp_path):
         submit(page, "export", "the end is before the start")
         page.get_by_label("From").fill(start)
         page.get_by_label("Format").select_option("csv")
-        with page.expect_download() as download:
-            submit(page, "export", "Emailed to you").get_by_role("link").click()
-        assert len(Path(download.value.path()).read_bytes().splitlines()) == 10_001
+        own.smtp.is_stalled = True  # which keeps the job running
+        submit(page, "export", "Rendering 10,000 of 10,000")
+        assert page.locator("#export progress").evaluate("bar => bar.value") == 1
+        own.smtp.is_stalled = False
+        assert len(download(page, "appointments-").read_bytes().splitlines()) == 10_001
+        until(lambda: len(mails(own)) == 2)
 
         page.goto(links["Bangkok admin"])
         submit(page, "payments", "Ready: payments-")
-        file = tmp_path / "results.csv"
-        file.write_text(CLEAN.replace("2027-01-02", "02/01/2027"), "utf-8")
-        page.get_by_label("File").set_input_files(file)
-        submit(page, "results", "Line 3: the date '02/01/2027' could be")
+        page.get_by_label("File").set_input_files(download(page, "this sample"))
+        submit(page, "results", "Line 5: the date '02/01/2027' could be")
         page.get_by_label("01/02/2027 means").select_option("dmy")
         submit(page, "results", "Imported 2.")
+        submit(page, "roster", "Sent: roster-")
+        assert page.request.get(f"{page.url}openapi.json").ok
 
-        # The bar moves, since a PDF takes seconds.
-        submit(page, "export", re.compile(r"Rendering [\d,]+ of 10,000"))
-        assert page.locator("#export progress").evaluate("bar => bar.value") > 0
         if shots := os.environ.get("TARRY_TEST_SCREENSHOTS"):
             page.screenshot(path=f"{shots}/hospital.png", full_page=True)
         page.set_viewport_size({"width": 360, "height": 700})

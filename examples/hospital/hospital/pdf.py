@@ -21,7 +21,7 @@ registerFont(TTFont("Regular", fontpkg.path("Sarabun")))
 registerFont(TTFont("Bold", fontpkg.path("Sarabun", weight=700)))
 
 _WIDTH, _HEIGHT = A4
-_MARGIN, _PADDING, _LINE, _SIZE = 36, 4, 15, 9
+_MARGIN, _PADDING, _LINE, _SIZE = 36, 4, 16, 9
 _INK, _BAND, _STRIPE = map(HexColor, ["#1c2733", "#17566e", "#eef3f6"])
 
 

@@ -24,7 +24,9 @@ class Table:
         number = len(self._book.worksheets()) + 1
         self._sheet = self._book.add_worksheet(f"{self._name} {number}")
         self._sheet.freeze_panes(1, 0)
+        self._sheet.set_default_row(20)  # Thai stacks two marks above a letter
         self._sheet.repeat_rows(0)
+        self._sheet.fit_to_pages(1, 0)
         for column, (title, width) in enumerate(self._widths.items()):
             self._sheet.set_column(column, column, width)
             self._sheet.write_string(0, column, title, self._head)
