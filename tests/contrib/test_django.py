@@ -97,7 +97,8 @@ class TestProject:
         assert "settings.TARRY has no 'URI'; there are DATABASE, IMPORTS, URL" in output
 
     def test_the_projects_own_tests_never_reach_the_real_store(self, project):
-        assert "Ran 3 tests" in project.manage("test", "clinic")
+        elsewhere = json.dumps({"FILES": "files", "CACHE_URL": "sqlite:///cache.db"})
+        assert "Ran 3 tests" in project.manage("test", "clinic", CLINIC_TARRY=elsewhere)
         assert list(project.folder.iterdir()) == []
 
 

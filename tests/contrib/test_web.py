@@ -224,6 +224,18 @@ def test_the_owner_downloads_the_file_once_it_is_ready(app, web):
     assert web.get(f"/download/{id}", headers=ONE).content == content
 
 
+def test_data_that_only_looks_like_a_file_is_no_download(app, web):
+    file = app.files.save(b"someone else's")
+
+    @app.task(name="echo")
+    def echo() -> dict:
+        return {"$file": file.id, "name": file.name, "size": file.size}
+
+    id = web.post("/echo", headers=ONE).json()
+    assert drain(app)[0].state == "succeeded"
+    assert web.get(f"/download/{id}", headers=ONE).status_code == 404
+
+
 def test_an_outage_is_a_503_that_does_not_name_the_store(visit, cut_off_app):
     with visit(cut_off_app) as web:
         answers = [web.get(f"/{view}/some-id", headers=ONE) for view in VIEWS]

@@ -63,6 +63,23 @@ def test_an_upload_reaches_its_job_and_a_job_returns_files(app):
     assert file.open().read() == DATA[::-1]
 
 
+def test_a_file_can_be_a_field_of_a_pydantic_model():
+    import pydantic
+
+    class Import(pydantic.BaseModel):
+        rows: tarry.File
+
+    app = tarry.App("memory://")
+
+    @app.handler
+    def load(command: Import) -> bytes:
+        return command.rows.open().read()
+
+    job = app.dispatch(Import(rows=app.files.save(b"abc")))
+    drain(app)
+    assert job.result() == b"abc"
+
+
 def test_a_file_can_be_sent_by_name():
     app = tarry.App("memory://")
     job = app.send("measure", {"upload": app.files.save(b"abc")})

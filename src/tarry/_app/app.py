@@ -34,6 +34,8 @@ class App(TaskMethods, JobMethods, CronMethods, GuardMethods, CacheMethods, Brok
     Without `url` it uses $TARRY_URL, or else the SQLite file tarry.db in the current folder.
     """
 
+    _core_type = Core
+
     def __init__(
         self,
         url: str | None = None,
@@ -50,7 +52,7 @@ class App(TaskMethods, JobMethods, CronMethods, GuardMethods, CacheMethods, Brok
         max_local_cache_size: int = 32 << 20,
         broker: str | None = None,
     ) -> None:
-        self._core = Core(url, namespace, timeout, migrate, encryption_keys)
+        self._core = self._core_type(url, namespace, timeout, migrate, encryption_keys)
         self._engine = engine = Engine(self._core, checks.whole(max_finished, "max_finished", 0))
         self._handlers = {}
         self.files = Files(engine, files, max_file_size)

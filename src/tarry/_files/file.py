@@ -49,6 +49,10 @@ class File:
         while chunk := await self._offload(next, chunks, b""):
             yield chunk
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: object, handler: object) -> dict[str, Any]:
+        return {"type": "is-instance", "cls": cls}  # so that it can be a field of a model
+
     def __deepcopy__(self, memo: object) -> Self:
         return self  # it is immutable, and a copy would take the app along
 

@@ -4,6 +4,7 @@ import asyncio
 import mimetypes
 import time
 from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -11,7 +12,7 @@ import msgspec
 
 from tarry._app import App
 from tarry._core.checks import moment
-from tarry._errors import FileGone, JobNotFound, StoreUnavailable
+from tarry._errors import FileGone, InvalidArgument, JobNotFound, StoreUnavailable
 from tarry._files.file import File
 from tarry._jobs.notes import Notes
 from tarry._jobs.status import Progress, result_of
@@ -120,8 +121,9 @@ def download(app: App, job_id: str, owner: Owner) -> File | Answer:
     if row.state not in FINAL:
         return _NOT_READY
     file = result_of(app._engine, row)
-    if isinstance(file, dict) and "$file" in file:  # this process doesn't import the task
-        file = app._core.codec.value(File).decode(msgspec.json.encode(file), "the result")
+    if row.task not in app._engine.tasks:  # so nothing here says what its result is
+        with suppress(InvalidArgument):
+            file = app._core.codec.value(File).decode(msgspec.json.encode(file), "the result")
     if not isinstance(file, File):
         return _NO_FILE
     try:

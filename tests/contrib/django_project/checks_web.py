@@ -75,6 +75,11 @@ def test_a_view_may_log_its_user_in_or_delete_them(app, visitor):
     assert [job.result(0) for job in (welcome, earlier, farewell)] == [name, None, None]
 
 
+def test_cached_values_follow_the_user_through_a_login(visitor):
+    name = uuid.uuid4().hex
+    assert visitor().ask(f"/menus/{name}").content.decode() == f"menu of None, then menu of {name}"
+
+
 def test_the_middleware_says_where_it_belongs(app):
     with pytest.raises(tarry.ConfigError, match="after AuthenticationMiddleware"):
         CarryUserMiddleware(lambda request: None)(object())

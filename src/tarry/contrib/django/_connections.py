@@ -12,7 +12,6 @@ from tarry.contrib._committing import submission
 
 def open_transaction(engine: Engine, alias: str) -> object:
     """The connection to the store's database, if it is inside `atomic()`."""
-    engine.core.store  # noqa: B018 - first use decides whether a test's store stands in
     if engine.core.stand_in or engine.inline:
         return None
     return connections[alias] if connections[alias].in_atomic_block else None

@@ -23,6 +23,35 @@ from tarry.contrib.django._url import url_of
 _OWN = ("DATABASE", "IMPORTS")
 
 
+class _ProjectCore(Core):
+    """Django's tests get a store in memory, as they get an outbox, so no real worker hears them.
+
+    The test runner starts after the app is made, so each use has to look.
+    """
+
+    _stand_in: Store | None
+
+    @property
+    def stand_in(self) -> Store | None:
+        if self._stand_in is None:
+            state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
+            if hasattr(state, "saved_data"):  # left by setup_test_environment()
+                self._stand_in = StandInStore(self.namespace)
+        return self._stand_in
+
+    @stand_in.setter
+    def stand_in(self, store: Store | None) -> None:
+        self._stand_in = store
+
+    @property
+    def store(self) -> Store:
+        return self.stand_in or super().store
+
+
+class _ProjectApp(App):
+    _core_type = _ProjectCore
+
+
 def options() -> dict[str, Any]:
     given = getattr(settings, "TARRY", {})
     if not isinstance(given, Mapping):
@@ -44,10 +73,9 @@ def project_app() -> App:
         raise ConfigError(f"settings.TARRY names the DATABASE {alias!r}, which DATABASES lacks")
     arguments = {key.lower(): value for key, value in given.items() if key not in _OWN}
     arguments["url"] = url or url_of(connections[alias])
-    app = App(**arguments)
+    app = _ProjectApp(**arguments)
 
     core = app._core
-    core.open = partial(_open, core)  # type: ignore[method-assign]
     core.carried.scope = JobConnections
     _user.carry(core.carried)
     if alias is not None:
@@ -61,15 +89,3 @@ def _migrate(core: Core, alias: str, using: str, **_: object) -> None:
     """Not left to first use, which on SQLite may come while a request holds the write lock."""
     if using == alias:
         core.store.migrate()
-
-
-def _open(core: Core, url: str) -> Store:
-    """Django's tests get a store in memory, as they get an outbox, so no real worker hears them.
-
-    The test runner starts after the app is made, so this is decided at first use.
-    """
-    state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
-    if not hasattr(state, "saved_data"):  # left by setup_test_environment()
-        return Core.open(core, url)
-    core.stand_in = core.stand_in or StandInStore(core.namespace)
-    return core.stand_in

@@ -42,6 +42,11 @@ async def awho() -> str | None:
     return (user := await acurrent_user()) and user.username
 
 
+@app.cached(ttl=3600)
+def menu() -> str:
+    return f"menu of {current_user()}"
+
+
 @app.task
 def delegate() -> str:
     return awho.enqueue().id

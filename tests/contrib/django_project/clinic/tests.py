@@ -23,4 +23,7 @@ class Greetings(TestCase):
             assert tasks.greet.enqueue(ann).result(0) == joined.result(0) == "Hello, Ann"
 
     def test_a_forgotten_job_goes_nowhere(self):
-        tasks.who.enqueue()
+        job = tasks.who.enqueue()
+        assert job.status().state == "ready"
+        assert tasks.menu() == "menu of None"
+        assert app.files.save(b"x").open().read() == b"x"

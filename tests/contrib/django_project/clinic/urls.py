@@ -21,6 +21,12 @@ def sign_up(request, name):
     return start(request, "who")
 
 
+def menus(request, name):
+    before = [tasks.menu(), tasks.menu()]
+    sign_up(request, name)
+    return HttpResponse(f"{before[-1]}, then {tasks.menu()}")
+
+
 def leave(request):
     request.user.delete()
     return start(request, "awho")
@@ -34,6 +40,7 @@ urlpatterns = [
     path("start/<task>", start),
     path("astart/<task>", astart),
     path("sign-up/<name>", sign_up),
+    path("menus/<name>", menus),
     path("leave", leave),
     path("status/<uuid:job_id>", tarry_django.job_status),
     path("events/<job_id>", tarry_django.job_events),
