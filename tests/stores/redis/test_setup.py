@@ -1,5 +1,6 @@
 """Logins, TLS, versions and warnings."""
 
+import contextlib
 import logging
 import socket
 import subprocess
@@ -8,8 +9,9 @@ import threading
 import traceback
 
 import pytest
+import redis
 
-from tarry._errors import ConfigError
+from tarry._errors import ConfigError, StoreUnavailable
 from tarry._stores.redis import scripts
 from tests.stores.contract.helpers import claim, finish, hear_from, in_threads, increment, new
 from tests.support.redis_servers import RedisServer, Sentinel
@@ -141,6 +143,25 @@ def test_a_server_that_can_lose_data_gets_one_warning(start, connect, caplog, li
         advice
     )
     assert all(words in caplog.text for words in advice)
+
+
+def test_a_server_that_is_replaying_its_append_only_file_gets_no_warning(start, connect, caplog):
+    # It answers between every 1,024 commands that it replays, and says then that it has no file.
+    server = start(RedisServer("key-load-delay 500"))
+    with redis.Redis(port=server.port, host=HOST).pipeline(transaction=False) as writes:
+        for number in range(4000):
+            writes.set(number, "")
+        writes.execute()
+    server.kill()
+    store = connect(server.url)
+
+    def counts():
+        with contextlib.suppress(StoreUnavailable):
+            return store.count() == {}
+
+    in_threads(2, lambda number: until(counts, 60) if number else server.start())
+
+    assert not caplog.records
 
 
 def test_tls_checks_the_server_and_can_present_a_certificate(start, connect, tmp_path):

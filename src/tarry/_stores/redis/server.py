@@ -116,6 +116,8 @@ class Server:
             raise ConfigError(f"{where} is a sentinel: use redis+sentinel://host:port/service")
         if info.get("role") == "slave":
             raise exceptions.ReadOnlyError("it is a read-only replica")
+        if info.get("loading") == "1":  # until it is done, it reports having no append-only file
+            raise exceptions.BusyLoadingError("it is loading its data")
         if (found := risks(info)) and self._unwarned.acquire(blocking=False):
             log.warning("%s can lose data: %s", where, "; ".join(found))
 
