@@ -8,12 +8,13 @@ import time
 import psutil
 
 from tests.chaos.rules import LEASE, PATIENCE
-from tests.chaos.stage import within
+from tests.chaos.stage import Host, within
 
 
 @contextlib.contextmanager
-def _one_of(hosts, random):
-    host = next(h for h in random.sample(hosts, len(hosts)) if h.busy.acquire(blocking=False))
+def _one_of(hosts, random, prefer=lambda host: True):
+    ranked = sorted(random.sample(hosts, len(hosts)), key=lambda host: not prefer(host))
+    host = next(host for host in ranked if host.busy.acquire(blocking=False))
     try:
         yield host
     finally:
@@ -49,23 +50,30 @@ def kill_producer(stage, random):
     return _replace(stage, random, stage.producers, lambda process: process.kill())
 
 
-def kill_child(stage, random):
-    with _one_of(stage.workers, random) as host, contextlib.suppress(psutil.NoSuchProcess):
-        for child in host.children()[:1]:
-            stage.journal.note("doomed", victim=child.pid)
-            child.kill()
-            return 1
+def _strike_child(stage, random, strike):
+    with _one_of(stage.workers, random, Host.children) as host:
+        if children := host.children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                strike(random.choice(children))
+                return 1
     return 0
+
+
+def kill_child(stage, random):
+    def kill(child):
+        stage.journal.note("doomed", victim=child.pid)
+        child.kill()
+
+    return _strike_child(stage, random, kill)
 
 
 def pause_child(stage, random):
-    with _one_of(stage.workers, random) as host, contextlib.suppress(psutil.NoSuchProcess):
-        for child in host.children()[:1]:
-            child.send_signal(signal.SIGSTOP)
-            time.sleep(random.uniform(0.5, 2))
-            child.send_signal(signal.SIGCONT)
-            return 1
-    return 0
+    def pause(child):
+        child.send_signal(signal.SIGSTOP)
+        time.sleep(random.uniform(0.5, 2))
+        child.send_signal(signal.SIGCONT)
+
+    return _strike_child(stage, random, pause)
 
 
 def _outage(random):
