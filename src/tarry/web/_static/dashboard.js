@@ -37,7 +37,7 @@ const SOONEST = 2000;
 const SHARE = 40; // wait this many times as long as an update took, to stay light on the store
 let timer;
 
-Idiomorph.defaults.callbacks.beforeAttributeUpdated = (name) => name !== "open";
+const callbacks = { beforeAttributeUpdated: (name) => name !== "open" };
 
 function plan(pause) {
   clearTimeout(timer);
@@ -71,7 +71,7 @@ async function refresh() {
   stale.hidden = good || failing;
   if (good) {
     prepare(fresh);
-    htmx.swap(live, fresh.innerHTML, { swapStyle: "morph:innerHTML", settleDelay: 0 });
+    Idiomorph.morph(live, [...fresh.childNodes], { morphStyle: "innerHTML", callbacks });
     htmx.process(live); // morphing may have given an old button a new address
   } else {
     const why = fresh?.querySelector(".empty strong")?.textContent ?? "The dashboard is not answering";
