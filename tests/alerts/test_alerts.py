@@ -2,6 +2,7 @@ import functools
 import logging
 import threading
 
+import msgspec
 import pytest
 
 import tarry
@@ -10,7 +11,9 @@ from tarry._alerts.delivery import Delivery
 from tarry._alerts.grouping import MAX_SUBJECTS
 from tarry._core.alerting import post_alert
 from tarry._jobs.feature import WorkerInfo
+from tarry._jobs.workers import WorkerRecord
 from tarry.testing import Clock, drain
+from tests.support.waiting import until
 
 
 def post(app, kind="job_failed", subjects=("export",), message="it broke"):
@@ -185,3 +188,12 @@ def test_handlers_that_cannot_work_are_refused(local, heard):
         with pytest.raises(tarry.TarryError, match=message):
             local.on_alert(handler, **options)
     assert len(local._alerts.handlers) == 1
+
+
+def test_a_worker_that_stops_reporting_is_told_of_once(local, heard):
+    store = local._core.store
+    dead = WorkerRecord("web-1:7:abc", "web-1", 7, (), 1, 0.5, seen=store.now())
+    store.transact(lambda tx: tx.put(f"worker/{dead.id}", msgspec.json.encode(dead)))
+    with local.worker(), local.worker():
+        until(lambda: heard)
+    assert [(a.kind, a.subject, a.count) for a in heard] == [("worker_lost", "web-1", 1)]

@@ -97,7 +97,9 @@ def _list(app: App, as_json: bool) -> None:
             for s in found
         ),
     )
-    notes = [f"{s.name}: {note}" for s in found for note in _notes(s)]
+    states = {schedule.state for schedule in found}
+    notes = [f"{state}: {advice}." for state, advice in _ADVICE.items() if state in states]
+    notes += [f"{s.name}: {note}" for s in found for note in _notes(s)]
     for pile in pile_ups(found, moment(app._core.store.now()))[:_FEW]:
         zone = next(s.tz for s in found if s.name == pile.names[0])
         names = ", ".join(pile.names[:_FEW]) + ", ..." * (len(pile.names) > _FEW)
@@ -111,13 +113,11 @@ def _list(app: App, as_json: bool) -> None:
 
 def _notes(schedule: ScheduleStatus) -> list[str]:
     notes = list(schedule.warnings)
-    if advice := _ADVICE.get(schedule.state):
-        notes.append(f"It is {schedule.state}: {advice}.")
     if (gap := schedule.last_missed) and gap.outcome != "paused":
         since = _time(gap.at, schedule.tz)
         notes.append(f"{plural(gap.count, 'tick')} {gap.outcome} from {since}: {gap.reason}.")
     if (run := schedule.last_run) and run.reason:
-        notes.append(f"The last run is {run.outcome}: {run.reason}")
+        notes.append(f"Last run ({run.outcome}): {run.reason}")
     return notes
 
 
@@ -125,7 +125,7 @@ def _show(schedule: ScheduleStatus, history: list[Tick], as_json: bool) -> None:
     if as_json:
         print_json({**dataclasses.asdict(schedule), "history": history})
         return
-    tz = schedule.tz
+    tz, advice = schedule.tz, _ADVICE.get(schedule.state)
     print_table(
         ("", ""),
         (
@@ -134,7 +134,7 @@ def _show(schedule: ScheduleStatus, history: list[Tick], as_json: bool) -> None:
             ("When", _when(schedule) + (f": {schedule.cron}" if schedule.cron else "")),
             ("Options", f"catch_up={schedule.catch_up}, overlap={schedule.overlap}"),
             ("From", "code" if schedule.in_code else "schedules.add()"),
-            ("State", schedule.state),
+            ("State", f"{schedule.state}: {advice}" if advice else schedule.state),
             ("Next run", schedule.next_run and _time(schedule.next_run, tz)),
             *(("Note", note) for note in _notes(schedule)),
         ),

@@ -115,8 +115,8 @@ def _check_target(engine: Engine, target: Target) -> tuple[str, Callable[[], Cal
             ) from None
         # Later, once the app is set up, and with nobody's carried values. As in `send`, a faulty
         # annotation then fails this task's jobs, and not the firing of every schedule.
-        parts = (engine, target.name, target._definition, b"{}", place)
-        return target.name, lambda: Context().run(Call, *parts)
+        name, task = target.name, target._definition
+        return name, lambda: Context().run(lambda: Call(engine, name, task, b"{}", place))
     if Notes.load(target._notes).files:
         raise InvalidArgument("a schedule's call can't hold a File, which goes with its last job")
     return target._name, lambda: target
