@@ -16,8 +16,6 @@ import psutil
 
 from tests.support.server import HOST, Server, binary, free_port
 
-CONSUMER_TIMEOUT = 3
-
 _SETTINGS = """
 listeners.tcp.1 = {host}:{self.port}
 listeners.ssl.1 = {host}:{self.tls_port}
@@ -50,11 +48,11 @@ class Pausable(Server):
 class RabbitMQ(Pausable):
     """A node with its own port mapper, name, cookie and folders."""
 
-    def __init__(self, consumer_timeout=CONSUMER_TIMEOUT):
+    def __init__(self, consumer_timeout=3):
         super().__init__()
         self.tls_port, self._mapper_port, self._node_port = (free_port() for _ in range(3))
         self.url = f"amqp://tester:p%40ss%2Fword@{HOST}:{self.port}"
-        self._consumer_timeout, self._mapper = consumer_timeout, None
+        self.consumer_timeout, self._mapper = consumer_timeout, None
         # What is on the PATH is a wrapper, which would switch to the machine's own folders.
         wrapper = Path(binary("rabbitmq-server", "rabbitmq-server"))
         self._programs, self._scripts = wrapper.parent, wrapper.resolve().parent
@@ -68,7 +66,7 @@ class RabbitMQ(Pausable):
         self.run([openssl, *f"{_CERTIFY} {signed} {leaf}".split()])
         self.authority = self.path / "ca.pem"
         (self.path / "rabbitmq.conf").write_text(_SETTINGS.format(self=self, host=HOST))
-        timeout = f"{{consumer_timeout, {self._consumer_timeout * 1000}}}"
+        timeout = f"{{consumer_timeout, {self.consumer_timeout * 1000}}}"
         advanced = f"[{{rabbit, [{timeout}, {{channel_tick_interval, 500}}]}}]."
         (self.path / "advanced.config").write_text(advanced)
         (self.path / "plugins").write_text("[].")

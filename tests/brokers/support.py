@@ -9,6 +9,10 @@ def message(task="echo", /, **fields):
     return json.dumps({"version": 1, "id": str(uuid.uuid4()), "task": task, **fields}).encode()
 
 
+def with_option(url, option):
+    return f"{url}{'&' if '?' in url else '?'}{option}"
+
+
 def flood(task, numbers, *args):
     async def send():
         return await asyncio.gather(*(task.aenqueue(number, *args) for number in numbers))

@@ -18,17 +18,13 @@ import tarry
 from tarry._brokers import intake
 from tarry._brokers.contract import BATCH
 from tarry._jobs.pruning import prune
-from tests.brokers.support import backlog, flood, message, settle
+from tests.brokers.support import backlog, flood, message, settle, with_option
 from tests.support.cluster import Cluster
 from tests.support.jobs import reaches, totals
 from tests.support.server import HOST, free_port
 from tests.support.waiting import until
 
 tenant = contextvars.ContextVar("tenant")
-
-
-def with_option(url, option):
-    return f"{url}{'&' if '?' in url else '?'}{option}"
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
@@ -69,5 +68,4 @@ async def main():
 
 
 if __name__ == "__main__":
-    note("ready", clock=time.time())
     asyncio.run(main())

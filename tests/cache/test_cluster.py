@@ -20,7 +20,10 @@ class Crowd:
         self.cluster, self.step = cluster, 0
         cluster.app.counts()
         self.write("1")
-        environments = [{}, wrong_clock(-7200), {"ASYNC": "1"}, {"ASYNC": "1"} | wrong_clock(7200)]
+        environments = [{}, {}, {"ASYNC": "1"}, {"ASYNC": "1"}]
+        if not cluster.url.startswith("sqlite"):  # whose one host has one clock
+            environments[1] |= wrong_clock(-7200)
+            environments[3] |= wrong_clock(7200)
         self.processes = [
             cluster.start(sys.executable, "-m", "tests.cache.callers", env=env)
             for env in environments
@@ -60,10 +63,8 @@ class Crowd:
         store.transact(decide)
 
 
-def test_a_hundred_callers_cause_one_load_whatever_happens(cluster, monkeypatch):
+def test_a_hundred_callers_cause_one_load_whatever_happens(cluster):
     crowd, app = Crowd(cluster), cluster.app
-    for name in ("lasting", "brief", "stale"):
-        app.cached(3600, name=name)(lambda key: None)
 
     # Cold, with a loader that is slower than its lease
     crowd.call("lasting", "cold")
@@ -75,12 +76,7 @@ def test_a_hundred_callers_cause_one_load_whatever_happens(cluster, monkeypatch)
 
     # At expiry, where everyone waits, and with stale=, where nobody does
     for name, during in (("brief", "2"), ("stale", "1")):
-        monkeypatch.setattr(app, "_cached", {})
-
-        def function(key: str) -> str:
-            return "1"
-
-        app.cached(3600, name=name, stale=3600 * (name == "stale"))(function)("expiring")
+        app.cached(3600, name=name, stale=3600 * (name == "stale"))(lambda key: "1")("expiring")
         crowd.age(3601)
         crowd.write("2")
         crowd.call(name, "expiring")

@@ -86,7 +86,8 @@ def test_a_refresh_has_its_own_arguments_and_only_the_carried_context(memory, cl
 
     tenant.set("north")
     request.set("mine")
-    assert total(ids := [1], 2, a=3) == 1
+    ids = [1]
+    assert total(ids, 2, a=3) == 1
     clock.advance(61)
     assert total(ids, 2, a=3) == 1
     started.wait(60)
@@ -263,10 +264,11 @@ def test_a_caller_who_comes_after_an_invalidation_never_gets_the_older_load(pair
         db.hold()
         first = threads.submit(here, dept)
         db.sees(before + 1)
+        [flight] = site(pair[0]).flights._all()
         db.value = "new"
         change(dept)
         second = threads.submit(here, dept)
-        until(lambda: waiting(pair[0]) or len(db.reads) > before + 1)  # noqa: B023
+        until(lambda: flight.followers or len(db.reads) > before + 1)  # noqa: B023
         db.release()
         assert (first.result(), second.result(), here(dept)) == ("old", "new", "new")
 

@@ -18,7 +18,7 @@ from tests.support.waiting import until
 def test_with_no_store_each_process_loads_once_and_keeps_it_briefly(
     make_app, db, threads, scheme, monkeypatch, caplog
 ):
-    app = make_app(f"{scheme}://user@127.0.0.1:{free_port()}/0", timeout=0.5)
+    app = make_app(f"{scheme}://user:password@127.0.0.1:{free_port()}/0", timeout=0.5)
     doctors, strict = db.cached(app), db.cached(app, name="strict", strict=True)
     monkeypatch.setattr(trip, "_PROVISIONAL", 100)
     db.hold()

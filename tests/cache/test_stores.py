@@ -132,6 +132,19 @@ def test_a_loader_that_lost_its_lease_stores_nothing(app, other, db, threads, mo
     assert here() == "new"
 
 
+@pytest.mark.stores("sqlite")
+def test_a_waiter_does_not_prolong_a_lease(app, other, db, threads, monkeypatch):
+    monkeypatch.setattr(entries, "LEASE_SECONDS", 100)
+    monkeypatch.setattr(leases, "_RENEW_EVERY", 100)
+    db.hold()
+    threads.submit(db.cached(app))
+    db.sees(1)
+    [before] = records(app._core.store, "cache/lease/")
+    threads.submit(db.cached(other))
+    until(lambda: waiting(other))
+    assert [it.expires for it in records(app._core.store, "cache/lease/")] == [before.expires]
+
+
 @pytest.mark.stores("shared")
 def test_waiters_for_any_number_of_keys_make_few_requests(app, other, db, threads):
     here, there = db.cached(app), db.cached(other)

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import dataclasses
 import enum
+import gc
 import inspect
 import math
 import tracemalloc
@@ -15,7 +16,7 @@ import pytest
 import tarry
 from tarry._core.paging import records
 from tarry.testing import isolated
-from tests.cache.helpers import settle, site, stats
+from tests.cache.helpers import settle, stats
 
 
 class Dept(enum.Enum):
@@ -279,27 +280,27 @@ def test_a_local_hit_asks_the_store_nothing(memory, db, monkeypatch):
     assert stats(memory).hits == 100
 
 
-def test_the_local_tier_keeps_to_its_bound_and_to_what_is_in_use(make_app):
+def test_the_local_tier_keeps_to_its_bound_and_to_what_is_in_use(make_app, monkeypatch):
     app = make_app(max_local_cache_size=200_000)
 
     @app.cached(3600, tags=["row:{id}"])
     def row(id: int) -> str:
         return "x" * 500
 
-    def memory_after(ids):
-        for id in ids:
-            assert row(id) == row(id) == row(0)
-        site(app).tier.drop(())
-        return tracemalloc.get_traced_memory()[0]
-
-    first = [row(0), row(0)][1]
+    monkeypatch.setattr("tarry._cache.function._ADDRESSES", 1)
+    monkeypatch.setattr("tarry._cache.site._TRUSTED_FOR", 100)
+    first = row(0)
+    for id in range(1, 150):
+        assert row(0) is first
+        row(id)
     tracemalloc.start()
     try:
-        assert 100_000 < memory_after(range(1, 500)) < 200_000 + 250_000  # and recent addresses
+        for id in range(150, 400):
+            assert row(id) is row(id)
+        gc.collect()
+        assert 100_000 < tracemalloc.get_traced_memory()[0] < 220_000
     finally:
         tracemalloc.stop()
-    assert site(app).tier.size <= 200_000
-    assert row(0) is first
 
 
 def test_a_value_over_8_mib_is_returned_with_one_warning(memory, caplog):

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 from urllib.parse import quote
 
 import pytest
+from click.testing import CliRunner
 from fastapi import FastAPI
 from flask import Flask
 from starlette.testclient import TestClient
@@ -10,8 +11,11 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 import tarry
 import tarry.web
+from tarry._cli.main import cli
 from tarry._jobs import activity
 from tarry._jobs.activity import Activity
+from tarry._worker.heartbeat import Heartbeat
+from tarry._worker.settings import Settings
 from tarry.testing import Clock, drain
 from tarry.web import _search
 from tarry.web._rendering import _duration
@@ -79,7 +83,11 @@ def test_the_overview_says_what_is_wrong(app, client):
 @once
 def test_the_overview_shows_what_time_has_broken(app, client):
     app.schedules.add("push", failing_task(app).prepare("x"), every=60)
+    app.send("task")
+    Heartbeat(app._core.store, Settings()).step()  # and never again
     Clock(app).advance(3600)
+    assert "is lost. It was last seen 1 h ago" in text(client.get("/"))
+    assert "default is behind. Its next job has waited 1 h" in text(client.get("/"))
     assert re.search(
         r"Schedule push is overdue. It was due (59 min|1 h) ago", text(client.get("/"))
     )
@@ -101,7 +109,12 @@ def test_charts_sum_queues_but_leave_out_the_wait_of_a_paused_one(app, client):
 
 
 @once
-def test_a_brokers_backlog_is_shown_and_its_outage_hides_nothing_else(app, client):
+def test_a_brokers_backlog_is_shown_and_its_outage_hides_nothing_else(app, client, monkeypatch):
+    monkeypatch.setattr("tarry._cli.options.load_app", lambda spec: app)
+
+    def status():
+        return CliRunner().invoke(cli, ["status", "--app", "tasks:app"])
+
     def down():
         raise tarry.BrokerUnavailable("the broker is unavailable: refused")
 
@@ -109,8 +122,11 @@ def test_a_brokers_backlog_is_shown_and_its_outage_hides_nothing_else(app, clien
     app._engine.broker = SimpleNamespace(backlog=lambda: {"mail": 4321})
     assert re.search(r"At broker .* mail 4,321 1 ", text(client.get("/queues")))
     assert 'tarry_broker_backlog{queue="mail"} 4321.0' in client.get("/metrics").text
+    assert re.search(r"mail +4,321 ", status().stdout)
 
     app._engine.broker.backlog = down
+    assert "refused" in status().stderr
+    assert re.search(r"mail +0 +0 +1 ", status().stdout)
     assert "The broker is not answering" in text(client.get("/"))
     assert "tarry_broker_up 0.0" in client.get("/metrics").text
     assert client.get("/api/queues").json()["queues"][0]["counts"]["ready"] == 1

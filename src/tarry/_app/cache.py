@@ -96,7 +96,7 @@ def _runner(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _check(function: Callable[..., Any]) -> None:
-    if not inspect.isfunction(function):
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
         raise ConfigError(
             f"@app.cached takes a function, got {function!r}. Put it below decorators such as "
             "@app.task, @classmethod and @property"

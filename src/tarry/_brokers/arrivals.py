@@ -65,7 +65,7 @@ class Arrivals:
         if priority is None:
             priority = task.policy.priority if task else 0
         return NewJob(
-            str(message.id),
+            message.id,
             task.name if task else message.task,
             queue,
             priority,

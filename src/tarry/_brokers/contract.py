@@ -62,8 +62,8 @@ class Broker(ABC):
         self.timeout = timeout
 
     @abstractmethod
-    def publish(self, queue: str, message_id: str, body: bytes) -> Future[None]:
-        """Never blocks. The future succeeds only once the broker has the message durably."""
+    def publish(self, queue: str, message_id: str, body: bytes, may_block: bool) -> Future[None]:
+        """The future succeeds only once the broker has the message durably."""
 
     @abstractmethod
     def consumer(self, queues: Collection[str]) -> Consumer:

@@ -3,9 +3,8 @@
 import logging
 import threading
 from concurrent.futures import Future
-from time import time
+from time import monotonic, time
 from typing import Any, TypeVar
-from uuid import UUID
 
 import msgspec
 
@@ -105,8 +104,9 @@ class Dispatcher(Feature):
         return served and len(call._payload) <= LARGEST_CALL
 
     def send(self, call: Call[Any], job_id: str) -> Job[Any]:
+        deadline = monotonic() + self._broker.timeout + _LATE
         try:
-            self._publish(call, job_id).result(self._broker.timeout + _LATE)
+            self._publish(call, job_id, may_block=True).result(deadline - monotonic())
         except TimeoutError:
             raise self._broker.unconfirmed() from None
         return SentJob(call, job_id)
@@ -117,15 +117,15 @@ class Dispatcher(Feature):
         broker = self._opened or await asyncio.to_thread(lambda: self._broker)  # a slow import
         try:
             async with asyncio.timeout(broker.timeout + _LATE):
-                await asyncio.wrap_future(self._publish(call, job_id))
+                await asyncio.wrap_future(self._publish(call, job_id, may_block=False))
         except TimeoutError:
             raise self._broker.unconfirmed() from None
         return SentJob(call, job_id)
 
-    def _publish(self, call: Call[Any], job_id: str) -> Future[None]:
+    def _publish(self, call: Call[Any], job_id: str, may_block: bool) -> Future[None]:
         core, place = self._engine.core, call._place
         message = envelope.Envelope(
-            envelope.VERSION, UUID(job_id), call._name, priority=place.priority, owner=place.owner
+            envelope.VERSION, job_id, call._name, priority=place.priority, owner=place.owner
         )
         if core.cipher.active:
             message.sealed = call._payload
@@ -136,7 +136,8 @@ class Dispatcher(Feature):
                 message.context = msgspec.Raw(msgspec.json.encode(stored.context))
         expiry = place.expires_at if place.expires_in is None else time() + place.expires_in
         message.expires_at = None if expiry is None else moment(expiry)
-        return self._broker.publish(check_queue(place.queue), job_id, envelope.dump(message))
+        body = envelope.dump(message)
+        return self._broker.publish(check_queue(place.queue), job_id, body, may_block)
 
     def backlog(self) -> dict[str, int]:
         queues = self._queues()

@@ -1,6 +1,6 @@
 """A job as a broker's message. envelope.schema.json states the same for other languages."""
 
-from codecs import BOM_UTF8
+import re
 from datetime import datetime
 from typing import Annotated
 from uuid import UUID
@@ -18,12 +18,13 @@ VERSION = 1
 MAX_MESSAGE = 3 << 20
 
 _Instant = Annotated[datetime, msgspec.Meta(tz=True)]
+_USUAL_ID = re.compile("[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}").fullmatch
 _ABSENT = msgspec.Raw(b"null")
 
 
 class Envelope(msgspec.Struct, omit_defaults=True, gc=False):
     version: int
-    id: UUID
+    id: str
     task: str
     args: msgspec.Raw = _ABSENT
     context: msgspec.Raw = _ABSENT
@@ -58,13 +59,18 @@ def load(body: bytes) -> Envelope:
     if len(body) > MAX_MESSAGE:
         raise TooLarge(f"it has {len(body):,} bytes, and the limit is 3 MiB")
     try:
-        envelope = _parse(body.decode().removeprefix(BOM_UTF8.decode()))
+        envelope = _parse(body.decode().removeprefix("\ufeff"))
     except UnicodeDecodeError:
         raise InvalidArgument("it is not UTF-8 text") from None
     except RecursionError:
         raise TooLarge("it is nested too deeply") from None
     except msgspec.DecodeError as error:
         raise InvalidArgument(str(error)) from None
+    if not _USUAL_ID(envelope.id):
+        try:
+            envelope.id = str(msgspec.convert(envelope.id, UUID))
+        except msgspec.ValidationError:
+            raise InvalidArgument("id must be a UUID") from None
     checks.name(envelope.task, "task")
     _check_object(envelope.args, "args")
     _check_object(envelope.context, "context")

@@ -41,7 +41,7 @@ class Address:
     `call` tells apart two calls for which a key template gives the same text.
     """
 
-    __slots__ = ("call", "entry", "key", "lease", "name", "names", "stamps")
+    __slots__ = ("call", "entry", "key", "lease", "name", "names", "records", "stamps")
 
     def __init__(
         self, folder: str, name: str, variant: bytes = b"", tags: Iterable[str] = (), call: str = ""
@@ -55,6 +55,7 @@ class Address:
         self.names = (name, *self.stamps)
         self.entry = folder + name
         self.lease = LEASES + name
+        self.records = (self.entry, self.lease, *map(STAMPS.__add__, self.stamps))
 
     def accepts(self, call: str, names: Iterable[str]) -> bool:
         """Whether a value stored here answers this call, and can be invalidated by all its tags."""

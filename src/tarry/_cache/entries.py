@@ -5,7 +5,7 @@ Invalidating a tag deletes its stamp, so a stamp that the store lost errs on the
 An entry is written only by the holder of its lease, and invalidating a key deletes the lease.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -39,6 +39,7 @@ class Lease(msgspec.Struct, omit_defaults=True, gc=False):
     token: str
     stamps: dict[str, str] = {}
     awaited: bool = False  # by another process, which wants a hint when it ends
+    expires: float = 0.0
 
 
 class Sight(NamedTuple):
@@ -76,7 +77,7 @@ def _split(record: bytes | None) -> tuple[Head | None, bytes]:
     return decoded(line, Head), sealed
 
 
-def _stamps(records: Mapping[str, bytes], names: list[str]) -> dict[str, Stamp]:
+def _stamps(records: Mapping[str, bytes], names: Iterable[str]) -> dict[str, Stamp]:
     return {name: it for name in names if (it := decoded(records.get(STAMPS + name), Stamp))}
 
 
@@ -85,8 +86,7 @@ def _match(tokens: Mapping[str, str], stamps: Mapping[str, Stamp]) -> bool:
 
 
 def look(store: Store, address: Address) -> Sight:
-    names = list(address.stamps)
-    records = store.read([address.entry, address.lease, *[STAMPS + name for name in names]])
+    names, records = address.stamps, store.read(address.records)
     head, sealed = _split(records.get(address.entry))
     stamps = _stamps(records, names) if names else {}
     lease = decoded(records.get(address.lease), Lease)
@@ -94,7 +94,8 @@ def look(store: Store, address: Address) -> Sight:
         return Sight("", None, b"", stamps, lease)
     valid = address.accepts(head.call, head.stamps)
     if valid and head.stamps:
-        if others := [name for name in head.stamps if name not in names]:
+        if head.stamps.keys() - names:  # its writer gave it more tags than this reader knows of
+            others = list(head.stamps.keys() - names)
             stamps |= _stamps(store.read([STAMPS + name for name in others]), others)
         valid = _match(head.stamps, stamps)
     return Sight(head.id, head if valid else None, sealed, stamps, lease)
@@ -130,7 +131,7 @@ def claim(
         if held and not force and held.token != doomed:
             if not held.awaited:
                 held.awaited = True
-                _put_lease(tx, address.lease, held)
+                tx.put(address.lease, encode(held), held.expires)  # its holder may be dead
             return held
         tokens = {name: sight.stamps[name].token for name in address.stamps if name not in short}
         lease = Lease(token, tokens | _prolong(tx, short, life), bool(held and held.awaited))
@@ -152,7 +153,8 @@ def _prolong(tx: Transaction, names: list[str], life: float) -> dict[str, str]:
 
 
 def _put_lease(tx: Transaction, key: str, lease: Lease) -> None:
-    tx.put(key, encode(lease), tx.now + LEASE_SECONDS)
+    lease.expires = tx.now + LEASE_SECONDS
+    tx.put(key, encode(lease), lease.expires)
 
 
 def owned(tx: Transaction, key: str, token: str) -> Lease | None:

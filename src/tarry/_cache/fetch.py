@@ -104,9 +104,9 @@ class Fetch:
         held = None if self.policy.strict else tier.get(address.name)
         if held is None or not address.accepts(held.call, held.names):
             return None
-        if not held.provisional and (
-            self.arrived >= tier.trusted_until or max(tier.synced, held.as_of) < self.since
-        ):
+        if self.arrived >= tier.trusted_until and not held.provisional:
+            return None
+        if max(tier.synced, held.as_of) < self.since and not self.site.down:
             return None
         held.used = True
         return held if servable(self.site, self.request, held, self.arrived) else None

@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from contextlib import suppress
+from time import monotonic
 
 from tarry._cache import entries, feed, room
 from tarry._cache.address import STAMPS, Address, tag_name
@@ -87,12 +88,17 @@ class Service:
             feed.announce(tx, ring, [address.name], vital=False)
 
         size = weight(address.stamps) + (room.OVERHEAD + 100) * len(address.stamps)
-        with suppress(StoreUnavailable):
+        began = monotonic()
+        try:
             if draft and site.room.reserve(len(draft.sealed) + size):
                 stamps = [STAMPS + name for name in address.stamps]
                 site.store.transact(decide, records=[address.lease, ring, *stamps])
                 site.invalidated(address.name)
                 return
+        except StoreUnavailable:
+            if monotonic() - began > site.store.timeout / 2:  # silent, where a full store refuses
+                site.invalidated(address.name)
+                raise
         self.invalidate(address)  # the old value must not outlive a new one that found no room
 
     def invalidate(self, address: Address) -> None:

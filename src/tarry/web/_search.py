@@ -22,6 +22,7 @@ from tarry.web._http import Refusal
 STEP = 200
 MOST_READ = 5000
 PATIENCE = 0.08
+_PAYLOADS_AT_ONCE = 50  # each may be 1 MiB
 
 _VARYING = re.compile(r"""(?<!\w)'[^']*'|"[^"]*"|\b0x[0-9a-f]+|\b[0-9a-f-]{12,}\b|\d+""", re.I)
 
@@ -81,7 +82,9 @@ def find(engine: Engine, wanted: Filter, limit: int) -> Found:
     for rows in stretch:
         if wanted.cause:
             rows = [row for row in rows if cause_of(row)[0] == wanted.cause]
-        found += _mentioning(engine, rows, words) if words else rows
+        for start in range(0, len(rows), _PAYLOADS_AT_ONCE):
+            some = rows[start : start + _PAYLOADS_AT_ONCE]
+            found += _mentioning(engine, some, words) if words else some
         if len(found) >= limit:
             more = len(found) > limit or stretch.next
             return Found(found[:limit], found[limit - 1].id if more else None)

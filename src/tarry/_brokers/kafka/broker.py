@@ -58,7 +58,7 @@ class Kafka(Broker):
         except KafkaException as error:
             raise self.error(error.args[0]) from None
 
-    def publish(self, queue: str, message_id: str, body: bytes) -> Future[None]:
+    def publish(self, queue: str, message_id: str, body: bytes, may_block: bool) -> Future[None]:
         future = promise()
         report = partial(self._on_report, future)
         with self._producing, self.translated():

@@ -1,6 +1,7 @@
 """From an AMQP URL to pika's parameters."""
 
 import math
+import re
 import ssl
 from urllib.parse import parse_qsl, quote, urlencode
 
@@ -14,6 +15,8 @@ def parameters_of(url: str, timeout: float) -> pika.URLParameters:
     # Up to the last "@", because people paste passwords without escaping them.
     login, at, rest = rest.rpartition("@")
     place, _, query = rest.partition("?")
+    if not re.fullmatch(r"([\w.-]*|\[[\w:.]+\])(:\d{1,5})?(/.*)?", place):
+        raise ConfigError("an AMQP URL must be amqp://user:password@host:port/vhost, with one host")
     options = {
         "heartbeat": str(math.ceil(max(timeout, 2))),
         "socket_timeout": str(timeout),

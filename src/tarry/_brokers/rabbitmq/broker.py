@@ -29,8 +29,8 @@ class RabbitMQ(Broker):
     def _connect(self, deadline: float) -> Link:
         return Link(self, self._parameters, deadline)
 
-    def publish(self, queue: str, message_id: str, body: bytes) -> Future[None]:
-        return self._publisher.publish(self.prefix + queue, message_id, body)
+    def publish(self, queue: str, message_id: str, body: bytes, may_block: bool) -> Future[None]:
+        return self._publisher.publish(self.prefix + queue, message_id, body, may_block)
 
     def consumer(self, queues: Collection[str]) -> Consumer:
         return RabbitConsumer(self, self._connect(monotonic() + self.timeout))

@@ -72,7 +72,7 @@ class RabbitConsumer(Consumer):
             burden = now - held.wanted_at > _LINGER or held.size > BATCH_BYTES
             if held.cancelled or (burden and queue not in queues):
                 # Not a cancel: deliveries can follow one, which a later acknowledgement would lose.
-                self._subscriptions.pop(queue).channel.close()
+                link.drop(self._subscriptions.pop(queue).channel)
         for queue in queues:
             if queue not in self._subscriptions:
                 deadline = monotonic() + self._broker.timeout

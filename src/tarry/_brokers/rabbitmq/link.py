@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -27,7 +27,7 @@ _here = threading.local()
 def _is_news(record: logging.LogRecord) -> bool:
     """pika logs pages about each failure of a link, which tarry reports in one line."""
     discarded = record.name == "pika.channel" and record.levelno >= logging.ERROR
-    return discarded or not getattr(_here, "links", 0)
+    return discarded or not getattr(_here, "quiet", False)
 
 
 for _name in list(logging.root.manager.loggerDict):
@@ -35,17 +35,34 @@ for _name in list(logging.root.manager.loggerDict):
         logging.getLogger(_name).addFilter(_is_news)
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    before, _here.quiet = getattr(_here, "quiet", False), True
+    try:
+        yield
+    finally:
+        _here.quiet = before
+
+
 def _nothing(*_: object) -> None:
     pass
 
 
+def _explain(error: BaseException) -> str:
+    """pika wraps the cause of a failed connection three deep."""
+    for inner in (*error.args[:1], *getattr(error, "exceptions", ())[-1:]):
+        if isinstance(inner, BaseException):
+            return _explain(inner)
+    return repr(getattr(error, "exception", error))
+
+
 class Link:
+    @_quietly()
     def __init__(self, broker: Broker, parameters: pika.URLParameters, deadline: float) -> None:
         self._broker = broker
         self._lost: BaseException | None = None
         self._closed: dict[int, BaseException] = {}
         self.blocked = ""
-        _here.links = getattr(_here, "links", 0) + 1
         self._loop = IOLoop()
         self._loop.activate_poller()
         self._connection = connection = pika.SelectConnection(
@@ -69,7 +86,7 @@ class Link:
         self._closed[channel.channel_number] = reason
 
     def _error(self, cause: BaseException) -> TarryError:
-        text = repr(cause)
+        text = _explain(cause)
         if any(refusal in text for refusal in _REFUSALS):
             return ConfigError(f"the broker {self._broker.description} refused: {text}")
         return self._broker.unavailable(text)
@@ -87,8 +104,9 @@ class Link:
     def turn(self, wait: float) -> None:
         """Handle what the socket has, waiting at most `wait` seconds for anything to happen."""
         timer = self._loop.call_later(max(wait, 0), _nothing)
-        self._loop.poll()
-        self._loop.process_timeouts()
+        with _quietly():
+            self._loop.poll()
+            self._loop.process_timeouts()
         self._loop.remove_timeout(timer)
 
     def _await(self, condition: Callable[[], object], deadline: float) -> None:
@@ -110,6 +128,10 @@ class Link:
         self.check(channel)
         return channel
 
+    @_quietly()
+    def drop(self, channel: Channel) -> None:
+        channel.close()
+
     def ask(self, channel: Channel, request: Callable[..., object], deadline: float) -> Any:
         """Call one of a channel's methods, and return the broker's reply."""
         self.check(channel)
@@ -129,7 +151,7 @@ class Link:
             if isinstance(reason, ChannelClosedByBroker) and reason.reply_code == _NOT_FOUND:
                 return None
             raise
-        channel.close()
+        self.drop(channel)
         return int(reply.message_count)
 
     def declare(self, channel: Channel, name: str, deadline: float) -> None:
@@ -138,6 +160,7 @@ class Link:
             request = partial(channel.queue_declare, name, durable=True, arguments=_QUORUM)
             self.ask(channel, request, deadline)
 
+    @_quietly()
     def close(self, patience: float) -> None:
         """Close in good order, so that acknowledgements arrive, or after `patience` by force."""
         connection = self._connection
@@ -151,4 +174,3 @@ class Link:
             self._await(lambda: False, monotonic() + 1)
         self._loop.deactivate_poller()
         self._loop.close()
-        _here.links -= 1

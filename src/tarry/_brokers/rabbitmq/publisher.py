@@ -1,4 +1,4 @@
-"""One thread and one connection that publish for the whole process, and match confirmations."""
+"""One connection that publishes for the whole process, and matches confirmations."""
 
 import threading
 from collections import deque
@@ -18,6 +18,7 @@ from tarry._brokers.rabbitmq.link import Link
 from tarry._errors import BrokerUnavailable
 
 _TRIES = 3  # a lost connection or a deleted queue is worth another; a second copy does no harm
+_TEND_EVERY = 0.5
 
 
 @dataclass(slots=True)
@@ -31,78 +32,128 @@ class _Sending:
 
 
 class Publisher:
-    """Its thread runs from the first publish until `close`."""
+    """One thread at a time drives the connection, for everyone.
+
+    A caller that would only wait does so itself, which saves two thread switches. Otherwise it is
+    the publisher's own thread, which also keeps up heartbeats until `close`.
+    """
 
     def __init__(self, broker: Broker, connect: Callable[[float], Link]) -> None:
         self._broker, self._connect = broker, connect
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
-        self._closing = False
+        self._driven = self._closing = False
         self._waiting: deque[_Sending] = deque()
         self._link: Link | None = None
-        # These belong to the thread, and to its current channel.
+        # These belong to the driver, and to the current connection.
+        self._channel: Channel | None = None
+        self._tag = 0
         self._sent: dict[int, _Sending] = {}
         self._declared: set[str] = set()
         self._returned: set[str] = set()
 
-    def publish(self, name: str, message_id: str, body: bytes) -> Future[None]:
-        sending = _Sending(name, message_id, body, monotonic() + self._broker.timeout, promise())
+    def publish(self, name: str, message_id: str, body: bytes, may_block: bool) -> Future[None]:
+        future = promise()
+        sending = _Sending(name, message_id, body, monotonic() + self._broker.timeout, future)
         with self._changed:
             self._waiting.append(sending)
             if self._thread is None:
                 self._thread = threading.Thread(target=self._live, name="tarry publisher")
                 self._thread.daemon = True
                 self._thread.start()
-            self._wake()
-        return sending.future
-
-    def _wake(self) -> None:
-        if self._link:
-            self._link.wake()
-        else:
-            self._changed.notify()
+            if self._driven:
+                if self._link:
+                    self._link.wake()
+                return future
+            if not may_block:
+                self._changed.notify()
+                return future
+            self._driven = True
+        self._drive(future.done)
+        return future
 
     def close(self) -> None:
         """Wait for what has been published to be confirmed, or to time out."""
         with self._changed:
             thread = self._thread
             self._closing = thread is not None
-            self._wake()
+            self._changed.notify()
         if thread:
             thread.join(2 * self._broker.timeout)
+
+    def _is_idle(self) -> bool:
+        return not (self._waiting or self._sent)
+
+    def _is_called_for(self) -> bool:
+        return not self._driven and (self._closing or not self._is_idle())
 
     def _live(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._closing)
-                if not self._waiting:
+                self._changed.wait_for(self._is_called_for, _TEND_EVERY)
+                if self._driven:
+                    continue
+                if self._closing and self._is_idle() and not self._link:
                     self._thread, self._closing = None, False
                     return
-            self._serve()
+                self._driven = True
+            self._drive(self._is_idle)
 
-    def _serve(self) -> None:
-        """Publish on one connection, until it fails or is no longer needed."""
+    def _drive(self, done: Callable[[], bool]) -> None:
         try:
-            link = self._connect(self._waiting[0].deadline)
-        except Exception as error:
-            while self._waiting:
-                self._waiting.popleft().future.set_exception(error)
-            return
-        self._link, patience = link, 0.0
-        try:
-            self._pump(link)
-            patience = self._broker.timeout
-        except Exception as error:
-            with self._changed:
-                unconfirmed = [*self._sent.values(), *self._waiting]
-                self._waiting.clear()
-                for sending in unconfirmed:
-                    self._retry(sending, error)
+            self._turn()
+            while not done():
+                self._turn()
+            if self._closing and self._is_idle():
+                self._disconnect(self._broker.timeout)
+        except BaseException:  # such as Ctrl-C, which leaves the connection in an unknown state
+            self._fail(self._broker.unavailable("a publish was interrupted"))
+            raise
         finally:
             with self._changed:
-                self._link = None
-            self._sent, self._declared, self._returned = {}, set(), set()
-            link.close(patience)
+                self._driven = False
+                if self._is_called_for():
+                    self._changed.notify()
+
+    def _turn(self) -> None:
+        if self._link is None and self._waiting:
+            try:
+                self._link = self._connect(self._waiting[0].deadline)
+            except Exception as error:
+                while self._waiting:
+                    self._waiting.popleft().future.set_exception(error)
+        try:
+            if self._link:
+                self._exchange(self._link)
+        except Exception as error:
+            self._fail(error)
+
+    def _exchange(self, link: Link) -> None:
+        while self._waiting:
+            channel = self._channel or self._open_channel(link, self._waiting[0].deadline)
+            self._tag += 1
+            self._sent[self._tag] = sending = self._waiting.popleft()
+            self._send(link, channel, sending)
+        oldest = next(iter(self._sent.values()), None)
+        if oldest and oldest.deadline <= monotonic():
+            raise self._broker.unconfirmed(link.blocked)
+        link.turn(oldest.deadline - monotonic() if oldest else 0)
+        link.check(self._channel)
+
+    def _open_channel(self, link: Link, deadline: float) -> Channel:
+        self._channel = channel = link.channel(deadline)
+        channel.add_on_return_callback(self._on_return)
+        link.ask(channel, partial(channel.confirm_delivery, self._on_confirm), deadline)
+        return channel
+
+    def _fail(self, error: Exception) -> None:
+        with self._changed:
+            unconfirmed = [*self._sent.values(), *self._waiting]
+            self._waiting.clear()
+            self._sent.clear()
+            for sending in unconfirmed:
+                self._retry(sending, error)
+        self._disconnect(0)
 
     def _retry(self, sending: _Sending, error: Exception) -> None:
         sending.tries += 1
@@ -112,23 +163,12 @@ class Publisher:
         else:
             sending.future.set_exception(error)
 
-    def _pump(self, link: Link) -> None:
-        deadline = self._waiting[0].deadline
-        channel = link.channel(deadline)
-        channel.add_on_return_callback(self._on_return)
-        link.ask(channel, partial(channel.confirm_delivery, self._on_confirm), deadline)
-        tag = 0
-        while self._waiting or self._sent or not self._closing:
-            while self._waiting:
-                tag += 1
-                self._sent[tag] = sending = self._waiting.popleft()
-                self._send(link, channel, sending)
-            oldest = next(iter(self._sent.values()), None)
-            left = oldest.deadline - monotonic() if oldest else 60
-            if left <= 0:
-                raise self._broker.unconfirmed(link.blocked)
-            link.turn(left)
-            link.check(channel)
+    def _disconnect(self, patience: float) -> None:
+        with self._changed:
+            link, self._link = self._link, None
+        if link:
+            link.close(patience)
+        self._channel, self._tag, self._declared, self._returned = None, 0, set(), set()
 
     def _send(self, link: Link, channel: Channel, sending: _Sending) -> None:
         if sending.name not in self._declared:
@@ -149,7 +189,8 @@ class Publisher:
         reply = frame.method
         last = reply.delivery_tag
         for tag in list(takewhile(last.__ge__, self._sent)) if reply.multiple else [last]:
-            sending = self._sent.pop(tag)
+            if (sending := self._sent.pop(tag, None)) is None:
+                continue  # given up on, while the connection closes
             if sending.id in self._returned:
                 self._returned.remove(sending.id)
                 self._retry(sending, self._broker.unavailable(f"it has no queue {sending.name}"))
