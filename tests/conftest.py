@@ -6,6 +6,7 @@ the ones it applies to, or a group: "shared" (other processes can open it) or "s
 
 import contextlib
 import os
+import signal
 import uuid
 
 import pytest
@@ -28,6 +29,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and every process that it starts would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "stores(*names): the stores that a test applies to")
     config.addinivalue_line("markers", "on_store: set on every test that runs once per store")
 

@@ -15,6 +15,7 @@ import pika
 import psutil
 
 from tests.support.server import HOST, Server, binary, free_port
+from tests.support.waiting import until
 
 _SETTINGS = """
 listeners.tcp.1 = {host}:{self.port}
@@ -30,6 +31,13 @@ default_pass = p@ss/word
 _CERTIFY = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
 
 
+def _is_stopped(process):
+    """A signal reaches each thread in its own time. Only Linux shows a thread's state."""
+    ids = [thread.id for thread in process.threads()] if psutil.LINUX else [process.pid]
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return all(psutil.Process(id).status() == psutil.STATUS_STOPPED for id in ids)
+
+
 class Pausable(Server):
     @contextlib.contextmanager
     def paused(self):
@@ -39,6 +47,7 @@ class Pausable(Server):
         for process in family:
             process.send_signal(signal.SIGSTOP)
         try:
+            until(lambda: all(map(_is_stopped, family)))
             yield
         finally:
             for process in family:

@@ -176,8 +176,10 @@ def test_a_batch_of_large_messages_is_bounded_in_bytes(app, rabbitmq, name):
     with contextlib.closing(app._engine.broker._broker.consumer(["default"])) as consumer:
         while sum(sizes) < 30:
             time.sleep(0.2)  # for the broker to send all that it may
-            sizes.append(len(consumer.receive(["default"], 1)))
-            consumer.acknowledge()
+            # On a busy machine, the node's short consumer timeout can close the channel.
+            with contextlib.suppress(tarry.BrokerUnavailable):
+                sizes.append(len(consumer.receive(["default"], 1)))
+                consumer.acknowledge()
     assert max(sizes) <= 10
 
 

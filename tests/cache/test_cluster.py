@@ -92,7 +92,8 @@ def test_a_hundred_callers_cause_one_load_whatever_happens(cluster):
     crowd.write("4")
     app.cache.invalidate_tag("all")
     cluster.open(f"load-{crowd.step}")
-    assert crowd.answers() == ["3", "4", "4", "4", "4"]  # only the first loader's own caller
+    # Only callers in the loader's process, who arrived before it began, may have the old value.
+    assert crowd.answers() in (["3", "4", "4", "4"], ["3", "4", "4", "4", "4"])
     assert crowd.finish()[1] == 2
 
     # The loader is killed

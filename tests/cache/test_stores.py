@@ -80,9 +80,12 @@ def test_an_invalidation_elsewhere_is_never_undone(app, other, db, threads, duri
         db.sees(before + 1)
         db.value = "new"
         change(dept)
+        changed = time.monotonic()
         db.release()
         assert slow.result() == "old"
         settle(app)
+        if during == "refresh":  # the value from before the refresh stays until the news arrives
+            until(lambda changed=changed: site(app).tier.synced > changed)
         assert (there(dept), here(dept)) == ("new", "new"), dept
         settle(app)
         settle(other)

@@ -4,8 +4,10 @@
 """
 
 import pprint
+import socket
 import sys
 import threading
+import traceback
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
@@ -32,7 +34,9 @@ class Visit:
     at: datetime
 
 
-VISIT = Visit("หอผู้ป่วย 1", Decimal("12.50"), datetime(2027, 1, 2, 9, tzinfo=ZoneInfo("Asia/Bangkok")))
+VISIT = Visit(
+    "หอผู้ป่วย 1", Decimal("12.50"), datetime(2027, 1, 2, 9, tzinfo=ZoneInfo("Asia/Bangkok"))
+)
 
 
 def application(url, writing, keys=()):
@@ -125,6 +129,9 @@ def write(kind, server):
 if __name__ == "__main__":
     folder = Path(__file__).with_name(f"v{int(sys.argv[1])}")
     folder.mkdir()
+    # Nothing of the writer's machine may get into the fixtures.
+    socket.gethostname = lambda: "sample-host"
+    traceback.format_exception = traceback.format_exception_only
     for kind in KINDS:
         with backend(kind) as server:
             text = pprint.pformat(write(kind, server), 1, 200, compact=True, sort_dicts=False)

@@ -54,8 +54,12 @@ def test_an_old_store_opens_and_its_jobs_run(kept):
     jobs["tick"] = app.schedules.trigger("yearly")
     expected = {
         **dict.fromkeys(["ready", "cancelled", "encrypted", "tick"], VISIT),
-        **{"failed": "the writer", "running": None, "waiting": [VISIT]},
-        **{"file": b"bank,file\n", "unique": 1, "held": 2},
+        "failed": "the writer",
+        "running": None,
+        "waiting": [VISIT],
+        "file": b"bank,file\n",
+        "unique": 1,
+        "held": 2,
     }
     with app.worker(lease=2):
         assert {name: jobs[name].result(60) for name in expected} == expected

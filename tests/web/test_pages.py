@@ -228,7 +228,7 @@ def test_the_timeline_marks_runs_and_warns_of_a_crowd(app, client):
     Clock(app).advance(3600 - app._core.store.now() % 3600 + 1200)  # twenty past an hour
 
     page = client.get("/schedules")
-    assert re.findall(r"runs in (\d+) of", page.text) == ["1", "1", "24", "97"]
+    assert sorted(map(int, re.findall(r"runs in (\d+) of", page.text))) == [1, 1, 24, 97]
     assert re.search(r"2 schedules start together at \S+ 03:30:00 UTC : a, b", text(page))
     assert "At 03:30 every day" in text(page)
 

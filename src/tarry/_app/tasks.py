@@ -123,6 +123,7 @@ class TaskMethods(AppBase):
 
 
 def _check_middleware(middleware: M) -> M:
-    if not inspect.isgeneratorfunction(middleware):
+    is_generator: bool = inspect.isgeneratorfunction(middleware)
+    if not is_generator:
         raise ConfigError(f"middleware must be a plain generator that yields once: {middleware!r}")
     return middleware

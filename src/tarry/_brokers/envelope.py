@@ -102,5 +102,5 @@ def _check_version(version: int) -> None:
 def _check_object(value: msgspec.Raw, what: str) -> None:
     if len(value) > MAX_BYTES:
         raise TooLarge(f"{what} is over 1 MiB")
-    if value != _ABSENT and memoryview(value)[:1] != b"{":
+    if value != _ABSENT and memoryview(value)[0] != ord("{"):
         raise InvalidArgument(f"{what} must be a JSON object")

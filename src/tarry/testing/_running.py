@@ -29,7 +29,7 @@ from tarry._stores.contract import Claimed, JobFilter, State, Store
 
 T = TypeVar("T")
 
-_WORKER = WorkerInfo("test", (), 12.0, cron=False)
+_WORKER = WorkerInfo("test", (), 12.0, cron=False, intake=False)
 _duties: WeakKeyDictionary[Store, dict[bool, list[Duty]]] = WeakKeyDictionary()
 _started: WeakSet[Engine] = WeakSet()
 

@@ -43,7 +43,7 @@ def _operation(route: Route, contents: dict[Any, Any]) -> dict[str, Any]:
     if route.returns is Enqueued:
         responses["201"] = {"description": "A job was made.", "content": contents[Enqueued]}
     responses["default"] = {"description": "Refused.", "content": contents[Problem]}
-    operation = {
+    operation: dict[str, Any] = {
         "operationId": route.handler.__name__,
         "summary": route.handler.__doc__,
         "parameters": [

@@ -19,6 +19,8 @@ from tarry._errors import BrokerUnavailable
 
 _TRIES = 3  # a lost connection or a deleted queue is worth another; a second copy does no harm
 _TEND_EVERY = 0.5
+# A quorum queue that another client is creating is visible before it can take messages.
+_YOUNG_FOR, _YOUNG_PAUSE = 2.0, 0.1
 
 
 @dataclass(slots=True)
@@ -49,7 +51,8 @@ class Publisher:
         self._channel: Channel | None = None
         self._tag = 0
         self._sent: dict[int, _Sending] = {}
-        self._declared: set[str] = set()
+        self._declared: dict[str, float] = {}
+        self._paused_until = 0.0
         self._returned: set[str] = set()
 
     def publish(self, name: str, message_id: str, body: bytes, may_block: bool) -> Future[None]:
@@ -129,6 +132,10 @@ class Publisher:
             self._fail(error)
 
     def _exchange(self, link: Link) -> None:
+        if (pause := self._paused_until - monotonic()) > 0:
+            link.turn(pause)
+            link.check(self._channel)
+            return
         while self._waiting:
             channel = self._channel or self._open_channel(link, self._waiting[0].deadline)
             self._tag += 1
@@ -168,12 +175,12 @@ class Publisher:
             link, self._link = self._link, None
         if link:
             link.close(patience)
-        self._channel, self._tag, self._declared, self._returned = None, 0, set(), set()
+        self._channel, self._tag, self._declared, self._returned = None, 0, {}, set()
 
     def _send(self, link: Link, channel: Channel, sending: _Sending) -> None:
         if sending.name not in self._declared:
             link.declare(channel, sending.name, sending.deadline)
-            self._declared.add(sending.name)
+            self._declared[sending.name] = monotonic()
         link.check(channel)
         properties = pika.BasicProperties(
             content_type="application/json", delivery_mode=2, message_id=sending.id
@@ -182,7 +189,7 @@ class Publisher:
         channel.basic_publish("", sending.name, sending.body, properties, mandatory=True)
 
     def _on_return(self, _channel: Channel, method: Any, properties: Any, _body: bytes) -> None:
-        self._declared.discard(method.routing_key)
+        self._declared.pop(method.routing_key, None)
         self._returned.add(properties.message_id)  # its confirmation is still to come
 
     def _on_confirm(self, frame: Any) -> None:
@@ -196,6 +203,13 @@ class Publisher:
                 self._retry(sending, self._broker.unavailable(f"it has no queue {sending.name}"))
             elif isinstance(reply, pika.spec.Basic.Ack):
                 sending.future.set_result(None)
+            elif monotonic() < self._adult_at(sending):
+                self._paused_until = monotonic() + _YOUNG_PAUSE
+                self._waiting.append(sending)
             else:
                 why = f"the queue {sending.name} refused the message, and may be full"
                 sending.future.set_exception(self._broker.unavailable(why))
+
+    def _adult_at(self, sending: _Sending) -> float:
+        declared = self._declared.get(sending.name, -_YOUNG_FOR)
+        return min(declared + _YOUNG_FOR, sending.deadline - 2 * _YOUNG_PAUSE)
