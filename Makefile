@@ -7,7 +7,7 @@ SEED ?= 1
 # Or each of the many processes that tests and benchmarks start would compile everything again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test quick lint docs reference chaos bench test-newest pin
+.PHONY: demo serve test quick lint docs reference screenshot chaos bench test-newest pin
 
 demo: .venv/example
 	$(BIN)/python -m hospital.demo
@@ -17,7 +17,7 @@ serve: .venv/example
 
 # Most tests wait on processes, so there are more runners than cores.
 test: .venv/dev
-	$(BIN)/pytest -n 4 --dist loadgroup
+	$(BIN)/pytest -n 6 --dist loadgroup
 
 quick: .venv/dev
 	$(BIN)/pytest -n 2 --stores memory -m "not slow"
@@ -35,6 +35,9 @@ docs: .venv/dev
 reference: .venv/dev
 	$(BIN)/python -m tests.project.reference
 
+screenshot: .venv/dev
+	$(BIN)/python -m tests.project.screenshot
+
 chaos: .venv/dev
 	for store in $(STORES); do \
 	    $(BIN)/python -m tests.chaos --store $$store --jobs 100000 --seed $(SEED) || exit 1; done
@@ -50,6 +53,10 @@ test-newest: .venv/dev
 	    [ -d $$folder ] || micromamba create -q -y -p $$folder -c conda-forge $${pair#*:} || exit 1; \
 	    TARRY_TEST_BIN=$$folder/bin $(BIN)/pytest -n 4 --dist loadgroup \
 	        --stores $${pair%:*} -m on_store || exit 1; done
+	[ -d $(SERVERS)/rabbitmq-server ] || \
+	    micromamba create -q -y -p $(SERVERS)/rabbitmq-server -c conda-forge rabbitmq-server
+	TARRY_TEST_BIN=$(SERVERS)/rabbitmq-server/bin $(BIN)/pytest -n 2 --dist loadgroup \
+	    --stores sqlite tests/brokers
 
 pin: .venv/dev
 	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt

@@ -57,6 +57,7 @@ nav:
       - api.md
       - cli.md
       - http-api.md
+      - routes.md
       - performance.md
   - Working on tarry:
       - architecture.md

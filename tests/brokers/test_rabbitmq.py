@@ -60,6 +60,7 @@ def test_a_crash_of_the_broker_under_load_loses_no_confirmed_job(app, rabbitmq, 
             for producer in producers:
                 producer.start()
             until(lambda: len(app.ran) > 100, 60)
+            time.sleep(7)  # RabbitMQ saves a new quorum queue's own metadata up to 5 s late
             rabbitmq.kill()
             try:
                 until(lambda: refused)

@@ -1,4 +1,4 @@
-"""Writes the API and CLI reference from the code: `make reference`.
+"""Writes the API, CLI and route reference from the code: `make reference`.
 
 The pages double as the snapshot of the public surface, so any change to it shows in their diff.
 """
@@ -7,8 +7,10 @@ from pathlib import Path
 
 import click
 import griffe
+import msgspec
 
 from tarry._cli.main import cli
+from tarry.web._site import ROUTES
 
 ROOT = Path(__file__).parents[2]
 GENERATED = "<!-- Written by `make reference` from the code. -->"
@@ -173,7 +175,26 @@ def command_line():
     return "\n\n".join(["# Command line", GENERATED, introduction, *pages]) + "\n"
 
 
-PAGES = {"docs/api.md": api, "docs/cli.md": command_line}
+def fields(struct):
+    found = msgspec.structs.fields(struct) if struct else []
+    return ", ".join(f"`{field.encode_name}`" for field in found)
+
+
+def routes():
+    introduction = (
+        "Each is relative to where the [dashboard](dashboard.md) is mounted, and needs auth. "
+        "[HTTP API](http-api.md) explains them. Only `/healthz` and the sign-in at `/login` are "
+        "open."
+    )
+    rows = [
+        f"| `{route.method} {route.path}` | {fields(route.query)} | {fields(route.body)} |"
+        for route in sorted(ROUTES, key=lambda route: (route.path, route.method))
+    ]
+    table = "\n".join(["| Route | Query | Body |", "|---|---|---|", *rows])
+    return "\n\n".join(["# Routes", GENERATED, introduction, table]) + "\n"
+
+
+PAGES = {"docs/api.md": api, "docs/cli.md": command_line, "docs/routes.md": routes}
 
 if __name__ == "__main__":
     for path, render in PAGES.items():
