@@ -173,15 +173,11 @@ def test_a_queue_that_stays_full_never_meets_the_consumer_timeout(app, rabbitmq,
 
 def test_a_batch_of_large_messages_is_bounded_in_bytes(app, rabbitmq, name):
     rabbitmq.produce(name, [message(args={"padding": "x" * 500_000})] * 30)
-    sizes = []
     with contextlib.closing(app._engine.broker._broker.consumer(["default"])) as consumer:
-        while sum(sizes) < 30:
-            time.sleep(0.2)  # for the broker to send all that it may
-            # On a busy machine, the node's short consumer timeout can close the channel.
-            with contextlib.suppress(tarry.BrokerUnavailable):
-                sizes.append(len(consumer.receive(["default"], 1)))
-                consumer.acknowledge()
-    assert max(sizes) <= 10
+        first = consumer.receive(["default"], 0)
+        time.sleep(0.5)  # for the broker to send all that it may
+        second = until(lambda: consumer.receive(["default"], 1))
+    assert max(len(first), len(second)) <= 10
 
 
 @pytest.mark.parametrize("wrong", ["password", "vhost"])

@@ -97,7 +97,7 @@ def test_a_hundred_callers_cause_one_load_whatever_happens(cluster):
     assert crowd.finish()[1] == 2
 
     # The loader is killed
-    loader = crowd.call("lasting", "killed")["pid"]
+    loader = crowd.call("brief", "killed")["pid"]
     [victim] = [process for process in crowd.processes if process.pid == loader]
     victim.kill()
     crowd.processes.remove(victim)

@@ -86,7 +86,7 @@ class Placement(msgspec.Struct):
 
 
 def owner_name(owner: str | int) -> str:
-    return str(owner) if type(owner) is int else checks.name(owner, "owner")  # type: ignore[arg-type]
+    return checks.name(str(owner) if type(owner) is int else owner, "owner")  # type: ignore[arg-type]
 
 
 def _upstream(
