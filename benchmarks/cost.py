@@ -56,11 +56,13 @@ def per_job():
 
 
 def memory(total=1_000_000):
-    enqueue(plain, total)
+    # Jobs share their marks, or the stopwatch's own pages would pass for the worker's growth.
+    for mark in range(total // 200):
+        app.enqueue_many([plain.prepare(mark)] * 200)
     with worker() as workers:
         sizes = []
         for number in (total // 10, total // 2, total - 1):
-            wait_for(lambda number=number: stopwatch.shared.counts[number], 0.1)
+            wait_for(lambda number=number: stopwatch.shared.counts[number // 200], 0.1)
             sizes.append(workers.memory())
         return sizes
 

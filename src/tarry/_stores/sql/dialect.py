@@ -44,6 +44,7 @@ class Dialect(ABC):
     skip_locked = " FOR UPDATE SKIP LOCKED"
     handle = "seq"  # the column by which a job is found fastest
     by_priority = "priority DESC"
+    rest_due = gate_due = "due"  # as the indexes of resting and of gated jobs have it
     by_expiry = "{records}"  # the records table, when it is read in order of expiry
     locks_rows = False  # or else a transaction holds the whole database
     locks_gaps = False  # looking for an absent row would lock out its neighbours
@@ -52,6 +53,10 @@ class Dialect(ABC):
         """The condition for a state, spelt so that the planner sees its partial indexes."""
         resting = "" if state in ACTIVE else " AND state NOT IN ('ready', 'running')"
         return f"state = '{state}'{resting}"
+
+    def timed(self, state: State) -> str:
+        """The table and the condition for reading a resting state in order of `rest_due`."""
+        return f"{{jobs}}{self.using('timed')} WHERE {self.in_state(state)}"
 
     def using(self, index: str) -> str:
         """What follows the jobs table's name to make the planner take one of its indexes."""

@@ -44,9 +44,7 @@ def count(sql: Dialect) -> Program[dict[str, dict[State, int]]]:
 
 def outlook(sql: Dialect) -> Program[Outlook]:
     scheduled = yield Statement(
-        f"SELECT due FROM {{jobs}}{sql.using('timed')} WHERE {sql.in_state(State.SCHEDULED)} "
-        "ORDER BY due LIMIT 1",
-        wait=False,
+        f"SELECT due FROM {sql.timed(State.SCHEDULED)} ORDER BY {sql.rest_due} LIMIT 1", wait=False
     )
     # One index probe for each queue, however long it is.
     head = (

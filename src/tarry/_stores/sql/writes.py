@@ -33,7 +33,7 @@ def transact(
     for gate, count in sorted(tx.wakes.items()):
         rows = yield Statement(
             f"SELECT {sql.handle}, queue, task FROM {{jobs}}{sql.using('gated')} WHERE gate = ? "
-            f"ORDER BY {sql.by_priority}, due, seq LIMIT ?{sql.skip_locked}",
+            f"ORDER BY {sql.by_priority}, {sql.gate_due}, seq LIMIT ?{sql.skip_locked}",
             (gate, count),
         )
         yield from _make_ready(sql, rows, State.WAITING, tally)
@@ -86,11 +86,15 @@ def _write_jobs(
         yield from sql.add_jobs(added)
 
 
+def _due_first(sql: Dialect, state: State) -> str:
+    due = sql.rest_due
+    return f"FROM {sql.timed(state)} AND {due} <= ? ORDER BY {due} LIMIT ?{sql.skip_locked}"
+
+
 def promote(sql: Dialect) -> Program[None]:
     now = yield from sql.now()
     rows = yield Statement(
-        f"SELECT {sql.handle}, queue, task FROM {{jobs}}{sql.using('timed')} "
-        f"WHERE {sql.in_state(State.SCHEDULED)} AND due <= ? ORDER BY due LIMIT ?{sql.skip_locked}",
+        f"SELECT {sql.handle}, queue, task {_due_first(sql, State.SCHEDULED)}",
         (now, _PROMOTE_AT_ONCE),
     )
     tally = Tally()
@@ -113,11 +117,7 @@ def purge(sql: Dialect, limit: int, at_most: int) -> Program[Purged]:
     doomed: list[tuple[object, str, str, str, str, bool]] = []
     for state in sorted(FINAL):
         excess = sum(n for (s, _, _), n in groups.items() if s == state) - at_most
-        select = (
-            f"SELECT {sql.handle}, id, state, queue, task, watched "
-            f"FROM {{jobs}}{sql.using('timed')} "
-            f"WHERE {sql.in_state(state)} AND due <= ? ORDER BY due LIMIT ?{sql.skip_locked}"
-        )
+        select = f"SELECT {sql.handle}, id, state, queue, task, watched {_due_first(sql, state)}"
         room = limit - len(doomed)
         rows = yield Statement(select, (now, room))
         if len(rows) < min(excess, room):

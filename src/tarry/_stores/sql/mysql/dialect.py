@@ -28,6 +28,9 @@ T = TypeVar("T")
 _NOW = "@@timestamp"  # unlike NOW(), it has no time zone
 _UNEXPIRED = f"(expires IS NULL OR expires > {_NOW})"
 _JOBS = "{jobs} FORCE INDEX (PRIMARY)"
+_LINE = "FROM {jobs} FORCE INDEX (line) WHERE state = 'ready' AND rest_due = 0 AND queue = ?"
+_IN_ORDER = "ORDER BY place, due, seq"
+_INDEXES = {"id": "PRIMARY", "ready": "line", "running": "line"}
 _BYTES_AT_ONCE = 400_000  # under 1 MiB even in hex
 _KEYS_AT_ONCE = 2000
 _INTO = (
@@ -39,7 +42,7 @@ _mutable = attrgetter(*MUTABLE)
 
 
 def _weigh(row: Iterable[Any]) -> int:
-    return 150 + sum(len(value) for value in row if isinstance(value, bytes | str))
+    return 150 + sum([len(value) for value in row if isinstance(value, (bytes, str))])
 
 
 def _values(head: str, row: str, rows: Iterable[Sequence[Any]], tail: str = "") -> list[Statement]:
@@ -55,8 +58,8 @@ def _send(statements: Iterable[Statement]) -> Program[None]:
         yield statement
 
 
-def _some(keys: Iterable[T]) -> Iterator[list[T]]:
-    return split(keys, lambda key: _weigh([key]), 200 * _KEYS_AT_ONCE)
+def _some(keys: Iterable[str]) -> Iterator[list[str]]:
+    return split(keys, lambda key: 150 + len(key), 200 * _KEYS_AT_ONCE)
 
 
 class MySQLDialect(Dialect):
@@ -64,6 +67,7 @@ class MySQLDialect(Dialect):
     quote = "`"
     handle = "id"
     by_priority = "place"
+    rest_due, gate_due = "rest_due", "gate_due"
     by_expiry = "{records} FORCE INDEX (expiring)"
     locks_rows = True
 
@@ -72,10 +76,13 @@ class MySQLDialect(Dialect):
         self.locks_gaps = locks_gaps
 
     def in_state(self, state: State) -> str:
-        return f"{'state' if state in ACTIVE else 'rest'} = '{state}'"
+        return f"state = '{state}' AND rest_due = 0" if state in ACTIVE else f"rest = '{state}'"
+
+    def timed(self, state: State) -> str:
+        return f"{{jobs}} FORCE INDEX (line) WHERE state = '{state}'"
 
     def using(self, index: str) -> str:
-        return f" FORCE INDEX ({({'id': 'PRIMARY', 'running': 'ready'}).get(index, index)})"
+        return f" FORCE INDEX ({_INDEXES.get(index, index)})"
 
     def by_key(self, table: str) -> str:
         return f"{{{table}}} FORCE INDEX (PRIMARY)"
@@ -135,14 +142,17 @@ class MySQLDialect(Dialect):
         paused = yield Statement(
             f"SELECT 1 FROM {{records}} WHERE name = ? AND {_UNEXPIRED}", (unless,), wait=False
         )
-        rows = yield Statement(
-            "SELECT id, task, attempt + 1, payload, notes FROM {jobs} FORCE INDEX (ready) "
-            "WHERE state = 'ready' AND queue = ? "
-            "ORDER BY place, due, seq LIMIT ? FOR UPDATE SKIP LOCKED",
-            (queue, limit),
-        )
-        if paused:
+        # Entries of claimed jobs stay at the front until they are purged. A plain read passes
+        # them ten times as fast as one that locks.
+        head = yield Statement(f"SELECT place, due {_LINE} {_IN_ORDER} LIMIT 1", (queue,))
+        if paused or not head:
             return []
+        place, due = head[0]
+        rows = yield Statement(
+            f"SELECT id, task, attempt + 1, payload, notes {_LINE} "
+            f"AND (place > ? OR place = ? AND due >= ?) {_IN_ORDER} LIMIT ? FOR UPDATE SKIP LOCKED",
+            (queue, place, place, due, limit),
+        )
         for ids in _some(row[0] for row in rows):
             yield Statement(
                 f"UPDATE {_JOBS} SET state = 'running', attempt = attempt + 1, token = ?, "

@@ -1,6 +1,8 @@
 -- DDL commits by itself here, so every statement must be safe to run again after an interruption.
 -- Names are binary, because every text collation merges some that differ.
 -- `rest` is the state unless that is ready or running, so a claim leaves its indexes alone.
+-- One index, `line`, holds active jobs by queue and the others by time, and `gated` ignores the time
+-- of a job that has no gate: each index that an outcome has to move slows every drain.
 -- `place` stands in for a descending index, which MariaDB lacks before 10.8.
 CREATE TABLE IF NOT EXISTS {jobs} (
     id VARBINARY(255) NOT NULL PRIMARY KEY,
@@ -23,11 +25,12 @@ CREATE TABLE IF NOT EXISTS {jobs} (
     payload LONGBLOB NOT NULL,
     rest VARBINARY(9) AS (IF(state IN (_binary'ready', _binary'running'), NULL, state)) STORED,
     place INTEGER AS (-priority) STORED,
+    rest_due DOUBLE AS (IF(state IN (_binary'ready', _binary'running'), 0, due)) STORED,
+    gate_due DOUBLE AS (IF(gate IS NULL, 0, due)) STORED,
     KEY inserted (seq),
-    KEY ready (state, queue, place, due, seq),
+    KEY line (state, rest_due, queue, place, due, seq),
     KEY listed (rest, queue, task, id),
-    KEY timed (rest, due),
-    KEY gated (gate, place, due, seq),
+    KEY gated (gate, place, gate_due, seq),
     KEY owned (owner, id)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC;
 

@@ -1,5 +1,6 @@
 -- Vacuum follows the number of dead rows, not their share of the table: they gather at the head
 -- of each line, however many finished jobs lie behind. Truncation would lock out every worker.
+-- The primary key leaves room for the two more entries that a claim and an outcome will add.
 CREATE TABLE {jobs} (
     seq bigint GENERATED ALWAYS AS IDENTITY,
     enqueued_at float8 NOT NULL,
@@ -9,7 +10,7 @@ CREATE TABLE {jobs} (
     priority integer NOT NULL,
     attempt integer NOT NULL DEFAULT 0,
     watched boolean NOT NULL DEFAULT false,
-    id text COLLATE "C" PRIMARY KEY,
+    id text COLLATE "C" PRIMARY KEY WITH (fillfactor = 33),
     state text COLLATE "C" NOT NULL,
     queue text COLLATE "C" NOT NULL,
     task text COLLATE "C" NOT NULL,
