@@ -1,6 +1,7 @@
 """Draining, counting and listing with a million finished and a million scheduled jobs stored."""
 
 import itertools
+import os
 import statistics
 import time
 
@@ -30,20 +31,22 @@ def milliseconds(function):
 def measure():
     empty = statistics.median(rate() for _ in range(3))
     fill(app, finished=STORED - 3 * JOBS, scheduled=STORED)
-    # From here on the store is at max_finished, so it prunes as it drains.
+    # The store is at the default max_finished, so it prunes as it drains unless that is raised.
+    pruning = statistics.median(rate() for _ in range(3))
+    os.environ["BENCH_ROOMY"] = "1"
     full = statistics.median(rate() for _ in range(3))
     pages = [milliseconds(lambda f=f: list(itertools.islice(app.jobs(**f), 50))) for f in FILTERS]
-    return empty, full, milliseconds(app.counts), max(pages)
+    return empty, full, pruning, milliseconds(app.counts), max(pages)
 
 
 def main():
     rows = []
     for store in chosen_stores(__doc__):
-        empty, full, counts, page = trial(measure, store)
-        rates = f"{empty:,.0f}", f"{full:,.0f}", f"{full / empty:.0%}"
+        empty, full, pruning, counts, page = trial(measure, store)
+        rates = f"{empty:,.0f}", f"{full / empty:.0%}", f"{pruning / empty:.0%}"
         rows.append((store, *rates, f"{counts:.1f}", f"{page:.1f}"))
-    header = ("Store", "Empty, jobs/s", "Full", "Kept", "`counts()`, ms", "Slowest page, ms")
-    print(table(header, rows))
+    header = ("Store", "Empty, jobs/s", "Kept when full", "And pruning")
+    print(table((*header, "`counts()`, ms", "Slowest page, ms"), rows))
 
 
 if __name__ == "__main__":

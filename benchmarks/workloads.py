@@ -9,7 +9,7 @@ from benchmarks import stopwatch
 from benchmarks.harness import Workers, drain_seconds, wait_for
 from benchmarks.stopwatch import URL, mark
 
-app = tarry.App(URL)
+app = tarry.App(URL, **({"max_finished": 10**7} if os.environ.get("BENCH_ROOMY") else {}))
 if os.environ.get("BENCH_WITHOUT_FEATURES"):
     app._engine.features.clear()
 
