@@ -46,7 +46,9 @@ def measure(minutes):
     rows = []
     with worker(module=__name__), psycopg.connect(stopwatch.URL, autocommit=True) as db:
         workloads.wait_until_serving(0)
-        for minute in range(1, minutes + 1):
+        for minute in [*range(1, minutes + 1), "One more, with a snapshot held"]:
+            if isinstance(minute, str):
+                db.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
             waits = statistics.quantiles(_load(58), n=100)
             size = db.execute(SIZE).fetchone()[0]
             figures = f"{1000 * waits[49]:.1f}", f"{1000 * waits[98]:.0f}", f"{_burst():,.0f}"
