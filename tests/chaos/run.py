@@ -160,7 +160,8 @@ def _gather(stage):
     note = stage.journal.note
     for process in stage.cluster.processes:
         if process.popen.poll() is not None:
-            note("exit", victim=process.pid, log=process.log()[-2000:])
+            tail = f"{process.log()[-2000:]}(status {process.popen.returncode})"
+            note("exit", victim=process.pid, log=tail)
     stage.kill_all()
     for process in stage.cluster.processes:
         for text in re.findall(r".*\n.*Traceback \(most(?:.*\n){1,40}", process.log()):
