@@ -81,7 +81,7 @@ def main():
         for entrant in FIELD
         if not args.only or entrant.library in args.only
     }
-    with RabbitMQ(consumer_timeout=1800) as node:
+    with RabbitMQ(consumer_timeout=1800, schedulers=os.cpu_count()) as node:
         for _ in range(args.rounds):
             for entrant, runs in results.items():
                 runs.append(measure(node, entrant, args.store))

@@ -57,8 +57,10 @@ class Pausable(Server):
 class RabbitMQ(Pausable):
     """A node with its own port mapper, name, cookie and folders."""
 
-    def __init__(self, consumer_timeout=3):
+    def __init__(self, consumer_timeout=3, schedulers=1):
         super().__init__()
+        # On a crowded machine, a node with several takes minutes to boot.
+        self._schedulers = schedulers
         self.tls_port, self._mapper_port, self._node_port = (free_port() for _ in range(3))
         self.url = f"amqp://tester:p%40ss%2Fword@{HOST}:{self.port}"
         self.consumer_timeout, self._mapper = consumer_timeout, None
@@ -102,7 +104,7 @@ class RabbitMQ(Pausable):
             "ERL_EPMD_PORT": str(self._mapper_port),
             # Loopback only, and no spinning while idle.
             "ERL_FLAGS": "-kernel inet_dist_use_interface {127,0,0,1} "
-            "+sbwt none +sbwtdcpu none +sbwtdio none",
+            f"+sbwt none +sbwtdcpu none +sbwtdio none +S {self._schedulers}",
             "RABBITMQ_NODENAME": f"tarry{self.port}@localhost",
             "RABBITMQ_DIST_PORT": str(self._node_port),
             "RABBITMQ_LOGS": "-",

@@ -132,7 +132,7 @@ BAD = {
     "owner is over 255": message(owner=10**300),
     "out of range": message(owner="?").replace(b'"?"', b"9" * 5000),
     "before the year 9000": message(run_at="9999-01-01T00:00:00Z"),
-    "nested too deeply": message(args={"a": "?"}).replace(b'"?"', b"[" * 50_000 + b"]" * 50_000),
+    "nested too deeply": message(args={"a": "?"}).replace(b'"?"', b"[" * 10**6 + b"]" * 10**6),
     "args is over 1 MiB": message(args={"padding": "x" * (1 << 20)}),
     "the limit is 3 MiB": b"x" * (4 << 20),
 }

@@ -33,7 +33,7 @@ class Database:
         if self._driver is sqlite3:
             return sqlite3.connect(self._url.removeprefix("sqlite:///"), timeout=5 * TIMEOUT)
         if self._url.startswith("postgres"):
-            return self._driver.connect(self._url)
+            return self._driver.connect(self._url, prepare_threshold=None)  # for PgBouncer
         at = urlsplit(self._url)
         return self._driver.connect(
             host=at.hostname, port=at.port, user="root", database=at.path[1:], ssl_disabled=True

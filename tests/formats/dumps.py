@@ -5,7 +5,7 @@ import sqlite3
 
 NAMESPACE = "kept"
 TABLES = [f"tarry_{NAMESPACE}_{table}" for table in ("jobs", "records", "tallies")]
-MADE_BY_SERVER = {"seq", "rest", "place"}
+MADE_BY_SERVER = {"seq", "rest", "place", "rest_due", "gate_due"}
 REDIS_TYPES = {
     b"string": (["GET"], "SET"),
     b"hash": (["HGETALL"], "HSET"),

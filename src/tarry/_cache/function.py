@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Collection, Coroutine, Hashable
 from time import monotonic
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
@@ -173,6 +174,9 @@ class Method:
     def __init__(self, call: Callable[..., Any]) -> None:
         functools.update_wrapper(self, call)
         self._call = call
+        # From 3.13, @classmethod binds this object itself and never asks `__get__`.
+        if sys.version_info >= (3, 12) and inspect.iscoroutinefunction(call):
+            inspect.markcoroutinefunction(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(*args, **kwargs)
