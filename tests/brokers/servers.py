@@ -70,7 +70,8 @@ class RabbitMQ(Pausable):
 
     def prepare(self):
         self.certificate, self.key = self.path / "cert.pem", self.path / "key.pem"
-        openssl, authority = binary("openssl", "openssl"), ["-keyout", "ca.key", "-out", "ca.pem"]
+        openssl = binary("openssl", "openssl")
+        authority = ["-addext", "keyUsage=keyCertSign", "-keyout", "ca.key", "-out", "ca.pem"]
         self.run([openssl, *_CERTIFY.split(), "-subj", "/CN=test authority", *authority])
         signed = f"-CA ca.pem -CAkey ca.key -subj /CN=test -addext subjectAltName=IP:{HOST}"
         leaf = "-addext basicConstraints=CA:FALSE -keyout key.pem -out cert.pem"

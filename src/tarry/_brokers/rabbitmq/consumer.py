@@ -11,13 +11,15 @@ from tarry._brokers.contract import BATCH, BATCH_BYTES, Broker, Consumer, Messag
 from tarry._brokers.rabbitmq.link import Link
 
 _LINGER = 1.0  # before a queue that isn't wanted gets its messages back
+# 3.10 doesn't always cancel the consumers of a deleted queue, so a silent subscription is renewed.
+_SILENT_FOR = 15.0
 
 
 class _Subscription:
     def __init__(self, link: Link, name: str, deadline: float) -> None:
         self.bodies: list[bytes] = []
         self.size = 0
-        self.wanted_at = 0.0
+        self.wanted_at, self._taken_at = 0.0, monotonic()
         self.cancelled = False  # by the broker, when the queue is deleted
         self._last = self._unacknowledged = 0
         self.channel = channel = link.channel(deadline)
@@ -37,8 +39,11 @@ class _Subscription:
     def take(self) -> list[bytes]:
         bodies, self.bodies, self.size = self.bodies, [], 0
         if bodies:
-            self._unacknowledged = self._last
+            self._unacknowledged, self._taken_at = self._last, monotonic()
         return bodies
+
+    def is_silent(self, now: float) -> bool:
+        return now - self._taken_at > _SILENT_FOR and not (self.bodies or self._unacknowledged)
 
     def acknowledge(self) -> None:
         if self._unacknowledged:
@@ -70,7 +75,7 @@ class RabbitConsumer(Consumer):
         for queue, held in list(self._subscriptions.items()):
             link.check(held.channel)
             burden = now - held.wanted_at > _LINGER or held.size > BATCH_BYTES
-            if held.cancelled or (burden and queue not in queues):
+            if held.cancelled or held.is_silent(now) or (burden and queue not in queues):
                 # Not a cancel: deliveries can follow one, which a later acknowledgement would lose.
                 link.drop(self._subscriptions.pop(queue).channel)
         for queue in queues:
