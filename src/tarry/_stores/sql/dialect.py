@@ -82,6 +82,10 @@ class Dialect(ABC):
         """`insert`, but it may fail on an id that is already stored if that makes it faster."""
         return self.insert(jobs)
 
+    def insert_again(self, jobs: Sequence[NewJob]) -> Program[None]:
+        """`insert`, after an attempt that failed."""
+        return self.insert(jobs)
+
     def reserve_jobs(self, ids: Sequence[str]) -> Program[None]:
         """Insert a placeholder for each of the sorted ids that is absent, where rows are locked."""
         yield from ()

@@ -178,6 +178,12 @@ class PostgresDialect(Dialect):
         else:
             yield from self.insert(jobs)
 
+    def insert_again(self, jobs: Sequence[NewJob]) -> Program[None]:
+        # The same ids in another order deadlock, which takes the server a second to see each time.
+        if len(jobs) > 1:
+            yield self._lock("insert")
+        yield from self.insert(jobs)
+
     def claim(self, queue: str, limit: int, token: str, unless: str) -> Program[list[Claimed]]:
         rows = yield Statement(_CLAIM, (token, queue, unless, limit), alone=True)
         return [Claimed(*row) for row in rows]

@@ -147,7 +147,7 @@ class ServerStore(SQLStore):
         if not self._checked:
             self._check_schema()
         ways = iter([self._sql.insert_fresh])
-        self._run(lambda: next(ways, self._sql.insert)(jobs), write=True, repeatable=True)
+        self._run(lambda: next(ways, self._sql.insert_again)(jobs), write=True, repeatable=True)
         # Scheduling appends to the tallies, and there may be no worker to merge them.
         if (jobs[0].delay or jobs[0].at) and next(self._scheduling) % _TIDY_EVERY == 0:
             with suppress(TarryError):
