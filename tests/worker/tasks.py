@@ -100,7 +100,7 @@ def exits(when: str) -> None:
 @task
 def segfaults() -> None:
     note("segfaults")
-    os.kill(os.getpid(), signal.SIGSEGV)
+    ctypes.string_at(0)  # a sent SIGSEGV goes to another thread, and this one could still succeed
 
 
 @task
