@@ -1,10 +1,13 @@
 import email
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openpyxl
 import pytest
 
+from hospital.local import tour
 from tests.example.running import Command
 from tests.example.test_exports import text_of
 from tests.support.waiting import until
@@ -45,3 +48,19 @@ def test_ctrl_c_leaves_nothing_behind(tmp_path):
         until(lambda: not demo.left_behind(), 10)
     assert "Traceback" not in demo.output()
     assert list(demo.temporary.iterdir()) == []
+
+
+def test_ctrl_c_while_a_crowd_gathers_lets_go_of_those_who_wait(monkeypatch):
+    submit, waiting = ThreadPoolExecutor.submit, []
+
+    def submit_one(*args):
+        if waiting:
+            raise KeyboardInterrupt
+        waiting.append(submit(*args))
+        until(waiting[0].running)
+        return waiting[0]
+
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", submit_one)
+    with pytest.raises(KeyboardInterrupt):
+        tour._together(2, print)
+    assert isinstance(waiting[0].exception(), threading.BrokenBarrierError)

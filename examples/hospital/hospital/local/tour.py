@@ -48,11 +48,14 @@ def _together(count: int, request: Callable[[int], httpx.Response]) -> list[http
     line = threading.Barrier(count)
 
     def send(number: int) -> httpx.Response:
-        line.wait(60)
+        line.wait()
         return request(number)
 
     with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(send, range(count)))
+        try:
+            return list(pool.map(send, range(count)))
+        finally:
+            line.abort()  # after Ctrl-C, the threads that have started would wait for the rest
 
 
 class Tour:
