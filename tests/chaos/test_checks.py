@@ -40,6 +40,7 @@ DOCTORED = {
     ],
     "a job runs again only for a reason": [
         lambda j: j.run("again", "plain1", "plain", 5, 6),
+        edit("end", {"run": "first try"}, error="CancelledError"),
         lambda j: j.note("start", 5, run="b", job="plain1", task="plain", token="plain1", facts={}),
         lambda j: [j.note("beat", n + 0.01, 2, asked=n) for n in range(11, 20)],
     ],

@@ -53,7 +53,7 @@ def rerun(history):
             firsts = [run] if is_before(run.claim, later.claim) else [run, later]
             by = max(run.claim["time"], later.claim["time"])
             excused = any(
-                first.error
+                first.error not in (None, "CancelledError")  # an interruption needs its own reason
                 or history.lapse(first.claim) < by
                 or any(e["time"] < by for e in doomed[first.pid] + doomed[first.claim["pid"]])
                 for first in firsts

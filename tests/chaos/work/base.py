@@ -1,5 +1,6 @@
 """The app, and how its jobs and producers write to the journal."""
 
+import asyncio
 import contextlib
 import os
 import threading
@@ -44,7 +45,8 @@ def running(**facts):
     try:
         yield name
     except BaseException as error:
-        if not isinstance(error, _EXPECTED):
+        interrupted = run.cancelled and isinstance(error, asyncio.CancelledError)
+        if not interrupted and not isinstance(error, _EXPECTED):
             note("surprise", text=traceback.format_exc())
         note("end", run=name, error=type(error).__name__)
         raise
