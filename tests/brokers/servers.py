@@ -57,6 +57,9 @@ class Pausable(Server):
 class RabbitMQ(Pausable):
     """A node with its own port mapper, name, cookie and folders."""
 
+    # Booting takes 9 s of CPU, and Linux shares that out by session before it does by process.
+    has_own_session = True
+
     def __init__(self, consumer_timeout=3, schedulers=1):
         super().__init__()
         # On a crowded machine, a node with several takes minutes to boot.

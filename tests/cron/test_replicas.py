@@ -152,7 +152,6 @@ def test_a_worker_goes_on_firing_after_an_outage(url, namespace, proxy, app):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(400)
 @pytest.mark.stores("shared")
 def test_four_replicas_killed_at_random_make_exactly_one_job_per_tick(cluster, replica):
     replicas = [replica(EVERY_TICK, lease=3) for _ in range(4)]

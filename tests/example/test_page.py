@@ -42,7 +42,6 @@ def download(page, link):
     return Path(started.value.path())
 
 
-@pytest.mark.timeout(400)
 def test_a_user_books_exports_and_imports(page, tmp_path):
     errors = []
     page.on("pageerror", lambda error: errors.append(error))

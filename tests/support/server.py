@@ -41,6 +41,7 @@ class Server:
     """Subclasses give `command()` and `answers()`, and `prepare()` if there is data to create."""
 
     account = None  # databases refuse to run as root, so root runs them as this user
+    has_own_session = False
 
     def __init__(self):
         self.user = self.account if os.geteuid() == 0 else None
@@ -77,8 +78,9 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                start_new_session=self.has_own_session,
             )
-        until(lambda: self.process.poll() is not None or self.answers(), 90, self.log)
+        until(lambda: self.process.poll() is not None or self.answers(), 180, self.log)
         assert self.process.poll() is None, self.log()
 
     def kill(self):
