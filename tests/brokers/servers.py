@@ -14,7 +14,7 @@ import confluent_kafka
 import pika
 import psutil
 
-from tests.support.server import HOST, Server, binary, free_port
+from tests.support.server import HOST, Server, binary, free_port, is_stopped
 from tests.support.waiting import until
 
 _SETTINGS = """
@@ -31,13 +31,6 @@ default_pass = p@ss/word
 _CERTIFY = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
 
 
-def _is_stopped(process):
-    """A signal reaches each thread in its own time. Only Linux shows a thread's state."""
-    ids = [thread.id for thread in process.threads()] if psutil.LINUX else [process.pid]
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return all(psutil.Process(id).status() == psutil.STATUS_STOPPED for id in ids)
-
-
 class Pausable(Server):
     @contextlib.contextmanager
     def paused(self):
@@ -47,7 +40,7 @@ class Pausable(Server):
         for process in family:
             process.send_signal(signal.SIGSTOP)
         try:
-            until(lambda: all(map(_is_stopped, family)))
+            until(lambda: all(map(is_stopped, family)))
             yield
         finally:
             for process in family:

@@ -87,8 +87,10 @@ class Server:
         """SIGKILL the server and its children, as a crash would."""
         if self.process is None or self.process.poll() is not None:
             return
-        self.process.send_signal(signal.SIGSTOP)
-        children = psutil.Process(self.process.pid).children(recursive=True)
+        root = psutil.Process(self.process.pid)
+        root.send_signal(signal.SIGSTOP)
+        until(lambda: is_stopped(root) or not alive(root))  # till then it can start another child
+        children = root.children(recursive=True)
         for child in children:
             with contextlib.suppress(psutil.NoSuchProcess):
                 child.kill()
@@ -118,3 +120,10 @@ def alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def is_stopped(process):
+    """A signal reaches each thread in its own time. Only Linux shows a thread's state."""
+    ids = [thread.id for thread in process.threads()] if psutil.LINUX else [process.pid]
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return all(psutil.Process(id).status() == psutil.STATUS_STOPPED for id in ids)
