@@ -14,10 +14,16 @@ def with_option(url, option):
 
 
 def flood(task, numbers, *args):
-    async def send():
-        return await asyncio.gather(*(task.aenqueue(number, *args) for number in numbers))
+    room = asyncio.Semaphore(200)  # or confirming all within one timeout would be a test of speed
 
-    return asyncio.run(send())
+    async def send(number):
+        async with room:
+            return await task.aenqueue(number, *args)
+
+    async def send_all():
+        return await asyncio.gather(*map(send, numbers))
+
+    return asyncio.run(send_all())
 
 
 def backlog(app):

@@ -22,7 +22,7 @@ from tests.brokers.support import backlog, flood, message, settle, with_option
 from tests.support.cluster import Cluster
 from tests.support.jobs import reaches, totals
 from tests.support.server import HOST, free_port
-from tests.support.waiting import until
+from tests.support.waiting import once_available, until
 
 tenant = contextvars.ContextVar("tenant")
 
@@ -237,20 +237,13 @@ def test_an_unconfirmed_publish_raises_and_the_next_one_works(connect, server):
     if not hasattr(server, "paused"):
         pytest.skip("a real cluster is not this suite's to pause")
     app = connect(server.url, timeout=2)
-    until(lambda: tries(app.echo.enqueue, 1))
+    once_available(app.echo.enqueue, 1)
     with server.paused():
         start = time.monotonic()
         with pytest.raises(tarry.BrokerUnavailable):
             app.echo.enqueue(2)
         assert time.monotonic() - start < 8
-    until(lambda: tries(app.echo.enqueue, 3))
-
-
-def tries(function, *args):
-    try:
-        return function(*args)
-    except tarry.BrokerUnavailable:
-        return None
+    once_available(app.echo.enqueue, 3)
 
 
 @pytest.mark.parametrize("scheme", ["amqp", "kafka"])

@@ -13,7 +13,7 @@ from tarry._core.paging import records
 from tarry._guards import lock as lock_module
 from tarry._guards import lock_record, overview
 from tarry.testing import Clock, isolated
-from tests.support.waiting import until
+from tests.support.waiting import once_available, until
 
 one_store = pytest.mark.stores("memory")
 
@@ -240,6 +240,7 @@ def test_a_thread_gets_past_a_waiting_task_whose_loop_it_blocks(app):
 def test_in_an_outage_a_holder_loses_a_caller_is_told_and_a_candidate_waits(proxy, url, namespace):
     app = tarry.App(proxy.route(url), namespace=namespace, timeout=2)
     with ThreadPoolExecutor(1) as pool, contextlib.closing(app):
+        once_available(app.counts)
         with app.lock("a", lease=2) as lease:
             proxy.silence()
             candidate = pool.submit(app.lock("a", wait=None).acquire)

@@ -1,4 +1,7 @@
+import contextlib
 import time
+
+import tarry
 
 
 def until(condition, timeout=30, message=None):
@@ -11,3 +14,13 @@ def until(condition, timeout=30, message=None):
         time.sleep(pause)
         pause = min(pause * 1.5, 0.05)
     return value
+
+
+def once_available(call, *args):
+    """Call until it works. With a short timeout, a healthy server on a busy machine can be late."""
+
+    def attempt():
+        with contextlib.suppress(tarry.StoreUnavailable, tarry.BrokerUnavailable):
+            return [call(*args)]
+
+    return until(attempt)[0]

@@ -12,7 +12,7 @@ from tarry._jobs.feature import Duty, Feature
 from tests.support.cluster import wrong_clock
 from tests.support.jobs import reaches, totals
 from tests.support.proxy import Proxy
-from tests.support.waiting import until
+from tests.support.waiting import once_available, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.stores("server")]
 
@@ -89,8 +89,7 @@ def test_a_wrong_clock_starts_nothing_early_and_steals_no_lease(cluster, worker,
 def test_calls_to_a_silent_store_raise_instead_of_hanging(backend, namespace):
     with Proxy(backend.port) as proxy:
         app = tarry.App(proxy.route(backend.url), namespace=namespace, timeout=0.5)
-        until(lambda: _works(app))
-        job = app.send("anything")
+        job = once_available(app.send, "anything")
         proxy.silence()
 
         async def crowd():
@@ -104,11 +103,6 @@ def test_calls_to_a_silent_store_raise_instead_of_hanging(backend, namespace):
         errors = asyncio.run(asyncio.wait_for(crowd(), 10))
         assert {type(error) for error in errors} == {tarry.StoreUnavailable}
         app.close()
-
-
-def _works(app):
-    with contextlib.suppress(tarry.StoreUnavailable):
-        return app.counts() == {}
 
 
 @pytest.mark.stores("memory")

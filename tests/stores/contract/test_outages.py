@@ -21,7 +21,7 @@ from tests.stores.contract.helpers import (
     put,
     row,
 )
-from tests.support.waiting import until
+from tests.support.waiting import once_available, until
 
 pytestmark = [pytest.mark.stores("server"), pytest.mark.slow]
 
@@ -46,11 +46,19 @@ OPERATIONS = [
 ]
 
 
+HASTY = pytest.mark.parametrize("patience", [TIMEOUT], ids=["hasty"])
+
+
 @pytest.fixture
-def remote(store, proxy, url, namespace):
+def patience():
+    return 30
+
+
+@pytest.fixture
+def remote(store, proxy, url, namespace, patience):
     """The same data as `store`, reached through the proxy."""
     store.migrate()
-    opened = open_store(proxy.route(url), namespace=namespace, timeout=TIMEOUT)
+    opened = open_store(proxy.route(url), namespace=namespace, timeout=patience)
     with contextlib.closing(opened):
         yield opened
 
@@ -65,11 +73,6 @@ def assert_all_give_up_in_time(store, threads):
     assert max(in_threads(threads, attempt)) < TIMEOUT + SLACK
 
 
-def recovers(store):
-    with contextlib.suppress(StoreUnavailable):
-        return store.now()
-
-
 def test_opening_a_store_sends_nothing(remote, proxy):
     assert proxy.requests == 0
     remote.now()
@@ -77,17 +80,19 @@ def test_opening_a_store_sends_nothing(remote, proxy):
 
 
 @pytest.mark.parametrize("used", [False, True], ids=["at first use", "in use"])
+@HASTY
 def test_many_callers_give_up_on_a_silent_server_in_time(remote, proxy, used):
     if used:
-        in_threads(4, lambda _: remote.count())
+        in_threads(4, lambda _: once_available(remote.count))
     proxy.silence()
     assert_all_give_up_in_time(remote, 5 * len(OPERATIONS))
     proxy.restore()
-    until(lambda: recovers(remote))
+    once_available(remote.count)
 
 
+@HASTY
 def test_a_large_write_to_a_silent_server_gives_up_too(remote, proxy):
-    remote.now()
+    once_available(remote.now)
     proxy.silence()
     with pytest.raises(StoreUnavailable):
         put(remote, {"big": bytes(8 << 20)})
@@ -127,6 +132,7 @@ def test_a_listener_reconnects_and_says_that_it_may_have_missed_hints(store, rem
         until(lambda: "" in heard)
 
 
+@HASTY
 def test_a_listener_notices_a_connection_that_went_silent(store, remote, proxy):
     publisher, heard = store if remote.pushes else remote, []
     remote.listen("news", heard.append)
@@ -197,8 +203,11 @@ def test_an_insert_whose_reply_was_lost_can_be_repeated(store, remote, proxy):
 
 
 def test_acknowledged_work_survives_a_crash_and_resumes_after_it(backend, url, namespace):
-    with contextlib.closing(open_store(url, namespace=namespace, timeout=TIMEOUT)) as store:
-        until(lambda: recovers(store))
+    with (
+        contextlib.closing(open_store(url, namespace=namespace, timeout=30)) as store,
+        contextlib.closing(open_store(url, namespace=namespace, timeout=TIMEOUT)) as hasty,
+    ):
+        once_available(hasty.count)
         for number in range(20):
             store.insert([new(number)])
         claim(store, 2)
@@ -206,9 +215,9 @@ def test_acknowledged_work_survives_a_crash_and_resumes_after_it(backend, url, n
         increment(store)
         stored = store.get(job_ids(*range(20)))
         backend.kill()
-        assert_all_give_up_in_time(store, 2 * len(OPERATIONS))
+        assert_all_give_up_in_time(hasty, 2 * len(OPERATIONS))
         backend.start()
-        until(lambda: recovers(store))
+        once_available(hasty.count)
         assert store.get(job_ids(*range(20))) == stored
         assert finish(store, 1) == []
         assert claim(store) == list(range(2, 20))
