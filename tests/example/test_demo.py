@@ -8,7 +8,8 @@ import openpyxl
 import pytest
 
 from hospital.local import tour
-from tests.example.running import Command
+from hospital.local.stack import Failed, Stack
+from tests.example.running import Command, environment
 from tests.example.test_exports import text_of
 from tests.support.waiting import until
 
@@ -64,3 +65,16 @@ def test_ctrl_c_while_a_crowd_gathers_lets_go_of_those_who_wait(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         tour._together(2, print)
     assert isinstance(waiting[0].exception(), threading.BrokenBarrierError)
+
+
+def test_a_servers_error_is_shown_before_its_log_is_deleted():
+    def break_a_request(stack):
+        client = stack.client(stack.start_web(), "Bangkok clerk")
+        with stack.database.begin() as connection:
+            connection.exec_driver_sql("DROP TABLE hospital_appointments")
+        client.get("/doctors").raise_for_status()
+
+    cause = "no such table: hospital_appointments"
+    with pytest.raises(Failed, match=cause), Stack(environment()) as stack:
+        break_a_request(stack)
+    assert not stack.folder.exists()

@@ -147,9 +147,13 @@ class Stack:
             process.kill()
         _kill(everyone)
 
-    def __exit__(self, *_: object) -> None:
-        with _signals_held():
-            self._exit.close()
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        with _signals_held(), self._exit:
+            if isinstance(error, httpx.HTTPStatusError):  # its cause is in a log that is to go
+                self._stop()
+                logs = [process.output() for process in self.processes]
+                causes = [log[log.find("Traceback") :] for log in logs if "Traceback" in log]
+                raise Failed("\n".join([str(error), *causes])) from error
 
 
 @contextlib.contextmanager
