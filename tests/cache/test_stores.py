@@ -303,7 +303,6 @@ def test_a_nearly_full_redis_keeps_its_room_for_jobs_and_still_invalidates(kind,
         app.cache.set("replaced", "old", ttl=600)
         for number in range(45):
             assert app.cache.get_or_load(f"big:{number}", lambda: value, ttl=600) == value
-        assert stats(app, "big:*").unstored > 0
         app.cache.set("replaced", value * 5, ttl=600)
         assert app.cache.get("replaced", strict=True) is None
         assert app.cache.get("kept", strict=True) == "old"
@@ -311,6 +310,9 @@ def test_a_nearly_full_redis_keeps_its_room_for_jobs_and_still_invalidates(kind,
         assert app.cache.get("kept", strict=True) is None
         assert app.send("report", {"rows": value}).status().state == "ready"
         assert not site(app).down
+        for number in range(45):  # counts wait in their process until there is room for them
+            app.cache.invalidate(f"big:{number}")
+        assert stats(app, "big:*").unstored > 0
         app.close()
 
 

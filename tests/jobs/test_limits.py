@@ -138,6 +138,7 @@ def test_held_jobs_take_no_slot_and_delay_no_other_key(app):
     assert jobs[1].status().reason == "waiting for a concurrency limit"
     with app.worker(threads=2):
         sync.enqueue("quiet").result(60)
+        reaches(jobs[0], "running")  # one that is locked or handed back can start after a later one
         assert totals(app) == {"running": 1, "waiting": 299, "succeeded": 1}
         app.queue("default").pause()
         release.set()
