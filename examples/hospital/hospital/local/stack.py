@@ -105,7 +105,8 @@ class Stack:
         with socket.create_server((HOST, port)) as probe:
             port = probe.getsockname()[1]
         place = ["--host", HOST, "--port", str(port), "--timeout-graceful-shutdown", "1"]
-        self._start("web", "uvicorn", "hospital.web:api", *place)
+        # At the default, which is httpx's too, it closes a connection just as a client reuses it.
+        self._start("web", "uvicorn", "hospital.web:api", *place, "--timeout-keep-alive", "300")
         return f"http://{HOST}:{port}"
 
     def client(self, address: str, user: str) -> httpx.Client:
