@@ -50,7 +50,7 @@ class ResultTimeout(TarryError, TimeoutError):
 
 
 class LeaseLost(TarryError):
-    """This run no longer owns its job, so its write was refused."""
+    """A run no longer owns its job, so its write was refused, or a lock is no longer held."""
 
 
 class DecryptionFailed(TarryError):
