@@ -20,7 +20,7 @@ from tarry._core import checks
 from tarry._core.core import Core, anchored
 from tarry._core.ids import new_id
 from tarry._errors import ConfigError, StoreUnavailable
-from tarry._forking import reset_after_fork
+from tarry._forking import reset_after_fork, reset_if_patched
 from tarry._stores import check_address
 from tarry._stores.contract import Decide, Store, Transaction
 
@@ -51,6 +51,7 @@ class Service:
 
     @property
     def store(self) -> Store:
+        reset_if_patched()
         if self.url in (None, self.core.url) or self.core.stand_in:
             return self.core.store
         with self._lock:
@@ -58,6 +59,7 @@ class Service:
             return self._own
 
     def site(self) -> Site:
+        reset_if_patched()
         site = self._site
         if site is None or site.stand_in is not self.core.stand_in:
             with self._lock:

@@ -11,7 +11,7 @@ from tarry._core import checks
 from tarry._core.carried import Carried
 from tarry._core.cipher import Cipher
 from tarry._core.offload import Offload
-from tarry._forking import reset_after_fork
+from tarry._forking import reset_after_fork, reset_if_patched
 from tarry._stores import check_address, open_store
 from tarry._stores.contract import Store
 
@@ -50,6 +50,7 @@ class Core:
 
     @property
     def store(self) -> Store:
+        reset_if_patched()
         if self.opened is None:
             with self._opening:
                 if self.opened is None:

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import ParamSpec, TypeVar
 
 from tarry._errors import StoreUnavailable
-from tarry._forking import reset_after_fork
+from tarry._forking import reset_after_fork, reset_if_patched
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,6 +25,7 @@ class Offload:
         self._failure = (0.0, "")
 
     def submit(self, function: Callable[[], T]) -> Future[T]:
+        reset_if_patched()
         return self._executor.submit(function)
 
     async def __call__(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

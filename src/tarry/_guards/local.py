@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
 
 from tarry._core.core import Core
-from tarry._forking import reset_after_fork
+from tarry._forking import reset_after_fork, reset_if_patched
 from tarry._stores.contract import Store
 
 
@@ -31,6 +31,7 @@ class Local(Generic[A]):
         self._current: A | None = None
 
     def get(self) -> A:
+        reset_if_patched()
         current = self._current
         if current is not None and current.store is self.core.opened:
             return current
