@@ -1,58 +1,132 @@
-"""Fixtures that run a test once per store. `--stores sqlite,redis` narrows the choice.
+"""The tiers of tests, and the fixtures that run a test once per store.
 
-A test that uses `url`, `store` or `app` runs on every store. `@pytest.mark.stores(...)` names
-the ones it applies to, or a group: "shared" (other processes can open it) or "server".
+**Tiers.** A file names its tier in one line, such as `pytestmark = pytest.mark.logic`. A mark on
+one test overrides it. `pytest -m logic` runs one tier.
+
+- `logic`: behaviour that is the same on every store. It runs in memory, and starts no process.
+  `--all-stores` runs it on the other stores too.
+- `integration`: the store contract and a short run of each feature, on every store.
+- `crash`: real signals, crashes and failovers. Only a few of these run at once.
+
+A test with no tier is in `integration`. Two more marks leave a test out: `slow` from `make quick`
+(`crash`, `soak` and `private_server` imply it), and `soak` from every run but `pytest -m soak`.
+
+**Stores.** A test that uses `kind`, `backend`, `url`, `store`, `app` or `cluster` runs once for
+each store of its tier. `@pytest.mark.stores(...)` names the stores instead, or a group: "shared"
+(other processes can open it) or "server". `--stores sqlite,redis` narrows the choice.
+
+**Servers.** All the runners share one server per store, and each test has its own `namespace`.
+Mark a test `private_server` if it kills, restarts or reconfigures the server, or reads counters
+of the whole server. Then `backend`, and every fixture built on it, uses a server of the test's own.
+The mark's arguments are added to the server's settings: `private_server("max_connections=10")`.
 """
 
 import contextlib
+import itertools
 import os
 import signal
+import sys
 import uuid
+from pathlib import Path
 
 import pytest
 
 import tarry
 from tarry._stores import open_store
-from tests.support import backends
+from tests.support import backends, shared_servers
 from tests.support.cluster import Cluster
 from tests.support.proxy import Proxy
-from tests.support.server import Missing
+from tests.support.server import Missing, Server
 
 GROUPS = {
     "shared": [name for name in backends.NAMES if name != "memory"],
     "server": [name for name in backends.NAMES if name not in backends.EMBEDDED],
 }
+TIERS = {
+    "logic": "runs in memory and starts no process",
+    "integration": "runs on the shared server of every store",
+    "crash": "uses real signals, crashes or failovers",
+}
+MARKS = {
+    **TIERS,
+    "soak": "a long run, which only `-m soak` selects",
+    "private_server(*settings)": "`backend` is a server that no other test uses",
+    "stores(*names)": "the stores that a test applies to",
+    "on_store": "set on every test that runs once per store",
+}
+CRASH_TESTS_AT_ONCE = 2
 
 
 def pytest_addoption(parser):
     parser.addoption("--stores", default=",".join(backends.NAMES), help="stores to test on")
+    parser.addoption("--all-stores", action="store_true", help="run `logic` tests on every store")
 
 
 def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and every process that it starts would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    config.addinivalue_line("markers", "stores(*names): the stores that a test applies to")
-    config.addinivalue_line("markers", "on_store: set on every test that runs once per store")
+    # Without cached bytecode, every process that a test starts compiles tarry again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    for mark, meaning in MARKS.items():
+        config.addinivalue_line("markers", f"{mark}: {meaning}")
+    Server.durable = False
+    if hasattr(config, "workerinput"):  # this is one of xdist's runners
+        Server.run_folder = Path(config.workerinput["run_folder"])
+    else:
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        Server.run_folder = stack.enter_context(shared_servers.run_folder())
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["run_folder"] = str(Server.run_folder)
+
+
+def tier_of(node):
+    """Marks come closest first, so a test's own tier wins over its file's."""
+    return next((mark.name for mark in node.iter_markers() if mark.name in TIERS), "integration")
 
 
 def pytest_generate_tests(metafunc):
-    if "kind" in metafunc.fixturenames:
-        mark = metafunc.definition.get_closest_marker("stores")
-        names = [n for arg in mark.args for n in GROUPS.get(arg, [arg])] if mark else backends.NAMES
-        metafunc.parametrize("kind", [pytest.param(n, marks=pytest.mark.on_store) for n in names])
+    if "kind" not in metafunc.fixturenames:
+        return
+    if mark := metafunc.definition.get_closest_marker("stores"):
+        names = [name for arg in mark.args for name in GROUPS.get(arg, [arg])]
+    elif tier_of(metafunc.definition) == "logic" and not metafunc.config.getoption("all_stores"):
+        names = ["memory"]
+    else:
+        names = backends.NAMES
+    metafunc.parametrize("kind", [pytest.param(n, marks=pytest.mark.on_store) for n in names])
 
 
+def pytest_itemcollected(item):
+    tier = tier_of(item)
+    if not item.get_closest_marker(tier):
+        item.add_marker(tier)
+    if tier == "crash" or any(map(item.get_closest_marker, ["soak", "private_server"])):
+        item.add_marker("slow")
+
+
+@pytest.hookimpl(tryfirst=True)  # xdist reads the groups in this hook too
 def pytest_collection_modifyitems(config, items):
     chosen = set(config.getoption("stores").split(","))
     if unknown := chosen - set(backends.NAMES):
         raise pytest.UsageError(f"unknown stores {sorted(unknown)}; there are {backends.NAMES}")
 
     def wanted(item):
+        if item.get_closest_marker("soak") and "soak" not in config.getoption("markexpr"):
+            return False
         params = item.callspec.params if hasattr(item, "callspec") else {}
         return "kind" not in params or params["kind"] in chosen
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+    groups = itertools.cycle(range(CRASH_TESTS_AT_ONCE))
+    for item in items:
+        if tier_of(item) == "crash" and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(f"crash-{next(groups)}"))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -65,25 +139,15 @@ def pytest_runtest_makereport(call):
     return report
 
 
-@pytest.fixture(scope="session")
-def running_backends():
-    with contextlib.ExitStack() as stack:
-        yield stack, {}
-
-
 @pytest.fixture
-def backend(kind, running_backends):
-    """The store's server, shared by all tests. A test that kills it gets it started again."""
-    if kind in backends.EMBEDDED:
-        with backends.backend(kind) as embedded:
-            yield embedded
-        return
-    stack, running = running_backends
-    if kind not in running:
-        running[kind] = stack.enter_context(backends.backend(kind))
-    yield running[kind]
-    if running[kind].process.poll() is not None:
-        running[kind].start()
+def backend(kind, request):
+    """The store's server. Other tests use it at the same time, unless `private_server` is set."""
+    private = request.node.get_closest_marker("private_server")
+    if private or kind in backends.EMBEDDED:
+        with backends.backend(kind, *(private.args if private else ())) as own:
+            yield own
+    else:
+        yield shared_servers.get(kind)
 
 
 @pytest.fixture

@@ -26,7 +26,9 @@ class RedisServer(Server):
 
     def defaults(self):
         # With "everysec" even the write to the file may be put off, and a kill would lose it.
-        return ['save ""', "appendonly yes", "appendfsync always", "repl-diskless-sync-delay 0"]
+        # With "no" the write comes before the reply, and only the fsync is left out.
+        fsync = "always" if self.durable else "no"
+        return ['save ""', "appendonly yes", f"appendfsync {fsync}", "repl-diskless-sync-delay 0"]
 
     def prepare(self):
         lines = [f"bind {HOST}", f"port {self.port}", *self.defaults(), *self.lines]

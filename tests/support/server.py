@@ -1,7 +1,10 @@
-"""A private server on a free loopback port, which tests can kill and start again."""
+"""A server on a reserved loopback port, which tests can kill and start again."""
 
+import atexit
 import contextlib
+import fcntl
 import glob
+import hashlib
 import os
 import shutil
 import signal
@@ -15,6 +18,7 @@ import psutil
 from tests.support.waiting import until
 
 HOST = "127.0.0.1"
+_reservations = {}
 
 
 class Missing(Exception):
@@ -32,9 +36,38 @@ def binary(name, package):
 
 
 def free_port():
-    with socket.socket() as sock:
-        sock.bind((HOST, 0))
-        return sock.getsockname()[1]
+    """Reserve a port until this process ends. It refuses connections until a server takes it.
+
+    A socket stays bound to the port, so Linux gives it to no one who asks for any free port.
+    A server that sets SO_REUSEADDR, as nearly all do, can still listen on it.
+    """
+    sock = socket.socket()
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.bind((HOST, 0))
+    port = sock.getsockname()[1]
+    _reservations[port] = sock
+    if not psutil.LINUX:  # other systems would refuse the server too
+        _release_port(port)
+    return port
+
+
+def _release_port(port):
+    if sock := _reservations.pop(port, None):
+        sock.close()
+
+
+@atexit.register
+def _release_all_ports():
+    for port in list(_reservations):
+        _release_port(port)
+
+
+@contextlib.contextmanager
+def file_lock(path, mode=fcntl.LOCK_EX):
+    """Wait for a lock between processes. The system releases it if its holder dies."""
+    with open(path, "a+") as file:
+        fcntl.lockf(file, mode)  # unlike flock, a forked child doesn't keep it
+        yield
 
 
 class Server:
@@ -42,8 +75,13 @@ class Server:
 
     account = None  # databases refuse to run as root, so root runs them as this user
     has_own_session = False
+    settings = ()
+    # A test run changes these two. Benchmarks and the full chaos run don't.
+    durable = True  # False turns fsync off and makes buffers small. A kill still loses nothing.
+    run_folder = None  # what all the processes of a test run share
 
-    def __init__(self):
+    def __init__(self, *settings):
+        self.settings = (*self.settings, *settings)
         self.user = self.account if os.geteuid() == 0 else None
         self.port = free_port()
         self.path = None
@@ -64,6 +102,22 @@ class Server:
     def run(self, argv):
         done = subprocess.run(argv, cwd=self.path, user=self.user, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
+
+    def create_data(self, argv, variant=()):
+        """Make the folder "data" with `argv`. A test run does that once, and then copies it.
+
+        `variant` holds the options that change what `argv` creates.
+        """
+        if self.run_folder is None:
+            self.run(argv)
+            return
+        name = hashlib.sha256(repr((argv[0], variant)).encode()).hexdigest()[:16]
+        template = self.run_folder / f"data-{name}"
+        with file_lock(template.with_suffix(".lock")):
+            if not template.exists():
+                self.run(argv)
+                (self.path / "data").rename(template)
+        subprocess.run(["cp", "-a", template, self.path / "data"], check=True)
 
     def log(self):
         return (self.path / "server.log").read_text(errors="replace")
@@ -98,6 +152,10 @@ class Server:
         self.process.wait()
         until(lambda: not any(map(alive, children)))
 
+    def __getstate__(self):
+        """A copy in another process can connect to the server, but doesn't own its process."""
+        return vars(self) | {"process": None}
+
     def __enter__(self):
         self.path = Path(tempfile.mkdtemp(prefix="tarry-test-"))
         try:
@@ -113,6 +171,7 @@ class Server:
     def __exit__(self, *_):
         self.kill()
         shutil.rmtree(self.path, ignore_errors=True)
+        _release_port(self.port)
 
 
 def alive(process):

@@ -31,6 +31,7 @@ def outage(backend):
 
 
 @pytest.mark.stores("shared")
+@pytest.mark.private_server
 def test_an_outage_of_the_store_is_not_a_workers_death(backend, cluster, worker, send):
     through, during = send("gated", {"gate": "after"}), send("gated", {"gate": "during"})
     workers = [worker(lease=4, env={"TEST_TIMEOUT": "1"}).logs("serves") for _ in range(2)]

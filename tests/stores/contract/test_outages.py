@@ -202,6 +202,7 @@ def test_an_insert_whose_reply_was_lost_can_be_repeated(store, remote, proxy):
     assert claim(store) == [0, 1, 2]
 
 
+@pytest.mark.private_server
 def test_acknowledged_work_survives_a_crash_and_resumes_after_it(backend, url, namespace):
     with (
         contextlib.closing(open_store(url, namespace=namespace, timeout=30)) as store,

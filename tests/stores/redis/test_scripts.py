@@ -28,6 +28,7 @@ from tests.support.waiting import until
 pytestmark = pytest.mark.stores("redis")
 
 
+@pytest.mark.private_server
 def test_work_goes_on_after_the_scripts_are_flushed(store, backend):
     for number in range(2):
         store.insert([new(number)])

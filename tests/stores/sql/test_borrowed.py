@@ -227,6 +227,7 @@ def test_other_things_are_refused_by_name(store):
 
 @pytest.mark.stores("sqlite", "pgbouncer", *SERVERS)
 @pytest.mark.parametrize("end", ["commit", "rollback"])
+@pytest.mark.private_server
 def test_of_two_callers_racing_for_an_absent_key_one_wins_and_neither_fails(
     store, connect, kind, backend, end
 ):

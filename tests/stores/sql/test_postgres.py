@@ -58,6 +58,7 @@ def rows_read(store, namespace, operation):
 @pytest.mark.slow
 @pytest.mark.stores("postgres", "pgbouncer")
 @pytest.mark.parametrize("statistics", ["none", "of an empty table", "fresh"])
+@pytest.mark.private_server
 def test_work_does_not_grow_with_the_table(store, backend, namespace, statistics):
     def cycle():
         store.poll()
@@ -115,6 +116,7 @@ def test_hints_are_sent_before_a_process_exits(store, url, namespace):
     until(lambda: "last words" in heard)
 
 
+@pytest.mark.private_server
 def test_a_listener_that_the_server_ended_comes_back(store, backend, url, namespace):
     heard = []
     store.listen("news", heard.append)

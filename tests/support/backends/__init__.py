@@ -11,5 +11,6 @@ NAMES = sorted(module.name for module in pkgutil.iter_modules(__path__))
 EMBEDDED = {"sqlite", "memory"}
 
 
-def backend(name):
-    return importlib.import_module(f"{__name__}.{name}").Backend()
+def backend(name, *settings):
+    """A store that is not started yet. `settings` are written as that server expects them."""
+    return importlib.import_module(f"{__name__}.{name}").Backend(*settings)

@@ -1,4 +1,4 @@
-"""MariaDB with stock durability, or MySQL if $TARRY_TEST_BIN holds that instead."""
+"""MariaDB, or MySQL if $TARRY_TEST_BIN holds that instead."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,20 @@ from pathlib import Path
 import pymysql
 
 from tests.support.server import HOST, Server, binary
+
+# A server ignores a "loose" option that it doesn't have.
+_FAST = (
+    "innodb-flush-log-at-trx-commit=2",
+    "innodb-doublewrite=0",
+    "innodb-buffer-pool-size=64M",
+    "loose-innodb-log-file-size=16M",
+    "loose-innodb-flush-method=nosync",
+    "loose-debug-no-sync",
+    "performance-schema=OFF",
+    "sync-binlog=0",
+)
+# The settings that change the files of a new data folder.
+_LAYOUT = ("innodb-data-file-path", "innodb-page-size", "innodb-file-per-table", "lower-case")
 
 
 def is_oracle():
@@ -15,7 +29,6 @@ def is_oracle():
 
 class Backend(Server):
     account = "mysql"
-    settings = ()
 
     @property
     def url(self):
@@ -23,19 +36,24 @@ class Backend(Server):
 
     def _options(self):
         place = [f"--datadir={self.path}/data", f"--tmpdir={self.path}"]
-        return ["--no-defaults", *place, *(f"--{setting}" for setting in self.settings)]
+        settings = ["max-connections=600", *(() if self.durable else _FAST), *self.settings]
+        return ["--no-defaults", *place, *(f"--{setting}" for setting in settings)]
 
     def prepare(self):
         if is_oracle():
-            self.run([binary("mysqld", "mysql-server"), *self._options(), "--initialize-insecure"])
+            argv = [binary("mysqld", "mysql-server"), *self._options(), "--initialize-insecure"]
         else:
             root = ["--auth-root-authentication-method=normal", "--skip-test-db"]
-            self.run([binary("mariadb-install-db", "mariadb-server"), *self._options(), *root])
+            argv = [binary("mariadb-install-db", "mariadb-server"), *self._options(), *root]
+        layout = [s for s in self.settings if s.replace("_", "-").startswith(_LAYOUT)]
+        self.create_data(argv, (self.durable, layout))
+        # MySQL keeps a server's identity here, and makes a new one if the file is missing.
+        (self.path / "data" / "auto.cnf").unlink(missing_ok=True)
 
     def command(self):
         program = binary("mysqld" if is_oracle() else "mariadbd", "mariadb-server")
         place = [f"--bind-address={HOST}", f"--port={self.port}", f"--socket={self.path}/socket"]
-        return [program, *self._options(), *place, "--loose-mysqlx=OFF", "--max-connections=300"]
+        return [program, *self._options(), *place, "--loose-mysqlx=OFF"]
 
     def answers(self):
         try:

@@ -13,7 +13,7 @@ listen_port = {port}
 unix_socket_dir =
 auth_type = any
 pool_mode = transaction
-default_pool_size = 30
+default_pool_size = 100
 max_client_conn = 500
 server_round_robin = 1
 log_connections = 0
@@ -24,9 +24,10 @@ log_disconnections = 0
 class Backend(Server):
     account = "postgres"
 
-    def __init__(self):
+    def __init__(self, *settings):
+        """`settings` are for the PostgreSQL server."""
         super().__init__()
-        self.server = postgres.Backend()
+        self.server = postgres.Backend(*settings)
         self.sql = self.server.sql
 
     @property

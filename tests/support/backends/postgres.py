@@ -1,13 +1,14 @@
-"""PostgreSQL with stock durability. Only the superuser `postgres` needs no password."""
+"""PostgreSQL. Only the superuser `postgres` needs no password."""
 
 import psycopg
 
 from tests.support.server import HOST, Server, binary
 
+_FAST = ("fsync=off", "full_page_writes=off", "shared_buffers=32MB", "min_wal_size=2MB")
+
 
 class Backend(Server):
     account = "postgres"
-    settings = ("max_connections=200",)
 
     @property
     def url(self):
@@ -15,13 +16,15 @@ class Backend(Server):
 
     def prepare(self):
         options = ["-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync", "-A", "trust"]
-        self.run([binary("initdb", "postgresql"), "-D", "data", *options])
+        options += [] if self.durable else ["--wal-segsize=1"]  # less to copy
+        self.create_data([binary("initdb", "postgresql"), "-D", "data", *options], options)
         rules = f"host all postgres {HOST}/32 trust\nhost all all {HOST}/32 scram-sha-256\n"
         (self.path / "data" / "pg_hba.conf").write_text(rules)
 
     def command(self):
         # A killed server cannot remove shared memory segments, but files go with its folder.
-        settings = ["dynamic_shared_memory_type=mmap", *self.settings]
+        settings = ["dynamic_shared_memory_type=mmap", "max_connections=400"]
+        settings += [*(() if self.durable else _FAST), *self.settings]
         place = ["-D", "data", "-h", HOST, "-p", str(self.port), "-k", ""]
         return [binary("postgres", "postgresql"), *place, *(f"--{s}" for s in settings)]
 
