@@ -7,6 +7,10 @@ All times are seconds since the epoch on the store's clock. Keys and names compa
 and never hold NUL. Every operation is safe across threads and `fork`, and either returns or
 raises `StoreUnavailable` once the store has been silent for `timeout` seconds. A set-up that can
 never work (password, database, version, schema too new) raises `ConfigError`.
+
+A caller's own transaction (`transact_on`) can hold jobs and records for any length of time.
+`poll`, `claim`, `finish`, `purge`, `wake` and all reads never wait for it, and `transact` does
+not with `skip_locked`. SQLite is the exception, because it has only one write lock.
 """
 
 from abc import ABC, abstractmethod
@@ -16,7 +20,7 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from tarry._errors import ConfigError
+from tarry._errors import ConfigError, StoreUnavailable
 
 T = TypeVar("T")
 
@@ -24,6 +28,12 @@ MAX_NAME_BYTES = 255  # task, queue, owner
 MAX_KEY_BYTES = 700  # record keys and gates: a prefix and up to two names
 MAX_TOKEN_BYTES = 128
 JOBS_CHANNEL = "jobs"
+# The highest `min_format` of a job that this release can run. The first release has format 1.
+FORMAT = 2
+
+
+class RecordLocked(StoreUnavailable):
+    """Another transaction holds something that this one needs. Nothing was written."""
 
 
 class State(StrEnum):
@@ -42,7 +52,10 @@ FINAL = frozenset({State.SUCCEEDED, State.FAILED, State.CANCELLED})
 
 
 class JobRow(Struct, gc=False):
-    """A stored job. `id`, `task`, `queue`, `priority`, `owner` and `enqueued_at` never change."""
+    """A stored job.
+
+    `id`, `task`, `queue`, `priority`, `owner`, `enqueued_at` and `min_format` never change.
+    """
 
     id: str
     task: str
@@ -63,6 +76,9 @@ class JobRow(Struct, gc=False):
     started_at: float | None = None
     finished_at: float | None = None
     result: bytes | None = None
+    # Only a release whose FORMAT is at least this may run the job. If it is above our FORMAT,
+    # `claim` and `purge` skip the job and `poll` does not report it. All reads still show it.
+    min_format: int = 1
 
 
 class NewJob(Struct, gc=False):
@@ -77,13 +93,14 @@ class NewJob(Struct, gc=False):
     notes: bytes = b""
     delay: float = 0.0
     at: float | None = None
+    min_format: int = 1  # see JobRow
 
     def row(self, now: float) -> JobRow:
         due = max(now, now + self.delay if self.at is None else self.at)
         state = State.SCHEDULED if due > now else State.READY
         return JobRow(
             self.id, self.task, self.queue, self.priority, self.owner, now,
-            self.payload, state, due, self.notes,
+            self.payload, state, due, self.notes, min_format=self.min_format,
         )  # fmt: skip
 
 
@@ -106,7 +123,7 @@ class Success(Struct, gc=False, array_like=True):
 
 class Outlook(Struct):
     now: float
-    ready: dict[str, float]  # each queue with a ready job, and the `due` of its first in line
+    ready: dict[str, float]  # each queue with a job to claim, and the `due` of its first in line
     next_due: float | None  # of the earliest job that is still scheduled
 
 
@@ -206,12 +223,15 @@ class Store(ABC):
         """Make the first `limit` ready jobs running, and return them in order.
 
         Sets `token` and `started_at` and adds one to `attempt`. Claims nothing while the record
-        `unless` exists.
+        `unless` exists. Jobs of every `min_format` up to FORMAT share one order.
         """
 
     @abstractmethod
     def finish(self, successes: Sequence[Success]) -> list[str]:
-        """Mark as succeeded each unwatched job running under its token. Return the other ids."""
+        """Mark as succeeded each unwatched job running under its token. Return the other ids.
+
+        A job that another transaction holds is not waited for. Its id is among those returned.
+        """
 
     @abstractmethod
     def transact(
@@ -226,8 +246,11 @@ class Store(ABC):
 
         Nothing that was asked for, present or absent, changes in between. `decide` may be called
         more than once, so it must have no other effect; if it raises, nothing is written. Its
-        writes are never applied twice. With `skip_locked`, a job that another transaction holds
-        may be left out instead of waited for.
+        writes are never applied twice. It may take any length of time.
+
+        With `skip_locked`, a job that another transaction holds may be left out instead of waited
+        for. A held record that is read, put or deleted is waited for only briefly. After that,
+        `RecordLocked` is raised and nothing is written.
         """
 
     @abstractmethod
@@ -285,7 +308,13 @@ class Store(ABC):
 
     @abstractmethod
     def migrate(self) -> tuple[int, int]:
-        """Bring the schema up to date, under a lock. Return the versions before and after."""
+        """Bring the schema up to date, under a lock. Return the versions before and after.
+
+        A version is 0 for an empty store, 1 for the base schema, and one more for each addition.
+        Additions are counted apart from the base version, so older releases still open the store.
+        Additions that this release does not know are accepted. A higher base version is refused,
+        here and on first use, but never by a later operation.
+        """
 
     @abstractmethod
     def close(self) -> None:

@@ -6,15 +6,18 @@ from collections.abc import Collection, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from msgspec.structs import astuple
-
 from tarry._stores.contract import Claimed, JobRow, NewJob, State, Success
 from tarry._stores.sql.statements import Program, Rows, Statement
 
 T = TypeVar("T")
 
-# In the order of JobRow's fields.
-COLUMNS = ", ".join(JobRow.__struct_fields__)
+# The stored columns. They are also the first fields of JobRow, in the same order.
+JOB_COLUMNS = (
+    "id", "task", "queue", "priority", "owner", "enqueued_at", "payload", "state", "due", "notes",
+    "watched", "gate", "attempt", "token", "started_at", "finished_at", "result",
+)  # fmt: skip
+COLUMNS = ", ".join(JOB_COLUMNS)
+job_values = attrgetter(*JOB_COLUMNS)
 ACTIVE = (State.READY, State.RUNNING)
 MUTABLE = (
     "state", "due", "notes", "watched", "gate", "attempt", "token", "started_at", "finished_at",
@@ -26,7 +29,7 @@ NO_EXPIRY = -1.0
 
 _UPDATE = f"UPDATE {{jobs}} SET {' = ?, '.join(MUTABLE)} = ? WHERE id = ?"
 _changes = attrgetter(*MUTABLE, "id")
-_INSERT = f"INSERT INTO {{jobs}} ({COLUMNS}) VALUES ({', '.join('?' * len(COLUMNS.split()))})"
+_INSERT = f"INSERT INTO {{jobs}} ({COLUMNS}) VALUES ({', '.join('?' * len(JOB_COLUMNS))})"
 
 Tally = Counter[tuple[str, str, str]]  # changes by state, queue and task
 
@@ -91,7 +94,7 @@ class Dialect(ABC):
         yield from ()
 
     def add_jobs(self, jobs: Sequence[JobRow]) -> Program[None]:
-        yield Statement(_INSERT, [astuple(job) for job in jobs], many=True)
+        yield Statement(_INSERT, [job_values(job) for job in jobs], many=True)
 
     def save_jobs(self, jobs: Sequence[JobRow], payloads: dict[str, bytes]) -> Program[None]:
         """Store the mutable columns of locked jobs, and the payloads that changed."""

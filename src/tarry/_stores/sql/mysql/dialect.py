@@ -7,8 +7,6 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from msgspec.structs import astuple
-
 from tarry._errors import StoreUnavailable
 from tarry._stores.contract import Claimed, JobRow, NewJob, State, Success
 from tarry._stores.sql.dialect import (
@@ -19,6 +17,7 @@ from tarry._stores.sql.dialect import (
     NO_STATE,
     Dialect,
     Tally,
+    job_values,
 )
 from tarry._stores.sql.server.batches import split
 from tarry._stores.sql.statements import Program, Rows, Statement
@@ -204,7 +203,7 @@ class MySQLDialect(Dialect):
         return _send(_values(_INTO, row, zip(ids), _KEEP))
 
     def add_jobs(self, jobs: Sequence[JobRow]) -> Program[None]:
-        return _send(_values(f"INSERT INTO {{jobs}} ({COLUMNS})", "(?)", map(astuple, jobs)))
+        return _send(_values(f"INSERT INTO {{jobs}} ({COLUMNS})", "(?)", map(job_values, jobs)))
 
     def save_jobs(self, jobs: Sequence[JobRow], payloads: dict[str, bytes]) -> Program[None]:
         # The rows exist and are locked, so this only updates: it is the one set-wise way to.

@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from tarry._stores.contract import Claimed, JobRow, NewJob, Success
-from tarry._stores.sql.dialect import COLUMNS, MUTABLE, NO_EXPIRY, NO_STATE, Dialect
+from tarry._stores.sql.dialect import COLUMNS, JOB_COLUMNS, MUTABLE, NO_EXPIRY, NO_STATE, Dialect
 from tarry._stores.sql.server.batches import split
 from tarry._stores.sql.statements import Program, Rows, Statement
 
@@ -37,7 +37,7 @@ def _arrays(items: Sequence[object], columns: Sequence[str]) -> list[list[Any]]:
     return [list(map(attrgetter(column), items)) for column in columns]
 
 
-_NEW = NewJob.__struct_fields__
+_NEW = ("id", "task", "queue", "priority", "payload", "owner", "notes", "delay", "at")
 _INTO = (
     "INSERT INTO {jobs} (id, task, queue, priority, payload, owner, notes, enqueued_at, due, state)"
 )
@@ -105,7 +105,7 @@ _SAVE = (
     "payload = COALESCE(u.payload, j.payload) "
     f"FROM {_unnest('id', *MUTABLE, 'payload')} WHERE {_SAME_ID}"
 )
-_ADD = f"INSERT INTO {{jobs}} ({COLUMNS}) SELECT * FROM {_unnest(*JobRow.__struct_fields__)}"
+_ADD = f"INSERT INTO {{jobs}} ({COLUMNS}) SELECT * FROM {_unnest(*JOB_COLUMNS)}"
 _TIDY = """
 WITH old AS (
     DELETE FROM {tallies}
@@ -217,7 +217,7 @@ class PostgresDialect(Dialect):
 
     def add_jobs(self, jobs: Sequence[JobRow]) -> Program[None]:
         for part in _parts(jobs):
-            yield Statement(_ADD, _arrays(part, JobRow.__struct_fields__), wait=False)
+            yield Statement(_ADD, _arrays(part, JOB_COLUMNS), wait=False)
 
     def save_jobs(self, jobs: Sequence[JobRow], payloads: dict[str, bytes]) -> Program[None]:
         for part in _parts(jobs):
