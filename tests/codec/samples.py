@@ -126,5 +126,5 @@ def taking(annotation, codec=None):
 def through(annotation, value, codec=None):
     signature = taking(annotation, codec)
     data = signature.encode((value,), {})
-    signature.check(data)
+    signature.normalize(data)
     return signature.decode(data)[1]["x"]

@@ -81,7 +81,7 @@ def test_json_from_elsewhere_may_use_aliases_and_discriminators():
 
 def test_a_model_is_validated_without_showing_the_value():
     with pytest.raises(InvalidArgument) as caught:
-        taking(Booking).check(b'{"x": {"seats": -4711}}')
+        taking(Booking).normalize(b'{"x": {"seats": -4711}}')
     assert str(caught.value) == "f(): 'x' at .seats fails Booking's validation (greater_than)"
     with pytest.raises(InvalidArgument, match="greater_than"):
         taking(Booking).encode((Booking.model_construct(seats=0),), {})

@@ -91,7 +91,7 @@ def test_a_reference_is_loaded_only_by_decoding_and_afresh_each_time():
 
     signature = taking(set[Visit] | int, referring(load))
     data = signature.encode(({Visit(Row(7))},), {})
-    signature.check(data)
+    signature.normalize(data)
     assert signature.key(data) == data == b'{"x":[{"row":7}]}'
     assert loads == []
     for _ in range(2):

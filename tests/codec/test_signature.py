@@ -93,7 +93,7 @@ def test_stored_arguments_that_no_longer_fit_are_refused(data, message):
     def f(i: int, j: int = 0): ...
 
     signature = Codec().signature(f, "f")
-    for step in (signature.check, signature.decode):
+    for step in (signature.normalize, signature.decode):
         with pytest.raises(InvalidArgument, match=message):
             step(data)
 

@@ -192,7 +192,7 @@ def test_json_from_another_language_decodes(annotation, text, value):
 )
 def test_a_decoding_error_names_the_parameter_and_never_shows_the_value(annotation, data, message):
     signature = taking(annotation)
-    for step in (signature.check, signature.decode):
+    for step in (signature.normalize, signature.decode):
         with pytest.raises(InvalidArgument, match=f"'x' .*{message}") as caught:
             step(json.dumps({"x": data}).encode())
         assert "4711" not in str(caught.value)
@@ -251,7 +251,7 @@ def test_a_value_at_a_limit_is_stored():
 @pytest.mark.parametrize("depth", [MAX_DEPTH + 1, 100_000, MAX_BYTES])
 def test_json_past_a_limit_is_refused(depth):
     with pytest.raises(TooLarge):
-        taking(Any).check(b'{"x":' + b"[" * depth + b"]" * depth + b"}")
+        taking(Any).normalize(b'{"x":' + b"[" * depth + b"]" * depth + b"}")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from tarry._cache.function import Cached, CachedFunction, Method
 from tarry._cache.policy import FunctionOptions, Policy
 from tarry._cache.room import purge
 from tarry._cache.service import Service
-from tarry._codec.hints import signature_of
+from tarry._codec.annotations import signature_of
 from tarry._core import checks
 from tarry._core.checks import Duration
 from tarry._errors import ConfigError

@@ -33,7 +33,7 @@ class JobMethods(AppBase):
         task = self._engine.tasks.get(name := checks.name(name, "a task's name"))
         encoded = encode_loose({} if args is None else args, f"{name}()", self._core.codec.registry)
         if task:
-            task.signature.check(encoded)
+            encoded = task.signature.normalize(encoded)
         place = Placement.of(task).using(options)
         return Call(self._engine, task.name if task else name, task, encoded, place)
 

@@ -18,7 +18,7 @@ from tarry._cache.address import Address, digest, family, folder_of, key_name
 from tarry._cache.manners import Manner
 from tarry._cache.policy import hint
 from tarry._codec import Codec, ValueCodec
-from tarry._codec.hints import scope_of, signature_of
+from tarry._codec.annotations import scope_of, signature_of
 from tarry._errors import InvalidArgument, TooLarge
 
 Values = Sequence[Any]  # one for each parameter: a tuple for *args, a dict for **kwargs

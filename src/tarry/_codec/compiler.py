@@ -13,15 +13,14 @@ from uuid import UUID
 import msgspec
 
 from tarry._codec import models
+from tarry._codec.annotations import Scope, field_hints, signature_of, substitute
 from tarry._codec.containers import JSON, Dict, Items, Row
-from tarry._codec.custom import Custom, Reference, Registration
-from tarry._codec.hints import Scope, field_hints, signature_of, substitute
+from tarry._codec.custom import Custom, FileNode, Reference, Registration
 from tarry._codec.nodes import Node, Unsupported, Walk
 from tarry._codec.records import Record, record_for
+from tarry._codec.registry import Registrations
 from tarry._codec.scalars import NONE, SCALARS, STR, Choice, enumeration
 from tarry._codec.unions import Constrained, Link, Union
-
-Registry = abc.Mapping[type, Registration]
 
 _QUALIFIERS = ("Final", "NotRequired", "ReadOnly", "Required")
 _ITEMS: dict[Any, tuple[type, ...]] = {
@@ -49,7 +48,7 @@ def _any_id() -> Node:
 class Compiler:
     """Used once and by one thread, so half-made nodes are never seen."""
 
-    def __init__(self, registry: Registry, untyped: Node = JSON) -> None:
+    def __init__(self, registry: Registrations, untyped: Node = JSON) -> None:
         self.registry, self.untyped = registry, untyped
         self.seen: dict[Any, Node] = {}
 
@@ -144,7 +143,8 @@ class Compiler:
         return record
 
     def _registered(self, cls: type, registration: Registration) -> Node:
-        node = (Reference if registration.is_reference else Custom)(cls, registration)
+        kind = FileNode if registration.is_file else Custom
+        node = (Reference if registration.is_reference else kind)(cls, registration)
         self.seen[cls] = node
         try:
             first = next(iter(signature_of(registration.load).parameters.values()))

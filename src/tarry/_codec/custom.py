@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from tarry._codec.annotations import Scope
 from tarry._codec.containers import sorted_json
-from tarry._codec.hints import Scope
 from tarry._codec.nodes import Mismatch, Node, Unloaded, Walk, a
 from tarry._errors import TarryError
 
@@ -19,6 +19,7 @@ class Registration(NamedTuple):
     load: Callable[[Any], Any]
     scope: Scope  # in which to read load's annotation
     is_reference: bool
+    is_file: bool
 
 
 class Registered(Node):
@@ -74,6 +75,20 @@ class Custom(Registered):
             return self.registration.load(content)
         except Exception as error:
             raise Mismatch(f"made the load for {self.name} raise {type(error).__name__}") from None
+
+
+class FileNode(Custom):
+    """Lists each `File` that it dumps or loads, because JSON does not tell one from a dict."""
+
+    def dump_content(self, value: Any, content: Any, walk: Walk, depth: int) -> Any:
+        data = super().dump_content(value, content, walk, depth)
+        walk.file_ids.append(value.id)
+        return data
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        file = super().load(data, walk, depth)
+        walk.file_ids.append(file.id)
+        return file
 
 
 def _equal(one: Any, other: Any) -> bool:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tarry._codec.annotations import Scope
 from tarry._codec.compiler import Compiler
 from tarry._codec.containers import JSON, Dict, Items
 from tarry._codec.custom import Registration
-from tarry._codec.hints import Scope
 from tarry._codec.nodes import MAX_BYTES, Mismatch, Node, Unsupported, Walk, show
 from tarry._codec.scalars import SCALARS, STR
 from tarry._codec.signature import encode_object
@@ -75,4 +75,4 @@ def encode_loose(
     for name, value in arguments.items():
         name = apply(STR.dump, name, walk, f"{what}: the name of an argument")
         parts[name] = apply(loose.dump, value, walk, f"{what}: {name[:100]!r}")
-    return encode_object(parts, what)
+    return encode_object(parts, what, walk)

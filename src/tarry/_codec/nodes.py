@@ -67,6 +67,7 @@ class Walk:
 
     __slots__ = (
         "canonical",
+        "file_ids",
         "lenient",
         "limit",
         "loaded",
@@ -86,6 +87,7 @@ class Walk:
         self.lenient = lenient  # ignore stored fields that a class no longer has
         self.subject = ""
         self.wanted: list[Any] = []  # the references met and not loaded
+        self.file_ids: list[str] = []  # of the `File` values in the value
         self.loaded: dict[Any, Any] | None = None
 
     def spend(self, size: int) -> None:

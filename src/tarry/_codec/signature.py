@@ -3,26 +3,25 @@
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
+from tarry._codec.annotations import scope_of, signature_of
 from tarry._codec.binding import Arguments, Parameters
-from tarry._codec.compiler import Compiler, Registry
+from tarry._codec.compiler import Compiler
 from tarry._codec.containers import Items, sorted_json
 from tarry._codec.custom import afetch, fetch
-from tarry._codec.hints import scope_of, signature_of
+from tarry._codec.file_ids import escape_non_files
 from tarry._codec.nodes import JSON_KINDS, MAX_BYTES, Node, Unsupported, Walk, suggestion, too_big
+from tarry._codec.registry import Registrations, TypeRegistry
 from tarry._codec.scalars import STR
 from tarry._codec.values import SHORT, ValueCodec, apply, compile_for, from_json, parse, to_json
 from tarry._errors import ConfigError, InvalidArgument, TooLarge
 
-if TYPE_CHECKING:
-    from tarry._codec.codec import Codec
-
 
 class _Plan:
-    def __init__(self, registry: Registry, nodes: dict[str, Node], extra: Node | None) -> None:
+    def __init__(self, registry: Registrations, nodes: dict[str, Node], extra: Node | None) -> None:
         self.registry, self.nodes, self.extra = registry, nodes, extra
         self.verbatim = {name: node.verbatim for name, node in nodes.items()}
 
@@ -44,9 +43,9 @@ class Signature:
     """Annotations are read at first use, and again after a type is registered."""
 
     def __init__(
-        self, codec: "Codec", function: Callable[..., Any], name: str, skip: Collection[str]
+        self, types: TypeRegistry, function: Callable[..., Any], name: str, skip: Collection[str]
     ) -> None:
-        self._codec, self._name = codec, name
+        self._types, self._name = types, name
         self._signature = signature_of(function)
         self._scope = scope_of(function)
         self._parameters = Parameters(self._signature, name, skip)
@@ -55,7 +54,7 @@ class Signature:
 
     @cached_property
     def result(self) -> ValueCodec:
-        return ValueCodec(self._codec, self._signature.return_annotation, self._scope)
+        return ValueCodec(self._types, self._signature.return_annotation, self._scope)
 
     def annotation(self, name: str) -> Any:
         """The parameter's resolved annotation, or Any if it has none."""
@@ -67,7 +66,7 @@ class Signature:
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         plan = self._plan
-        if plan is None or plan.registry is not self._codec.registry:
+        if plan is None or plan.registry is not self._types.registry:
             plan = self._planned()
         values = self._parameters.bind(args, kwargs)
         if plan.is_verbatim(values):
@@ -81,32 +80,41 @@ class Signature:
             if name not in plan.nodes:
                 apply(STR.dump, name, walk, f"{self._name}(): the name of an argument")
             values[name] = apply(plan.node(name).dump, value, walk, self._subject(name))
-        return encode_object(values, f"{self._name}()")
+        return encode_object(values, f"{self._name}()", walk)
 
     def decode(self, data: bytes | msgspec.Raw) -> Arguments:
         """Arguments to call with. Only those that have to be positional are."""
         plan, parameters = self._plan, self._parameters
-        if plan is not None and plan.registry is self._codec.registry and parameters.all_keywords:
+        if plan is not None and plan.registry is self._types.registry and parameters.all_keywords:
             try:
                 values = from_json(data)
             except (msgspec.DecodeError, ValueError, RecursionError):
                 values = None
             if type(values) is dict and plan.is_verbatim(values) and parameters.complete(values):
                 return (), values
-        values, wanted = self._load(data)
-        return parameters.unbind(self._load(data, fetch(wanted))[0] if wanted else values)
+        values, walk = self._load(data)
+        if walk and walk.wanted:
+            values, _ = self._load(data, fetch(walk.wanted))
+        return parameters.unbind(values)
 
     async def adecode(self, data: bytes | msgspec.Raw) -> Arguments:
-        values, wanted = self._load(data)
-        if wanted:
-            values, _ = self._load(data, await afetch(wanted))
+        values, walk = self._load(data)
+        if walk and walk.wanted:
+            values, _ = self._load(data, await afetch(walk.wanted))
         return self._parameters.unbind(values)
 
-    def check(self, data: bytes) -> None:
-        """Raise if `data` is past a limit or would not decode. Loads no reference."""
+    def normalize(self, data: bytes) -> bytes:
+        """Check arguments that were encoded without this signature. Loads no reference.
+
+        Raises if `data` is past a limit or would not decode. In the JSON that it returns,
+        `file_ids` finds exactly the files that the function will get as a `File`.
+        """
         if len(data) > MAX_BYTES:
             raise too_big(MAX_BYTES).error(f"{self._name}(): the JSON of the arguments")
-        self._load(data)
+        _, walk = self._load(data)
+        real_ids = set(walk.file_ids if walk else ())
+        # Another program may have written a file with spaces or escapes, which `file_ids` misses.
+        return escape_non_files(to_json(from_json(data)) if real_ids else data, real_ids)
 
     def key(self, data: bytes, names: Sequence[str] | None = None) -> bytes:
         """Bytes that equal calls share, however they were spelt. Loads no reference."""
@@ -127,7 +135,7 @@ class Signature:
 
     def _load(
         self, data: bytes | msgspec.Raw, loaded: dict[Any, Any] | None = None
-    ) -> tuple[dict[str, Any], list[Any]]:
+    ) -> tuple[dict[str, Any], Walk | None]:
         plan = self._planned()
         values = parse(data, f"{self._name}(): the text of the arguments")
         if type(values) is not dict:
@@ -137,16 +145,16 @@ class Signature:
             )
         self._parameters.check(values)
         if plan.is_verbatim(values):
-            return values, []
+            return values, None
         walk = Walk()
         walk.loaded = loaded
         walk.patience = 32 * len(data) + 10_000
         for name, item in values.items():
             values[name] = apply(plan.node(name).load, item, walk, self._subject(name))
-        return values, walk.wanted
+        return values, walk
 
     def _planned(self) -> _Plan:
-        plan, registry = self._plan, self._codec.registry
+        plan, registry = self._plan, self._types.registry
         if plan is None or plan.registry is not registry:
             compiler, nodes, extra = Compiler(registry), dict[str, Node](), None
             for name in self.names:
@@ -171,9 +179,9 @@ class Signature:
             )
 
 
-def encode_object(parts: dict[str, Any], owner: str) -> bytes:
-    """The JSON of dumped arguments. If it is too large, the largest one takes the blame."""
-    data = to_json(parts)
+def encode_object(parts: dict[str, Any], owner: str, walk: Walk) -> bytes:
+    """The JSON of dumped arguments. If it is too large, the error names the largest argument."""
+    data = escape_non_files(to_json(parts), set(walk.file_ids))
     if len(data) > MAX_BYTES:
         largest = max(parts, key=lambda name: len(to_json(parts[name])))
         raise too_big(MAX_BYTES).error(f"{owner}: {largest[:100]!r}")

@@ -59,12 +59,12 @@ class Union(Node):
             nodes.sort(key=lambda n: (cls not in n.types, not n.plain, n is FLOAT, self.tags[n]))
         problems = []
         for node in nodes:
-            room = walk.room
+            room, files = walk.room, len(walk.file_ids)
             try:
                 data = node.dump(value, walk, depth)
             except Mismatch as problem:
                 problems.append(problem)
-                _give_back(walk, room)
+                _undo(walk, room, files)
                 continue
             shared = node not in self.untagged and len(self._by_kind[type(data)]) > 1
             if shared or self._tagged(data):
@@ -80,13 +80,13 @@ class Union(Node):
             return nodes[0].load(data, walk, depth)
         problems, fits = [], {}
         for node in sorted(nodes or self.members, key=lambda node: node not in self.untagged):
-            room, wanted = walk.room, len(walk.wanted)
+            room, wanted, files = walk.room, len(walk.wanted), len(walk.file_ids)
             try:
                 fits[self.tags[node]] = node.load(data, walk, depth)
             except Mismatch as problem:
                 problems.append(problem)
                 del walk.wanted[wanted:]
-                _give_back(walk, room)
+                _undo(walk, room, files)
                 continue
             if node in self.untagged:
                 break
@@ -101,8 +101,9 @@ class Union(Node):
         raise deepest if deepest.path else self.wrong_data(data)
 
 
-def _give_back(walk: Walk, room: int) -> None:
-    """Undo a failed try. Tries multiply in recursive unions, so their total is bounded."""
+def _undo(walk: Walk, room: int, files: int) -> None:
+    """Undo a failed try. Recursive unions can need very many tries, so their total is limited."""
+    del walk.file_ids[files:]
     walk.patience -= room - walk.room
     walk.room = room
     if walk.patience < 0:

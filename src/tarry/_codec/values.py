@@ -1,19 +1,18 @@
 """One value of one annotated type, to bytes and back."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from tarry._codec.compiler import Compiler, Registry
+from tarry._codec.annotations import Scope
+from tarry._codec.compiler import Compiler
 from tarry._codec.containers import sorted_json
 from tarry._codec.custom import afetch, fetch
-from tarry._codec.hints import Scope
+from tarry._codec.file_ids import FILE_KEY, escape_non_files
 from tarry._codec.nodes import MAX_BYTES, TOO_DEEP, Node, Problem, Unsupported, Walk, too_big
+from tarry._codec.registry import Registrations, TypeRegistry
 from tarry._errors import ConfigError, InvalidArgument, TarryError, TooLarge
-
-if TYPE_CHECKING:
-    from tarry._codec.codec import Codec
 
 to_json = msgspec.json.Encoder().encode
 from_json = msgspec.json.Decoder().decode
@@ -55,7 +54,7 @@ def compile_for(subject: str, annotation: Any, scope: Scope, compiler: Compiler)
 
 
 class _Plan(NamedTuple):
-    registry: Registry
+    registry: Registrations
     node: Node
     native: Callable[[bytes], Any] | None
 
@@ -63,12 +62,12 @@ class _Plan(NamedTuple):
 class ValueCodec:
     """`what` starts each error message, as in "export(): the result"."""
 
-    def __init__(self, codec: "Codec", annotation: Any, scope: Scope) -> None:
-        self._codec, self._annotation, self._scope = codec, annotation, scope
+    def __init__(self, types: TypeRegistry, annotation: Any, scope: Scope) -> None:
+        self._types, self._annotation, self._scope = types, annotation, scope
         self._plan: _Plan | None = None
 
     def _planned(self, what: str) -> _Plan:
-        plan, registry = self._plan, self._codec.registry
+        plan, registry = self._plan, self._types.registry
         if plan is None or plan.registry is not registry:
             node = compile_for(what, self._annotation, self._scope, Compiler(registry))
             try:
@@ -83,7 +82,10 @@ class ValueCodec:
         node = self._planned(what).node
         if value is None and type(None) in node.verbatim:
             return b"null"
-        data = to_json(apply(node.dump, value, Walk(limit), what))
+        walk = Walk(limit)
+        data = to_json(apply(node.dump, value, walk, what))
+        if FILE_KEY in data:
+            data = escape_non_files(data, set(walk.file_ids))
         if len(data) > limit:
             raise too_big(limit).error(what)
         return data

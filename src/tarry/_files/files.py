@@ -34,7 +34,7 @@ class Files:
         self._max_size = checks.whole(max_size, "max_file_size", 0)
         self._in_store = StoreShelf(engine.core)
         self._at_url = UrlShelf(url, engine.core.namespace) if url else None
-        engine.core.codec.register(File, _dump, self._load)
+        engine.core.codec.register_file(File, _dump, self._load)
         engine.timers.handlers[TIMER] = self._drop_unused
         engine.timers.handlers[_ERASE] = self._erase
 

@@ -5,7 +5,7 @@ import types
 from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from tarry._codec.hints import scope_of, signature_of
+from tarry._codec.annotations import scope_of, signature_of
 from tarry._codec.nodes import Unsupported
 from tarry._errors import ConfigError
 from tarry._jobs.task import AsyncTask, SyncTask

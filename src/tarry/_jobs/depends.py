@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextma
 from functools import partial, wraps
 from typing import Any, TypeVar, overload
 
-from tarry._codec.hints import signature_of
+from tarry._codec.annotations import signature_of
 from tarry._errors import ConfigError
 
 T = TypeVar("T")

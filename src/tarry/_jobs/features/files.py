@@ -1,19 +1,17 @@
 """Which jobs refer to which stored files, so that a file goes when its last job does."""
 
-import re
 from collections.abc import Iterable
 
 import msgspec
 
+from tarry._codec import FILE_KEY, file_ids
 from tarry._errors import FileGone
 from tarry._jobs.change import Change, Entry
 from tarry._jobs.feature import Feature
 from tarry._jobs.timers import set_timer
 
 TIMER = "file"
-# A File is encoded as an object with this key. Inside JSON text the quotes would be escaped.
-MARKER = b'"$file":"'
-_MENTION = re.compile(re.escape(MARKER) + rb'([0-9a-f-]{36})"')
+MARKER = FILE_KEY  # JSON without these bytes holds no File
 
 
 class Stored(msgspec.Struct, omit_defaults=True):
@@ -31,12 +29,16 @@ def gone(file_id: str) -> FileGone:
 
 
 def mentioned(encoded: bytes) -> list[str]:
-    return [file_id.decode() for file_id in dict.fromkeys(_MENTION.findall(encoded))]
+    """Return the ids of the files in JSON that the codec wrote.
+
+    Pass JSON from another program through `Signature.normalize` first.
+    """
+    return file_ids(encoded)
 
 
-def attach(change: Change, job: Entry, file_ids: Iterable[str], *, new: bool = False) -> None:
+def attach(change: Change, job: Entry, ids: Iterable[str], *, new: bool = False) -> None:
     """Count the job as referring to these files. A `new` job's notes list them already."""
-    fresh = [file_id for file_id in file_ids if new or file_id not in job.notes.files]
+    fresh = [file_id for file_id in ids if new or file_id not in job.notes.files]
     found = {file_id: change.load(record_key(file_id), Stored) for file_id in fresh}
     for file_id, stored in found.items():
         if stored is None:
