@@ -5,8 +5,8 @@ import re
 from typing import NamedTuple
 
 from tarry._errors import ConfigError
+from tarry._stores.common.url import clean_url, redact, scheme_of
 from tarry._stores.contract import Store
-from tarry._stores.urls import redact
 
 
 class _Kind(NamedTuple):
@@ -21,20 +21,16 @@ _REDIS = _Kind("redis", "RedisStore", "redis")
 _KINDS = {
     "sqlite": _Kind("sql.sqlite", "SQLiteStore"),
     "memory": _Kind("sql.sqlite", "MemoryStore"),
-    "postgresql": _POSTGRES,
-    "postgres": _POSTGRES,
-    "mysql": _MYSQL,
-    "mariadb": _MYSQL,
-    "redis": _REDIS,
-    "rediss": _REDIS,
-    "valkey": _REDIS,
-    "valkeys": _REDIS,
+    **dict.fromkeys(("postgresql", "postgres", "postgis", "pgsql", "psql"), _POSTGRES),
+    **dict.fromkeys(("timescale", "timescalegis"), _POSTGRES),
+    **dict.fromkeys(("mysql", "mariadb", "mysql2", "trilogy"), _MYSQL),
+    **dict.fromkeys(("mysqlgis", "mysql-connector"), _MYSQL),
+    **dict.fromkeys(("redis", "rediss", "valkey", "valkeys", "unix", "sentinel"), _REDIS),
 }
 
 
 def _kind(url: str) -> _Kind:
-    scheme, separator, _ = url.partition("://")
-    kind = _KINDS.get(scheme.lower().partition("+")[0]) if separator else None
+    kind = _KINDS.get(scheme_of(url)[0])
     if kind is None:
         raise ConfigError(
             f"{redact(url)!r} is not a store URL. It must start with sqlite:///, postgresql://, "
@@ -55,6 +51,7 @@ def check_address(url: str, namespace: str) -> None:
 def open_store(
     url: str, *, namespace: str = "default", timeout: float = 10.0, migrate: bool = True
 ) -> Store:
+    """Make the store for a URL. It connects when it is first used."""
     check_address(url, namespace)
     kind = _kind(url)
     try:
@@ -65,6 +62,6 @@ def open_store(
             f"install tarry with the extra [{kind.extra}]"
         ) from None
     store: Store = getattr(module, kind.name)(
-        url, namespace=namespace, timeout=timeout, migrate=migrate
+        clean_url(url), namespace=namespace, timeout=timeout, migrate=migrate
     )
     return store

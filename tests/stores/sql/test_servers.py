@@ -152,7 +152,7 @@ def test_the_pool_never_grows_past_its_size(url, namespace, proxy):
 
 
 def test_a_connection_that_a_firewall_forgot_costs_no_error(url, namespace, proxy, monkeypatch):
-    monkeypatch.setattr("tarry._stores.sql.server.pool._TRUSTED_FOR", 0)
+    monkeypatch.setattr("tarry._stores.sql.server.pool._PING_AFTER", 0)
     with opened(proxy.route(url), namespace) as store:
         store.migrate()
         proxy.silence()
@@ -162,7 +162,7 @@ def test_a_connection_that_a_firewall_forgot_costs_no_error(url, namespace, prox
 
 @ALL
 def test_the_hot_paths_take_one_round_trip(url, namespace, proxy, monkeypatch):
-    monkeypatch.setattr("tarry._stores.sql.server.pool._TRUSTED_FOR", 600)
+    monkeypatch.setattr("tarry._stores.sql.server.pool._PING_AFTER", 600)
     with opened(proxy.route(url), namespace) as store:
         store.count()
         for operation in (store.poll, lambda: store.read(["key"]), lambda: store.insert([new(1)])):

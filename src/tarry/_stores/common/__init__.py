@@ -1,1 +1,1 @@
-"""Parts that several stores share."""
+"""What the stores on servers have in common: URLs, a connection pool and notifications."""

@@ -12,6 +12,7 @@ import pymysql
 from pymysql.constants import CLIENT
 
 from tarry._errors import StoreUnavailable, TooLarge
+from tarry._stores.common.pool import ServerFull
 from tarry._stores.sql.mysql_text import fetch, render
 from tarry._stores.sql.server.address import Address
 from tarry._stores.sql.server.batches import split
@@ -23,6 +24,7 @@ _CONFLICTS = (1062, 1213)  # a duplicate key, a deadlock
 _HOPELESS = (1044, 1045, 1049, 1102, 1130, 1142, 1143, 1146, 1251, 1665, 1698, 2026, 2059, 3159)
 # Shutting down, killed, timed out; or read-only, when its name may now lead to a new primary
 _GONE = (1053, 1158, 1159, 1160, 1161, 1290, 1836, 1927, 4031)
+_FULL = (1040, 1203, 1226)  # max_connections, max_user_connections, a limit of the account
 _PACKET = 1 << 20
 _OLDEST = {True: (10, 6), False: (8, 0, 1)}  # by whether it is MariaDB
 
@@ -70,6 +72,8 @@ class MySQLLink(Link):
             cause = getattr(error, "original_exception", error)
             if isinstance(cause, ssl.SSLCertVerificationError):
                 raise address.unusable(cause) from None
+            if error.args and error.args[0] in _FULL:
+                raise ServerFull(error.args[-1]) from None
             raise self._failure(error) from None
         except RuntimeError as error:  # the password needs a package that is missing
             raise address.unusable(error) from None

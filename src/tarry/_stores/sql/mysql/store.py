@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from tarry._stores.hints import Hear, Listeners
+from tarry._stores.common.notifier import Callback, Notifier
 from tarry._stores.sql.mysql import options
 from tarry._stores.sql.mysql.dialect import MySQLDialect
 from tarry._stores.sql.mysql.link import MySQLLink
@@ -19,14 +19,14 @@ class MySQLStore(ServerStore):
         super().__init__(MySQLDialect(prefix, timeout), address, namespace, timeout, migrate)
         self._arguments, self._tls = options.arguments(address)
         self._guest_sql = MySQLDialect(prefix, timeout, locks_gaps=True)  # at REPEATABLE READ
-        self._listeners = Listeners()
+        self._notifier = Notifier()
 
     def _connect(self) -> MySQLLink:
         arguments = self._arguments | options.tls(self._tls, self._address)
         return MySQLLink(self._address, arguments, self._names, self.timeout)
 
     def publish(self, channel: str, message: str = "") -> None:
-        self._listeners.tell(channel, message)
+        self._notifier.publish(channel, message)
 
-    def listen(self, channel: str, hear: Hear) -> Callable[[], None]:
-        return self._listeners.add(channel, hear)
+    def listen(self, channel: str, hear: Callback) -> Callable[[], None]:
+        return self._notifier.listen(channel, hear)

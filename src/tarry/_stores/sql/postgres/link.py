@@ -14,6 +14,7 @@ from psycopg.conninfo import make_conninfo
 from psycopg.pq.abc import PGresult
 
 from tarry._errors import StoreUnavailable
+from tarry._stores.common.pool import ServerFull
 from tarry._stores.sql.postgres import wire
 from tarry._stores.sql.server.address import Address
 from tarry._stores.sql.server.link import ABANDONED_AFTER, Conflict, Link, Lost, ready, time_left
@@ -31,6 +32,10 @@ _HOPELESS = (
     "no such user", "pg_hba.conf", "not permitted to log in", "permission denied for database",
     "does not support SSL", "certificate", "invalid sslmode", "invalid integer value",
     "unsupported startup parameter", "invalid port number",
+)  # fmt: skip
+_FULL = (
+    "too many clients", "too many connections", "connection slots are reserved",
+    "no more connections allowed", "max client connections reached", "max clients reached",
 )  # fmt: skip
 _UNPLANNED = ("seqscan", "bitmapscan", "sort", "hashjoin", "mergejoin")
 
@@ -89,6 +94,8 @@ class PostgresLink(Link):
             self._connection = psycopg.connect(conninfo, autocommit=True)
         except psycopg.Error as error:
             reason = " ".join(str(error).split())
+            if any(words in reason.lower() for words in _FULL):
+                raise ServerFull(reason) from None
             if any(words in reason for words in _HOPELESS):
                 raise address.unusable(reason) from None
             raise Lost(reason) from None

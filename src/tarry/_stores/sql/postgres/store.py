@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from tarry._errors import TarryError
-from tarry._stores.hints import Hear
+from tarry._stores.common.notifier import Callback
 from tarry._stores.sql.postgres.dialect import PostgresDialect
 from tarry._stores.sql.postgres.link import PostgresLink, conninfo
-from tarry._stores.sql.postgres.notify import Hints
+from tarry._stores.sql.postgres.notifier import PostgresNotifier
 from tarry._stores.sql.server.address import parse
 from tarry._stores.sql.server.store import ServerStore
 from tarry._stores.sql.statements import Names, Rows, Statement, only
@@ -18,7 +18,9 @@ class PostgresStore(ServerStore):
         address, prefix = parse(url), Names(namespace, '"').prefix
         super().__init__(PostgresDialect(prefix), address, namespace, timeout, migrate)
         self._conninfo = conninfo(address, timeout)
-        self._hints = Hints(f"{prefix}hints", self._ask, self._connect, timeout)
+        self._notifier = PostgresNotifier(
+            f"{prefix}hints", self._ask, self._connect, lambda: self._pool.starved, timeout
+        )
         self._namespace = namespace
         self._direct: bool | None = None
 
@@ -47,11 +49,11 @@ class PostgresStore(ServerStore):
         return self._direct
 
     def publish(self, channel: str, message: str = "") -> None:
-        self._hints.publish(channel, message)
+        self._notifier.publish(channel, message)
 
-    def listen(self, channel: str, hear: Hear) -> Callable[[], None]:
-        return self._hints.listen(channel, hear)
+    def listen(self, channel: str, hear: Callback) -> Callable[[], None]:
+        return self._notifier.listen(channel, hear)
 
     def close(self) -> None:
-        self._hints.close()
+        self._notifier.close()
         super().close()
