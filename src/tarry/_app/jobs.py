@@ -6,13 +6,12 @@ from typing import Any, TypeVar, Unpack
 from tarry._app.base import AppBase
 from tarry._codec import encode_loose
 from tarry._core import checks
-from tarry._core.paging import job_pages
 from tarry._errors import InvalidArgument, TooLarge
 from tarry._jobs.batch import Batch, BatchSubmission
 from tarry._jobs.calls import Call, JobOptions, Placement
 from tarry._jobs.enqueue import Chain, Submission, aenqueue, enqueue
 from tarry._jobs.job import Job, not_found
-from tarry._jobs.queues import Queue, job_filter
+from tarry._jobs.queues import Queue, find_pages, job_filter
 from tarry._jobs.status import JobStatus, status_of
 from tarry._stores.contract import JobFilter, State
 
@@ -105,7 +104,7 @@ class JobMethods(AppBase):
         return await self._core.offload(self.job, id)
 
     def _pages(self, where: JobFilter) -> Iterator[list[JobStatus]]:
-        for page in job_pages(self._core.store, where):
+        for page in find_pages(self._engine, where):
             yield [status_of(self._engine, row) for row in page]
 
     def jobs(

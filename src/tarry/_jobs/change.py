@@ -1,12 +1,22 @@
 """One atomic change to jobs and records, which finds out for itself what it has to read."""
 
+import time
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 import msgspec
 
+from tarry._core.unknown_fields import encode_over
 from tarry._jobs.notes import Notes
-from tarry._stores.contract import JOBS_CHANNEL, JobRow, State, Store, Transaction
+from tarry._stores.contract import (
+    FORMAT,
+    JOBS_CHANNEL,
+    JobRow,
+    RecordLocked,
+    State,
+    Store,
+    Transaction,
+)
 
 T = TypeVar("T")
 S = TypeVar("S", bound=msgspec.Struct)
@@ -15,6 +25,9 @@ S = TypeVar("S", bound=msgspec.Struct)
 LOOK = ""
 COMMIT_DUE = "\x01"  # a caller's transaction holds jobs, so poll often for a moment
 INTERRUPT = "\x02"
+
+# Workers hold a job for milliseconds. A lock that outlasts these waits belongs to a caller.
+_LOCK_RETRIES = (0.002, 0.005, 0.01, 0.03, 0.1)
 
 
 class Entry:
@@ -28,6 +41,11 @@ class Entry:
 
     def held_by(self, token: str) -> bool:
         return self.row.state is State.RUNNING and self.row.token == token
+
+    @property
+    def needs_newer_release(self) -> bool:
+        """Whether this release must leave the job alone, because it lacks one of its features."""
+        return self.row.min_format > FORMAT
 
 
 class Change:
@@ -91,10 +109,10 @@ class Change:
             if (value := self._loaded[key]) is None:
                 self.tx.delete(key)
             else:
-                self.tx.put(key, msgspec.json.encode(value), expires)
+                self.tx.put(key, encode_over(self.tx.records.get(key), value), expires)
         for job in self._changed.values():
             row = job.row
-            row.notes, row.watched = job.notes.dump(), job.notes.linked
+            job.notes.write_to(row)
             self.tx.save(row)
             if row.state is State.READY:
                 self.hints.add(row.queue)
@@ -108,6 +126,13 @@ class _ReadMore(Exception):
     pass
 
 
+class _MaybeLocked(Exception):
+    """Jobs that the decision needs were not returned. They may be locked, or may not exist."""
+
+    def __init__(self, ids: set[str]) -> None:
+        self.ids = ids
+
+
 class _Plan(Generic[T]):
     def __init__(
         self,
@@ -118,8 +143,14 @@ class _Plan(Generic[T]):
     ) -> None:
         self._decide, self._staged = decide, staged
         self.jobs, self.records = set(jobs), set(records)
+        # Set where locked jobs are skipped: the jobs that the decision may take to be absent.
+        self.may_be_absent: set[str] | None = None
 
     def __call__(self, tx: Transaction) -> tuple[T, Change]:
+        if self.may_be_absent is not None and (
+            ids := self.jobs - tx.jobs.keys() - self.may_be_absent
+        ):
+            raise _MaybeLocked(ids)
         change = Change(tx, self.jobs, self.records, self._staged)
         try:
             result = self._decide(change)
@@ -139,15 +170,32 @@ def commit(
     jobs: Iterable[str] = (),
     records: Iterable[str] = (),
     skip_locked: bool = False,
+    wait: bool = True,
 ) -> tuple[T, Change]:
-    """Apply `decide`. Naming its jobs and records in advance saves round trips."""
+    """Apply `decide`. Naming its jobs and records in advance saves round trips.
+
+    With `wait=False`, anything that stays locked raises `RecordLocked`. `skip_locked` does the
+    same, except that a locked job among `jobs` looks absent.
+    """
     plan = _Plan(decide, jobs, records, staged=False)
+    if skip_locked or not wait:
+        plan.may_be_absent = set(plan.jobs) if skip_locked else set()
+    pauses = iter(_LOCK_RETRIES)
     while True:
         try:
             result, change = store.transact(
-                plan, jobs=plan.jobs, records=plan.records, skip_locked=skip_locked
+                plan, jobs=plan.jobs, records=plan.records, skip_locked=skip_locked or not wait
             )
         except _ReadMore:
+            continue
+        except _MaybeLocked as missing:
+            locked = store.get(missing.ids)
+            assert plan.may_be_absent is not None
+            plan.may_be_absent |= missing.ids - locked.keys()
+            if locked:
+                if (pause := next(pauses, None)) is None:
+                    raise RecordLocked(f"another transaction holds job {min(locked)}") from None
+                time.sleep(pause)
             continue
         for hint in change.hints:
             store.publish(JOBS_CHANNEL, hint)

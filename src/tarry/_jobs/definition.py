@@ -25,6 +25,7 @@ class Definition:
         self.function = function
         self.name = checks.name(options.get("name") or default_name(function), "a task's name")
         self.policy = policy = Policy(options)
+        self.names = list(dict.fromkeys([self.name, *policy.aliases]))
         self.is_async = inspect.iscoroutinefunction(function)
         self.call = with_dependencies(function, self.is_async)
         self.signature = codec.signature(function, function.__name__, dependencies(function))

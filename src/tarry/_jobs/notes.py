@@ -5,6 +5,9 @@ import traceback
 import msgspec
 
 from tarry._core.checks import printable
+from tarry._core.unknown_fields import encode_over, unknown_fields
+from tarry._guards.rules import JobSignal
+from tarry._stores.contract import JobRow
 
 MAX_ERROR_BYTES = 64 * 1024
 
@@ -18,15 +21,37 @@ class Failure(msgspec.Struct, omit_defaults=True):
 
     @classmethod
     def of(cls, error: BaseException, trace: bool = True) -> "Failure":
-        try:
-            message = str(error)
-        except Exception:
-            message = "(its message could not be read)"
-        text = "".join(traceback.format_exception(error)) if trace else ""
-        return cls(type(error).__name__, _cut(message), _cut(text))
+        message = _message(error)
+        # A signal such as Retry says what to do. The error behind it says what went wrong.
+        if isinstance(error, JobSignal) and (cause := _cause(error)) is not None:
+            reason = cls(type(cause).__name__, _message(cause))
+            if not (reason.message and reason.message in message):
+                message = f"{message}: {reason}" if message else str(reason)
+        return cls(type(error).__name__, _cut(message), _cut(_traceback(error) if trace else ""))
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
+
+
+# An exception is the user's own object, so reading any part of it can raise.
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its message could not be read)"
+
+
+def _traceback(error: BaseException) -> str:
+    try:
+        return "".join(traceback.format_exception(error))
+    except Exception:
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        last_line = f"{type(error).__name__}: {_message(error)}"
+        return f"Traceback (most recent call last):\n{frames}{last_line}\n"
+
+
+def _cause(error: BaseException) -> BaseException | None:
+    return error.__cause__ if error.__suppress_context__ else error.__context__
 
 
 def _cut(text: str) -> str:
@@ -53,7 +78,8 @@ class Notes(msgspec.Struct, omit_defaults=True):
     progress: Reached | None = None
     reason: str | None = None  # why it was cancelled, or is to be when its run ends
 
-    suspect: bool = False  # was there when a child crashed, so it runs alone
+    suspect: bool = False  # was in a child that crashed, so it runs apart from other jobs
+    crash_group: int = 1  # a suspect shares its process with at most this many suspects in all
     crashes: int = 0  # while alone
     losses: int = 0  # leases lost
     on_trial: bool = False  # the only job on its worker that has lost leases before
@@ -64,6 +90,7 @@ class Notes(msgspec.Struct, omit_defaults=True):
     limits: list[str] = []  # the records of the limits that it counts against
     parked: str | None = None  # the record that counts it as waiting, until it is claimed again
     after: list[str] = []
+    order_only: list[str] = []  # those of `after` whose results the job does not receive
     awaiting: list[str] = []  # those of `after` that have not succeeded yet
     followers: int = 0  # how many jobs were ever enqueued after it
     blocked: bool = False  # cancelled by another job's failure, whose replay revives it
@@ -86,6 +113,14 @@ class Notes(msgspec.Struct, omit_defaults=True):
     def dump(self) -> bytes:
         data = _encode(self)
         return b"" if data == b"{}" else data
+
+    def write_to(self, row: JobRow) -> None:
+        """Store these notes in the row, beside any fields that a later release put there."""
+        if unknown_fields(row.notes, Notes):
+            # Those fields may be the reason why the row is watched.
+            row.notes, row.watched = encode_over(row.notes, self), row.watched or self.linked
+        else:
+            row.notes, row.watched = self.dump(), self.linked
 
     @staticmethod
     def load(data: bytes) -> "Notes":

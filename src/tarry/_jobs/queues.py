@@ -1,11 +1,15 @@
 """A handle on one queue, and the filter for listings."""
 
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
 from tarry._core import checks
 from tarry._core.paging import records
 from tarry._errors import InvalidArgument
 from tarry._jobs.calls import owner_name
 from tarry._jobs.engine import Engine
-from tarry._stores.contract import JOBS_CHANNEL, JobFilter, State, Store
+from tarry._stores.contract import JOBS_CHANNEL, JobFilter, JobRow, State, Store
 
 PAUSED = "paused/"
 
@@ -57,3 +61,22 @@ def job_filter(
         None if task is None else checks.name(task, "task"),
         None if owner is None else owner_name(owner),
     )
+
+
+def find_jobs(
+    engine: Engine, where: JobFilter, limit: int, before: str | None = None
+) -> list[JobRow]:
+    """`Store.find`, where any name of a task also finds the jobs stored under its other names."""
+    task = engine.tasks.get(where.task or "")
+    filters = [replace(where, task=name) for name in task.names] if task else [where]
+    rows = [row for one in filters for row in engine.core.store.find(one, limit, before)]
+    return sorted(rows, key=lambda row: row.id, reverse=True)[:limit]
+
+
+def find_pages(engine: Engine, where: JobFilter, size: int = 100) -> Iterator[list[JobRow]]:
+    """All that `find_jobs` matches, a page at a time."""
+    page = find_jobs(engine, where, size)
+    yield page
+    while len(page) == size:
+        page = find_jobs(engine, where, size, page[-1].id)
+        yield page

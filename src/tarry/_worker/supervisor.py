@@ -154,7 +154,7 @@ class Supervisor:
 
     def has_drained(self) -> bool:
         """Whether nothing is ready or running, here or elsewhere, in the queues that it serves."""
-        if not self._is_idle() or not self._engine.timers.run_due(dropped_too=True):
+        if not self._is_idle() or not self._engine.timers.run_due(follow_ups_too=True):
             return False
         if unknown.waiting(self._store).keys() & self._engine.tasks.keys():
             return False

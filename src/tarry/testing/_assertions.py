@@ -3,8 +3,8 @@
 import inspect
 from typing import Any
 
-from tarry._core.paging import job_pages
 from tarry._jobs import payload
+from tarry._jobs.queues import find_pages
 from tarry._jobs.task import Task
 from tarry._stores.contract import JobFilter
 
@@ -12,7 +12,8 @@ from tarry._stores.contract import JobFilter
 def enqueued(task: Task[..., Any]) -> list[dict[str, Any]]:
     """The arguments of the task's stored jobs, by name and with defaults, oldest job first."""
     core, definition = task._engine.core, task._definition
-    ids = [row.id for page in job_pages(core.store, JobFilter(task=task.name)) for row in page]
+    pages = find_pages(task._engine, JobFilter(task=task.name))
+    ids = [row.id for page in pages for row in page]
     calls = []
     for _, row in sorted(core.store.get(ids).items()):
         args, kwargs = definition.signature.decode(payload.unpack(core, row.payload).args)
