@@ -7,7 +7,7 @@ import pytest
 
 import tarry
 from tarry._alerts import history
-from tarry._alerts.delivery import Delivery
+from tarry._alerts.delivery import AlertDelivery
 from tarry._alerts.grouping import MAX_SUBJECTS
 from tarry._core.alerting import post_alert
 from tarry._jobs.feature import WorkerInfo
@@ -21,7 +21,7 @@ def post(app, kind="job_failed", subjects=("export",), message="it broke"):
 
 
 def delivery(app, name="worker", queues=()):
-    return Delivery(app._engine, app._alerts.handlers, WorkerInfo(name, queues, 600, True))
+    return AlertDelivery(app._engine, app._alerts.handlers, WorkerInfo(name, queues, 600, True))
 
 
 @pytest.fixture
@@ -30,14 +30,14 @@ def local():
 
 
 @pytest.fixture
-def heard(local):
+def received(local):
     alerts = []
     local.on_alert(alerts.append, name="listener")
     return alerts
 
 
 def test_a_failed_job_reaches_every_handler_that_wants_it(app):
-    heard = {}
+    received = {}
 
     @app.task(name="export", attempts=1)
     def export():
@@ -45,23 +45,25 @@ def test_a_failed_job_reaches_every_handler_that_wants_it(app):
 
     @app.on_alert
     def page(alert):
-        heard["sync"] = alert
+        received["sync"] = alert
 
     @app.on_alert(kinds=["job_failed", "stampede"])
     async def chat(alert):
-        heard["async"] = alert
+        received["async"] = alert
 
     async def send(alert):
-        heard["lambda"] = alert
+        received["lambda"] = alert
 
     app.on_alert(lambda alert: send(alert))
-    app.on_alert(functools.partial(heard.__setitem__, "other"), name="other", kinds="worker_lost")
+    app.on_alert(
+        functools.partial(received.__setitem__, "other"), name="other", kinds="worker_lost"
+    )
 
     job = export.enqueue()
     drain(app)
 
     (alert,) = history.recent(app._core)
-    assert heard == {"sync": alert, "async": alert, "lambda": alert}
+    assert received == {"sync": alert, "async": alert, "lambda": alert}
     assert (alert.kind, alert.subject, alert.job_id, alert.count) == (
         ("job_failed", "export", job.id, 1)
     )
@@ -93,7 +95,7 @@ def test_with_no_handler_an_alert_is_logged_as_one_line_and_kept(local, caplog):
     assert history.recent(local._core) == []
 
 
-def test_repeats_are_summed_up_ever_less_often_and_none_is_lost(local, heard):
+def test_repeats_are_summed_up_ever_less_often_and_none_is_lost(local, received):
     clock = Clock(local)
     for minute in range(46):
         post(local, subjects=["export"] * 10, message=f"minute {minute}")
@@ -101,36 +103,36 @@ def test_repeats_are_summed_up_ever_less_often_and_none_is_lost(local, heard):
         clock.advance(60)
     clock.advance(900)
     drain(local)
-    assert sum(alert.count for alert in heard) == 460
-    assert len(heard) <= 8
-    assert heard[0].message == "10 times. The latest: minute 0"
-    assert heard[-1].message.endswith("minute 45")
+    assert sum(alert.count for alert in received) == 460
+    assert len(received) <= 8
+    assert received[0].message == "10 times. The latest: minute 0"
+    assert received[-1].message.endswith("minute 45")
 
     clock.advance(1800)
     for message in ("again", "and again"):  # after a long calm it starts afresh
         post(local, message=message)
         drain(local)
-        assert (heard[-1].message, heard[-1].count) == (message, 1)
+        assert (received[-1].message, received[-1].count) == (message, 1)
         clock.advance(60)
 
 
-def test_a_flood_of_subjects_stays_readable_and_hides_no_other_kind(local, heard):
+def test_a_flood_of_subjects_stays_readable_and_hides_no_other_kind(local, received):
     post(local, "schedule_missed", [f"job-{number}" for number in range(2000)])
     post(local, "worker_lost", ["host"])
     duty = delivery(local)
     while not duty.step():
         pass
     drain(local)
-    assert len(heard) == MAX_SUBJECTS + 2
-    assert "worker_lost" in [alert.kind for alert in heard]
+    assert len(received) == MAX_SUBJECTS + 2
+    assert "worker_lost" in [alert.kind for alert in received]
     Clock(local).advance(61)
     drain(local)
-    assert sum(alert.count for alert in heard) == 2001
-    assert heard[-1].subject == "*"
-    assert heard[-1].message.startswith("1,500 more, as for job-500, job-501,")
+    assert sum(alert.count for alert in received) == 2001
+    assert received[-1].subject == "*"
+    assert received[-1].message.startswith("1,500 more, for example for job-500, job-501,")
 
 
-def test_a_handler_is_retried_and_its_failure_starts_no_loop(local, heard):
+def test_a_handler_is_retried_and_its_failure_starts_no_loop(local, received):
     calls = []
 
     @local.on_alert(attempts=3)
@@ -144,13 +146,13 @@ def test_a_handler_is_retried_and_its_failure_starts_no_loop(local, heard):
         Clock(local).advance(1000)
 
     assert [alert.subject for alert in calls] == ["export"] * 3
-    assert [alert.subject for alert in heard] == ["export"]
+    assert [alert.subject for alert in received] == ["export"]
     newest, _ = history.recent(local._core)
     assert newest.subject.endswith("broken:on_alert")
     assert "the pager is down" in newest.message
 
 
-def test_a_worker_without_handlers_passes_alerts_to_one_that_has_them(local, heard):
+def test_a_worker_without_handlers_passes_alerts_to_one_that_has_them(local, received):
     other = tarry.App("memory://")
     other._core.opened = local._core.store
     pager = delivery(local, "pager", queues=("ops",))
@@ -165,7 +167,7 @@ def test_a_worker_without_handlers_passes_alerts_to_one_that_has_them(local, hea
     assert local.counts() == {"ops": {"ready": 1}}  # no job for a handler that may be gone
 
 
-def test_a_delivery_goes_first_in_a_queue_that_its_worker_serves(local, heard):
+def test_a_delivery_goes_first_in_a_queue_that_its_worker_serves(local, received):
     local.on_alert(lambda alert: None, queue="chosen")
     local.queue("a").pause()
     post(local)
@@ -176,7 +178,7 @@ def test_a_delivery_goes_first_in_a_queue_that_its_worker_serves(local, heard):
     ]
 
 
-def test_handlers_that_cannot_work_are_refused(local, heard):
+def test_handlers_that_cannot_work_are_refused(local, received):
     refused = {
         "a function of one alert": (lambda: None, {}),
         "give on_alert a name=": (functools.partial(lambda a, b: None, 1), {}),
@@ -190,10 +192,22 @@ def test_handlers_that_cannot_work_are_refused(local, heard):
     assert len(local._alerts.handlers) == 1
 
 
-def test_a_worker_that_stops_reporting_is_told_of_once(local, heard):
+def test_a_worker_that_stops_reporting_is_told_of_once(local, received):
     store = local._core.store
     dead = WorkerRecord("web-1:7:abc", "web-1", 7, (), 1, 0.5, seen=store.now())
     store.transact(lambda tx: tx.put(f"worker/{dead.id}", msgspec.json.encode(dead)))
     with local.worker(), local.worker():
-        until(lambda: heard)
-    assert [(a.kind, a.subject, a.count) for a in heard] == [("worker_lost", "web-1", 1)]
+        until(lambda: received)
+    assert [(a.kind, a.subject, a.count) for a in received] == [("worker_lost", "web-1", 1)]
+
+
+def test_repeats_are_still_reported_after_the_clock_steps_back(local, received):
+    for message in ("first", "waits"):
+        post(local, message=message)
+        drain(local)
+    local._core.store.dialect.clock_offset -= 86400
+    post(local, message="after the step")
+    drain(local)
+    Clock(local).advance(121)
+    drain(local)
+    assert [alert.message for alert in received] == ["first", "waits", "after the step"]

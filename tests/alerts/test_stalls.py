@@ -17,11 +17,14 @@ def local():
 
 
 def stalled(app):
-    return [stall.queue for stall in stalls.find(app._core.store, app._alerts.patience)]
+    return [
+        stall.queue
+        for stall in stalls.StallFinder(app._core.store, app._alerts.stall_limits).find()
+    ]
 
 
 def test_a_queue_that_nobody_serves_has_stalled_unless_it_is_paused(local):
-    (stall,) = stalls.find(local._core.store, {})
+    (stall,) = stalls.StallFinder(local._core.store, {}).find()
     assert stall.message == (
         "queue default has stalled: its first job has waited 10 min, and no live worker serves it"
     )
@@ -42,7 +45,7 @@ def test_a_long_queue_has_not_stalled_while_jobs_start_or_end(local):
     assert stalled(local) == ["default"]
 
 
-def test_patience_is_set_for_all_queues_or_for_one(local):
+def test_the_limit_is_set_for_all_queues_or_for_one(local):
     local.stalled_after(3600)
     assert stalled(local) == []
     local.stalled_after(60, queue="default")
@@ -57,7 +60,7 @@ def test_a_backlog_that_a_new_worker_takes_up_raises_nothing(local):
 
 
 def test_a_lasting_stall_is_raised_once_an_hour_by_all_workers_together(local):
-    watches = [stalls.StallWatch(local._engine, {}) for _ in range(2)]
+    watches = [stalls.StallDetector(local._engine, {}) for _ in range(2)]
     for expected in (1, 1, 2):
         for watch in watches * 3:
             watch.step()
@@ -66,10 +69,23 @@ def test_a_lasting_stall_is_raised_once_an_hour_by_all_workers_together(local):
 
 
 def test_a_worker_tells_its_handler_of_a_queue_that_it_does_not_serve(app):
-    heard = []
-    app.on_alert(heard.append, name="listener")
+    received = []
+    app.on_alert(received.append, name="listener")
     app.stalled_after(1, queue="forgotten")
     app.send("work", queue="forgotten")
     with app.worker(queues="default"):
-        until(lambda: heard)
-    assert [(alert.kind, alert.subject) for alert in heard] == [("queue_stalled", "forgotten")]
+        until(lambda: received)
+    assert [(alert.kind, alert.subject) for alert in received] == [("queue_stalled", "forgotten")]
+
+
+def test_a_stall_is_found_after_the_clock_steps_back(local):
+    store = local._core.store
+    finder = stalls.StallFinder(store, {})
+    store.claim("default", 1, "worker/1", "none")
+    store.dialect.clock_offset -= 1800
+    activity.report(store, {"default": activity.Activity(succeeded=1)})
+    assert finder.find() == []
+    store.dialect.clock_offset -= 200
+    assert finder.find() == []
+    Clock(local).advance(301)  # past the old activity, but not yet back at the jobs' own time
+    assert [stall.queue for stall in finder.find()] == ["default"]

@@ -14,8 +14,8 @@ def at(**offset):
     return START + timedelta(**offset)
 
 
-class World:
-    """An app on a clock that stands just after START, with a task that notes its ticks."""
+class CronApp:
+    """An app on a clock that stands just after START, with a task that records its ticks."""
 
     def __init__(self, store=None):
         self.app = app = tarry.App("memory://")
@@ -34,10 +34,10 @@ class World:
 
     def replica(self):
         """Another process on the same store, with code of its own."""
-        return World(self.app._core.store)
+        return CronApp(self.app._core.store)
 
     def fire(self, to=None, cron=True):
-        """One turn of a worker's duties, which runs no job."""
+        """Run each of a worker's periodic tasks once. This runs no job."""
         if self._duties is None:
             info = WorkerInfo(f"worker-{id(self)}", (), 1e9, cron)
             self._duties = [d for f in self.app._engine.features for d in f.duties(info)]
@@ -45,6 +45,9 @@ class World:
             self.clock.move_to(to)
         for duty in self._duties:
             duty.step()
+
+    def step_clock_back(self, **by):
+        self.app._core.store.dialect.clock_offset -= timedelta(**by).total_seconds()
 
     def stop(self):
         for duty in self._duties:
@@ -69,5 +72,5 @@ class World:
 
 
 @pytest.fixture
-def world():
-    return World()
+def cron_app():
+    return CronApp()

@@ -6,164 +6,164 @@ import tarry
 from tests.cron.conftest import at
 
 
-def release(world, label, name="job", **when):
-    replica = world.replica()
-    replica.ticks = world.ticks
+def deploy(cron_app, label, name="job", **when):
+    replica = cron_app.replica()
+    replica.ticks = cron_app.ticks
     replica.app.schedule(name, replica.work.prepare(label), **(when or {"every": 60}))
     replica.fire()
     return replica
 
 
-def test_pause_resume_and_trigger_reach_a_running_replica(world):
-    replica = release(world, "ran")
-    world.schedules.pause("job")
+def test_pause_resume_and_trigger_reach_a_running_replica(cron_app):
+    replica = deploy(cron_app, "ran")
+    cron_app.schedules.pause("job")
     replica.run(at(minutes=3))
-    assert world.ticks == []
-    assert (world.schedules.get("job").state, world.schedules.get("job").next_run) == (
+    assert cron_app.ticks == []
+    assert (cron_app.schedules.get("job").state, cron_app.schedules.get("job").next_run) == (
         "paused",
         None,
     )
 
-    job = world.schedules.trigger("job")
+    job = cron_app.schedules.trigger("job")
     replica.run()
     assert job.status().state == "succeeded"
-    assert world.schedules.get("job").last_run.triggered
+    assert cron_app.schedules.get("job").last_run.triggered
 
-    world.schedules.resume("job")
-    world.schedules.resume("job")
+    cron_app.schedules.resume("job")
+    cron_app.schedules.resume("job")
     assert replica.run() == []
     replica.run(at(minutes=4))
-    assert world.outcomes("job") == [("succeeded", 1), ("paused", 3), ("succeeded", 1)]
+    assert cron_app.outcomes("job") == [("succeeded", 1), ("paused", 3), ("succeeded", 1)]
     assert replica.alerts() == []
 
 
-def test_a_pause_outlasts_deploys_and_can_come_before_the_first_worker(world):
-    world.app.schedule("job", world.work, every=60)
-    assert world.schedules.get("job").state == "new"
-    assert world.app._core.store.scan("", 10) == []  # looking wrote nothing
-    world.schedules.pause("job")
-    assert release(world, "new", every=30).run(at(minutes=5)) == []
-    assert world.schedules.get("job").paused
+def test_a_pause_outlasts_deploys_and_can_come_before_the_first_worker(cron_app):
+    cron_app.app.schedule("job", cron_app.work, every=60)
+    assert cron_app.schedules.get("job").state == "new"
+    assert cron_app.app._core.store.scan("", 10) == []  # looking wrote nothing
+    cron_app.schedules.pause("job")
+    assert deploy(cron_app, "new", every=30).run(at(minutes=5)) == []
+    assert cron_app.schedules.get("job").paused
 
 
-def test_a_rolling_deploy_switches_to_the_new_rule_without_doubling_a_tick(world):
-    old = release(world, "old")
+def test_a_rolling_deploy_switches_to_the_new_rule_without_doubling_a_tick(cron_app):
+    old = deploy(cron_app, "old")
     old.fire(at(minutes=1))
-    new = release(world, "new", cron="* * * * *", overlap=True)
+    new = deploy(cron_app, "new", cron="* * * * *", overlap=True)
     for minute in (2, 3):
         old.fire(at(minutes=minute))
         new.fire()
     new.run()
-    assert world.ticks == ["old", "new", "new"]
+    assert cron_app.ticks == ["old", "new", "new"]
 
 
-def test_when_a_canary_stops_the_older_rule_returns(world):
-    old = release(world, "old")
-    canary = release(world, "canary", every=3600)
+def test_when_a_canary_stops_the_older_rule_returns(cron_app):
+    old = deploy(cron_app, "old")
+    canary = deploy(cron_app, "canary", every=3600)
     old.fire()
-    assert world.schedules.get("job").every == 3600
+    assert cron_app.schedules.get("job").every == 3600
     canary.stop()
     old.fire()
     old.run(at(minutes=1))
-    assert world.ticks == ["old"]
+    assert cron_app.ticks == ["old"]
 
 
-def test_a_new_spread_does_not_repeat_the_tick_that_has_run(world):
-    old = release(world, "old", every=3600)
+def test_a_new_spread_does_not_repeat_the_tick_that_has_run(cron_app):
+    old = deploy(cron_app, "old", every=3600)
     old.run(at(hours=1))
     old.stop()
-    new = release(world, "new", every=3600, spread=3600)
-    assert world.schedules.get("job").next_run > at(hours=2)
+    new = deploy(cron_app, "new", every=3600, spread=3600)
+    assert cron_app.schedules.get("job").next_run > at(hours=2)
     new.run(at(hours=1, minutes=59, seconds=30))
-    assert world.ticks == ["old"]
+    assert cron_app.ticks == ["old"]
 
 
-def test_a_tick_missed_during_a_deploy_that_moves_it_still_runs(world):
-    release(world, "old", cron="0 3 * * *").stop()
-    world.clock.move_to(at(hours=4))
-    release(world, "new", cron="30 3 * * *").run()
-    assert world.ticks == ["new"]
+def test_a_tick_missed_during_a_deploy_that_moves_it_still_runs(cron_app):
+    deploy(cron_app, "old", cron="0 3 * * *").stop()
+    cron_app.clock.move_to(at(hours=4))
+    deploy(cron_app, "new", cron="30 3 * * *").run()
+    assert cron_app.ticks == ["new"]
 
 
-def test_a_schedule_fires_while_any_live_worker_declares_it(world):
-    declarer = world.replica()
+def test_a_schedule_fires_while_any_live_worker_declares_it(cron_app):
+    declarer = cron_app.replica()
     declarer.app.schedule("job", declarer.work, every=60)
     declarer.fire(cron=False)
-    world.run(at(minutes=1))
-    assert world.ticks == [at(minutes=1)]
+    cron_app.run(at(minutes=1))
+    assert cron_app.ticks == [at(minutes=1)]
     with pytest.raises(tarry.InvalidState, match="declared in code"):
-        world.schedules.remove("job")
+        cron_app.schedules.remove("job")
     with pytest.raises(tarry.InvalidState, match="declared in code"):
-        world.schedules.add("job", world.work, every=5)
+        cron_app.schedules.add("job", cron_app.work, every=5)
 
     declarer.stop()
-    assert world.run(at(minutes=2)) == []
-    assert world.schedules.get("job").state == "undeclared"
-    assert world.alerts() == []
+    assert cron_app.run(at(minutes=2)) == []
+    assert cron_app.schedules.get("job").state == "undeclared"
+    assert cron_app.alerts() == []
 
-    world.clock.move_to(at(minutes=10))
-    release(world, "back").run()
-    assert world.ticks[1:] == ["back"]
+    cron_app.clock.move_to(at(minutes=10))
+    deploy(cron_app, "back").run()
+    assert cron_app.ticks[1:] == ["back"]
 
 
-def test_with_no_worker_alive_a_schedule_stays_due(world):
-    release(world, "ran").stop()
-    world.clock.move_to(at(minutes=10))
-    status = world.schedules.get("job")
+def test_with_no_worker_alive_a_schedule_stays_due(cron_app):
+    deploy(cron_app, "ran").stop()
+    cron_app.clock.move_to(at(minutes=10))
+    status = cron_app.schedules.get("job")
     assert (status.state, status.next_run) == ("overdue", at(minutes=1))
 
 
-def test_a_schedule_gone_from_the_code_is_forgotten_after_thirty_days(world):
+def test_a_schedule_gone_from_the_code_is_forgotten_after_thirty_days(cron_app):
     for name in ("kept", "removed"):
-        release(world, name, name).stop()
-    world.fire()
-    world.schedules.remove("removed")
-    world.fire(at(days=29))
-    assert [status.name for status in world.schedules.all()] == ["kept"]
-    world.fire(at(days=31))
-    assert world.schedules.all() == []
+        deploy(cron_app, name, name).stop()
+    cron_app.fire()
+    cron_app.schedules.remove("removed")
+    cron_app.fire(at(days=29))
+    assert [status.name for status in cron_app.schedules.all()] == ["kept"]
+    cron_app.fire(at(days=31))
+    assert cron_app.schedules.all() == []
 
 
 @pytest.mark.parametrize("count", [3, 300], ids=["followed", "too many to follow"])
-def test_a_running_replica_picks_up_added_and_removed_schedules(world, count):
-    replica = world.replica()
-    world.schedules.add("gone", world.work.prepare("gone"), every=3600)
+def test_a_running_replica_picks_up_added_and_removed_schedules(cron_app, count):
+    replica = cron_app.replica()
+    cron_app.schedules.add("gone", cron_app.work.prepare("gone"), every=3600)
     replica.fire()
-    world.schedules.remove("gone")
+    cron_app.schedules.remove("gone")
     for number in range(count):
-        world.schedules.add(str(number), world.work, every=3600)
+        cron_app.schedules.add(str(number), cron_app.work, every=3600)
     replica.fire(at(hours=1))
-    assert world.app.counts() == {"default": {"ready": count}}
+    assert cron_app.app.counts() == {"default": {"ready": count}}
 
 
-def test_schedules_in_code_return_to_a_store_that_was_emptied(world):
-    replica, store = release(world, "ran"), world.app._core.store
+def test_schedules_in_code_return_to_a_store_that_was_emptied(cron_app):
+    replica, store = deploy(cron_app, "ran"), cron_app.app._core.store
     replica.fire()
     keys = [record.key for record in store.scan("", 100)]
     store.transact(lambda tx: tx.deletes.update(keys))
     replica.fire()
     replica.run(at(minutes=1))
-    assert world.ticks == ["ran"]
+    assert cron_app.ticks == ["ran"]
 
 
-def test_waiting_costs_the_same_for_one_schedule_as_for_hundreds(world, monkeypatch):
+def test_waiting_costs_the_same_for_one_schedule_as_for_hundreds(cron_app, monkeypatch):
     for number in range(300):
-        world.app.schedule(str(number), world.work, cron="@yearly")
-    world.fire()
-    world.fire()
-    store, read = world.app._core.store, []
+        cron_app.app.schedule(str(number), cron_app.work, cron="@yearly")
+    cron_app.fire()
+    cron_app.fire()
+    store, read = cron_app.app._core.store, []
     for method in ("read", "scan"):
         real = getattr(store, method)
         monkeypatch.setattr(
             store, method, lambda *a, real=real, **k: read.extend(r := real(*a, **k)) or r
         )
-    world.fire(at(minutes=5))
+    cron_app.fire(at(minutes=5))
     assert 0 < len(read) < 5
 
 
 @pytest.mark.parametrize("name", ["nope", "", "a\0b", "x" * 300, None])
-def test_an_unknown_name_is_not_found(world, name):
+def test_an_unknown_name_is_not_found(cron_app, name):
     for method in ("get", "history", "pause", "resume", "trigger", "remove"):
         with pytest.raises(tarry.ScheduleNotFound):
-            getattr(world.schedules, method)(name)
-    assert world.app._core.store.scan("", 10) == []
+            getattr(cron_app.schedules, method)(name)
+    assert cron_app.app._core.store.scan("", 10) == []

@@ -11,24 +11,24 @@ from tarry.testing import Clock, drain
 from tests.cron.conftest import START, at
 
 
-def test_a_cron_task_runs_at_its_local_time_and_stays_a_task(world):
-    @world.app.cron("30 3 * * *", tz="Asia/Bangkok", name="nightly", queue="slow", priority=7)
+def test_a_cron_task_runs_at_its_local_time_and_stays_a_task(cron_app):
+    @cron_app.app.cron("30 3 * * *", tz="Asia/Bangkok", name="nightly", queue="slow", priority=7)
     async def nightly() -> str:
         return str(tarry.current().tick)
 
-    assert world.run() == []
-    assert world.run(at(hours=20, minutes=29, seconds=50)) == []
-    (ran,) = world.run(at(hours=20, minutes=30))
+    assert cron_app.run() == []
+    assert cron_app.run(at(hours=20, minutes=29, seconds=50)) == []
+    (ran,) = cron_app.run(at(hours=20, minutes=30))
     assert (ran.queue, ran.priority, ran.result) == ("slow", 7, "2030-01-07 20:30:00+00:00")
-    assert world.run(at(hours=21)) == []
+    assert cron_app.run(at(hours=21)) == []
 
     job = nightly.enqueue()
-    world.run()
+    cron_app.run()
     assert job.result() == "None"
-    status = world.schedules.get("nightly")
+    status = cron_app.schedules.get("nightly")
     assert status.sentence == "At 03:30 every day (Asia/Bangkok)"
     assert (status.next_run, status.in_code) == (at(days=1, hours=20, minutes=30), True)
-    assert world.alerts() == []
+    assert cron_app.alerts() == []
 
 
 def test_declaring_opens_no_store():
@@ -50,32 +50,32 @@ def test_the_test_clock_fires_schedules_with_no_earlier_drain():
     assert drain(app, cron=True) == []
 
 
-def test_a_daily_job_fires_once_on_each_day_that_the_clocks_change(world):
-    world.app.schedule("berlin", world.work, cron="30 2 * * *", tz="Europe/Berlin")
-    world.schedules.pause("berlin")
+def test_a_daily_job_fires_once_on_each_day_that_the_clocks_change(cron_app):
+    cron_app.app.schedule("berlin", cron_app.work, cron="30 2 * * *", tz="Europe/Berlin")
+    cron_app.schedules.pause("berlin")
     for month, day in ((3, 30), (10, 26)):
         eve = START.replace(month=month, day=day, hour=12)
-        world.clock.move_to(eve)
-        world.schedules.resume("berlin")
+        cron_app.clock.move_to(eve)
+        cron_app.schedules.resume("berlin")
         for half_hours in range(1, 49):
-            world.run(eve + timedelta(minutes=30 * half_hours))
-        world.schedules.pause("berlin")
-    assert [f"{tick:%m-%d %H:%M}" for tick in world.ticks] == ["03-31 01:00", "10-27 00:30"]
+            cron_app.run(eve + timedelta(minutes=30 * half_hours))
+        cron_app.schedules.pause("berlin")
+    assert [f"{tick:%m-%d %H:%M}" for tick in cron_app.ticks] == ["03-31 01:00", "10-27 00:30"]
 
 
-def test_a_task_can_have_several_schedules(world):
-    @world.app.cron("0 12 * * *", name="noon")
-    @world.app.cron("0 6 * * *", name="report")
+def test_a_task_can_have_several_schedules(cron_app):
+    @cron_app.app.cron("0 12 * * *", name="noon")
+    @cron_app.app.cron("0 6 * * *", name="report")
     def report(): ...
 
-    assert [(s.name, s.task) for s in world.schedules.all()] == [
+    assert [(s.name, s.task) for s in cron_app.schedules.all()] == [
         ("noon", "report"),
         ("report", "report"),
     ]
     with pytest.raises(tarry.ConfigError, match="two schedules are named 'report'"):
-        world.app.cron("0 18 * * *")(report)
+        cron_app.app.cron("0 18 * * *")(report)
     with pytest.raises(tarry.ConfigError, match="a task already: give queue="):
-        world.app.cron("0 18 * * *", name="evening", queue="q")(report)
+        cron_app.app.cron("0 18 * * *", name="evening", queue="q")(report)
 
 
 @pytest.mark.parametrize(
@@ -96,15 +96,15 @@ def test_a_task_can_have_several_schedules(world):
         ({"every": 5, "timezone": "UTC"}, "no option 'timezone'"),
     ],
 )
-def test_options_that_cannot_work_are_refused(world, options, message):
-    for declare in (world.app.schedule, world.schedules.add):
+def test_options_that_cannot_work_are_refused(cron_app, options, message):
+    for declare in (cron_app.app.schedule, cron_app.schedules.add):
         with pytest.raises(tarry.TarryError, match=message):
-            declare("bad", world.work, **options)
-    assert world.schedules.all() == []
+            declare("bad", cron_app.work, **options)
+    assert cron_app.schedules.all() == []
 
 
-def test_calls_that_cannot_repeat_are_refused(world):
-    app, work = world.app, world.work
+def test_calls_that_cannot_repeat_are_refused(cron_app):
+    app, work = cron_app.app, cron_app.work
 
     @app.task
     def load(file: tarry.File): ...
@@ -116,7 +116,7 @@ def test_calls_that_cannot_repeat_are_refused(world):
         "can't have after": work.using(after=work.enqueue()).prepare(),
         "can't have a datetime for expires": work.using(expires=START),
         "takes a task or a call": print,
-        "another app": world.replica().work,
+        "another app": cron_app.replica().work,
     }
     for message, call in refused.items():
         with pytest.raises(tarry.InvalidArgument, match=message):
@@ -125,44 +125,46 @@ def test_calls_that_cannot_repeat_are_refused(world):
         app.cron(lambda: None)
 
 
-def test_a_task_with_a_faulty_annotation_stops_no_other_schedule(world):
-    @world.app.cron("* * * * *", attempts=1)
+def test_a_task_with_a_faulty_annotation_stops_no_other_schedule(cron_app):
+    @cron_app.app.cron("* * * * *", attempts=1)
     def broken(limit: "Nowhere" = 1): ...  # noqa: F821
 
-    world.app.schedule("fine", world.work, every=60)
-    world.run()
-    world.run(at(minutes=1))
-    assert world.ticks == [at(minutes=1)]
+    cron_app.app.schedule("fine", cron_app.work, every=60)
+    cron_app.run()
+    cron_app.run(at(minutes=1))
+    assert cron_app.ticks == [at(minutes=1)]
 
 
-def test_a_misread_expression_warns_once_at_worker_start(world, caplog):
-    world.app.schedule("sync", world.work, cron="* 1 * * * *")
+def test_a_misread_expression_warns_once_at_worker_start(cron_app, caplog):
+    cron_app.app.schedule("sync", cron_app.work, cron="* 1 * * * *")
     with caplog.at_level(logging.WARNING, "tarry"):
-        world.fire()
-        world.fire()
+        cron_app.fire()
+        cron_app.fire()
     (line,) = caplog.messages
     assert line.startswith("Schedule sync (* 1 * * * *): ")
     assert "burst of 60 runs" in line
-    assert "burst of 60 runs" in world.schedules.get("sync").warnings[0]
+    assert "burst of 60 runs" in cron_app.schedules.get("sync").warnings[0]
 
 
-def test_spread_is_a_stable_delay_that_leaves_the_tick_alone(world):
-    other = world.replica()
-    for each in (world, other):
+def test_spread_is_a_stable_delay_that_leaves_the_tick_alone(cron_app):
+    other = cron_app.replica()
+    for each in (cron_app, other):
         for number in range(50):
             each.app.schedule(f"push-{number}", each.work, every=3600, spread=600)
-    world.clock.move_to(at(minutes=30))
-    times = [status.next_run for status in world.schedules.all()]
+    cron_app.clock.move_to(at(minutes=30))
+    times = [status.next_run for status in cron_app.schedules.all()]
     assert times == [status.next_run for status in other.schedules.all()]
     assert all(at(hours=1) <= time < at(hours=1, minutes=10) for time in times)
     assert len({time.minute for time in times}) >= 8
 
-    world.run()
+    cron_app.run()
     middle = at(hours=1, minutes=5)
-    world.run(middle)
+    cron_app.run(middle)
     early = sum(time <= middle for time in times)
-    assert 0 < early <= len(world.ticks) <= sum(time <= world.clock.now() for time in times) < 50
-    assert set(world.ticks) == {at(hours=1)}
+    assert (
+        0 < early <= len(cron_app.ticks) <= sum(time <= cron_app.clock.now() for time in times) < 50
+    )
+    assert set(cron_app.ticks) == {at(hours=1)}
 
 
 def test_a_run_time_schedule_keeps_its_adders_context_and_is_encrypted():
@@ -187,9 +189,9 @@ def test_a_run_time_schedule_keeps_its_adders_context_and_is_encrypted():
     assert not any(b"eyJhcmdz" in call or b"args" in call for call in calls)  # base64 of {"args
 
 
-def test_every_method_has_an_async_twin(world):
+def test_every_method_has_an_async_twin(cron_app):
     async def use(schedules):
-        await schedules.aadd("job", world.work, every=60)
+        await schedules.aadd("job", cron_app.work, every=60)
         await schedules.apause("job")
         assert (await schedules.aget("job")).paused
         await schedules.aresume("job")
@@ -198,26 +200,26 @@ def test_every_method_has_an_async_twin(world):
         await schedules.aremove("job")
         assert await schedules.aall() == []
 
-    asyncio.run(use(world.schedules))
+    asyncio.run(use(cron_app.schedules))
 
 
-def test_schedules_on_the_same_minute_are_pointed_out(world):
-    add = world.schedules.add
-    add("a", world.work, cron="30 3 * * *")
-    add("b", world.work, cron="20 30 10 * * *", tz="Asia/Bangkok")
-    add("c", world.work, cron="30 * * * *")
-    add("alone", world.work, cron="31 3 * * *")
-    add("frequent", world.work, every=60)
-    add("paused", world.work, cron="30 3 * * *")
-    add("monthly", world.work, cron="@monthly")
-    add("monthly too", world.work, cron="0 0 1 * *")
-    world.schedules.pause("paused")
+def test_schedules_on_the_same_minute_are_pointed_out(cron_app):
+    add = cron_app.schedules.add
+    add("a", cron_app.work, cron="30 3 * * *")
+    add("b", cron_app.work, cron="20 30 10 * * *", tz="Asia/Bangkok")
+    add("c", cron_app.work, cron="30 * * * *")
+    add("alone", cron_app.work, cron="31 3 * * *")
+    add("frequent", cron_app.work, every=60)
+    add("paused", cron_app.work, cron="30 3 * * *")
+    add("monthly", cron_app.work, cron="@monthly")
+    add("monthly too", cron_app.work, cron="0 0 1 * *")
+    cron_app.schedules.pause("paused")
 
-    piles = timeline.pile_ups(world.schedules.all(), world.clock.now())
+    groups = timeline.same_minute_groups(cron_app.schedules.all(), cron_app.clock.now())
 
-    assert piles == [
+    assert groups == [
         (at(hours=3, minutes=30), ["a", "b", "c"]),
         (START.replace(month=2, day=1, tzinfo=UTC), ["monthly", "monthly too"]),
     ]
-    hourly = timeline.runs(world.schedules.get("c"), START, at(days=1), 100)
+    hourly = timeline.runs(cron_app.schedules.get("c"), START, at(days=1), 100)
     assert hourly == [at(hours=hour, minutes=30) for hour in range(24)]

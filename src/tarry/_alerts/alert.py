@@ -6,11 +6,25 @@ from datetime import UTC, datetime
 
 @dataclass(frozen=True, slots=True)
 class Alert:
+    """A report of something that needs attention. `app.on_alert` handlers receive these.
+
+    `str(alert)` gives one line for a chat or a pager.
+
+    Attributes:
+        kind: "job_failed", "schedule_missed", "worker_lost", "queue_stalled", "breaker_opened"
+            or "stampede".
+        subject: The task, schedule, host, queue, breaker or function. "*" means several.
+        message: What happened. It can quote a job's error.
+        job_id: The job that it is about, if there is one.
+        count: The number of events in this alert. The other fields describe the latest.
+        at: When the latest event happened.
+    """
+
     kind: str
-    subject: str  # the task, schedule, host, queue, breaker or function; "*" for several
+    subject: str
     message: str
     job_id: str | None = None
-    count: int = 1  # of the events that it stands for; the other fields are those of the latest
+    count: int = 1
     at: datetime = field(default_factory=lambda: datetime.now(UTC))
 
     def __str__(self) -> str:

@@ -1,23 +1,23 @@
-"""An app's alert settings, and the duties that they give its workers."""
+"""An app's alert settings, and the alert work of its workers."""
 
-from tarry._alerts.delivery import Delivery
-from tarry._alerts.handlers import Handler
-from tarry._alerts.stalls import StallWatch
+from tarry._alerts.delivery import AlertDelivery
+from tarry._alerts.handlers import AlertHandler
+from tarry._alerts.stalls import StallDetector
 from tarry._core.alerting import PREFIX
 from tarry._jobs.engine import Engine
 from tarry._jobs.feature import Duty, Feature, WorkerInfo
 
 
-class Alerts(Feature):
+class AlertFeature(Feature):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self.handlers: list[Handler] = []
-        self.patience: dict[str | None, float] = {}
+        self.handlers: list[AlertHandler] = []
+        self.stall_limits: dict[str | None, float] = {}
 
     def duties(self, worker: WorkerInfo) -> list[Duty]:
-        delivery = Delivery(self._engine, self.handlers, worker)
+        delivery = AlertDelivery(self._engine, self.handlers, worker)
         return [
-            Duty("stalled queues", StallWatch(self._engine, self.patience).step),
+            Duty("stalled queues", StallDetector(self._engine, self.stall_limits).step),
             Duty("alerts", delivery.step, close=delivery.close),
         ]
 

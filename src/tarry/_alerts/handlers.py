@@ -19,6 +19,17 @@ _SUFFIX = ":on_alert"
 
 
 class HandlerOptions(TypedDict, total=False):
+    """The options of `app.on_alert`.
+
+    Attributes:
+        kinds: Receive only alerts of these kinds. The default is all kinds.
+        name: The handler's name. A `functools.partial` or a second lambda needs one.
+        queue: The queue of its jobs. The default is "alerts", or a queue that the worker serves.
+        attempts: How often to try each call, as for a task.
+        backoff: The wait between attempts, as for a task.
+        timeout: The longest time for one attempt, as for a task.
+    """
+
     kinds: AlertKind | Iterable[AlertKind]
     name: str
     queue: str
@@ -27,13 +38,13 @@ class HandlerOptions(TypedDict, total=False):
     timeout: Duration | None
 
 
-class Handler(msgspec.Struct, frozen=True):
+class AlertHandler(msgspec.Struct, frozen=True):
     task: str
     queue: str | None
     kinds: tuple[str, ...] | None  # None for all
 
     def wants(self, alert: Alert) -> bool:
-        # A handler's own failure goes to no handler, or a broken one would feed itself.
+        # No handler gets a handler's failure. Otherwise a broken handler would cause a loop.
         return not is_handler(alert.subject) and (self.kinds is None or alert.kind in self.kinds)
 
 
@@ -41,7 +52,9 @@ def is_handler(task: str) -> bool:
     return task.endswith(_SUFFIX)
 
 
-def register(engine: Engine, callback: Callable[[Alert], Any], options: HandlerOptions) -> Handler:
+def register(
+    engine: Engine, callback: Callable[[Alert], Any], options: HandlerOptions
+) -> AlertHandler:
     if unknown := options.keys() - HandlerOptions.__optional_keys__:
         known = ", ".join(HandlerOptions.__annotations__)
         raise InvalidArgument(f"on_alert has no option {min(unknown)!r}; there are {known}")
@@ -57,7 +70,7 @@ def register(engine: Engine, callback: Callable[[Alert], Any], options: HandlerO
         raise ConfigError(f"two alert handlers are named {name!r}: give one another name=")
 
     def on_alert(alert: Alert) -> None:
-        if inspect.iscoroutine(result := callback(alert)):  # as from a lambda or an object
+        if inspect.iscoroutine(result := callback(alert)):  # a lambda can return one
             import asyncio
 
             asyncio.run(result)
@@ -69,7 +82,7 @@ def register(engine: Engine, callback: Callable[[Alert], Any], options: HandlerO
     rest: Any = {option: value for option, value in options.items() if option != "kinds"}
     task_options: TaskOptions = rest | {"name": name}
     engine.define(aon_alert if is_async else on_alert, task_options)
-    return Handler(name, options.get("queue"), kinds)
+    return AlertHandler(name, options.get("queue"), kinds)
 
 
 def _kinds(given: str | Iterable[str]) -> tuple[str, ...]:

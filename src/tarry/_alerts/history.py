@@ -1,4 +1,4 @@
-"""The alerts that have been raised lately."""
+"""The alerts of the last 30 days."""
 
 import msgspec
 
@@ -9,14 +9,14 @@ from tarry._stores.contract import Transaction
 
 KEPT_FOR = 30 * 86400
 _PREFIX = "alert-history/"
-_END_OF_TIME = 10**14  # in milliseconds; keys count down to it, so that a scan starts at the newest
+_MAX_TIME = 10**14  # in milliseconds; a key holds the time left until then, so newest sorts first
 
 
-def remember(tx: Transaction, alert: Alert) -> None:
-    key = f"{_PREFIX}{_END_OF_TIME - int(alert.at.timestamp() * 1000):014d}/{new_id()}"
+def add(tx: Transaction, alert: Alert) -> None:
+    key = f"{_PREFIX}{_MAX_TIME - int(alert.at.timestamp() * 1000):014d}/{new_id()}"
     tx.put(key, msgspec.json.encode(alert), tx.now + KEPT_FOR)
 
 
 def recent(core: Core, limit: int = 100) -> list[Alert]:
-    """Newest first."""
+    """Return the latest alerts, newest first."""
     return [msgspec.json.decode(r.value, type=Alert) for r in core.store.scan(_PREFIX, limit)]

@@ -1,21 +1,23 @@
-"""Finding queues that have stopped moving. One that is merely long has not."""
+"""Finding queues that make no progress. A long queue whose jobs still run has not stalled."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
 from tarry._core.alerting import post_alert, span
 from tarry._jobs import activity, queues, workers
+from tarry._jobs.activity import Activity
 from tarry._jobs.change import Change
 from tarry._jobs.engine import Engine
+from tarry._jobs.workers import WorkerRecord
 from tarry._stores.contract import JobFilter, State, Store
 
 STALLED_AFTER = 300.0
 _REMIND_AFTER = 3600.0
-_LOOK_EVERY = 10.0
+_CHECK_EVERY = 10.0
 _PREFIX = "alert-stall/"
 
-Patience = Mapping[str | None, float]  # seconds by queue, and under None for the rest
+StallLimits = Mapping[str | None, float]  # seconds by queue; None is for all other queues
 
 
 class Stall(NamedTuple):
@@ -24,50 +26,83 @@ class Stall(NamedTuple):
     message: str
 
 
-def find(store: Store, patience: Patience) -> list[Stall]:
-    """Queues whose first job has waited too long, while none of their jobs started or ended."""
-    outlook = store.poll()
-    now, default = outlook.now, patience.get(None, STALLED_AFTER)
-    cutoffs = {queue: now - patience.get(queue, default) for queue in outlook.ready}
-    slow = {queue for queue, since in outlook.ready.items() if since < cutoffs[queue]}
-    if not slow:
-        return []
-    slow -= queues.paused(store)
-    for start, bucket in activity.recent(store).items():
-        ended = {queue for queue, done in bucket.items() if done.succeeded or done.failed}
-        slow -= {queue for queue in ended & slow if start + activity.BUCKET > cutoffs[queue]}
-    live = [worker for worker in workers.registered(store) if worker.is_live(now)]
-    stalls = []
-    for queue in sorted(slow):
-        running = store.find(JobFilter(State.RUNNING, queue), 1000)
-        if any((row.started_at or 0) > cutoffs[queue] for row in running):
-            continue
-        serving = [worker for worker in live if queue in (worker.queues or [queue])]
-        if not serving:
-            cause = "no live worker serves it"
-        elif all(worker.running >= worker.slots for worker in serving):
-            cause = "every slot of its workers is taken"
-        else:
-            cause = "its workers are not claiming"
-        since = outlook.ready[queue]
-        message = f"queue {queue} has stalled: its first job has waited {span(now - since)}"
-        stalls.append(Stall(queue, since, f"{message}, and {cause}"))
-    return stalls
+class StallFinder:
+    """Finds queues whose first job has waited too long, while none of their jobs started or ended.
+
+    After the store's clock steps back, stored times can lie in the future. So the finder remembers
+    when it first saw each queue's first job, and which activity is from before the step.
+    """
+
+    def __init__(self, store: Store, limits: StallLimits) -> None:
+        self._store, self._limits = store, limits
+        self._first_seen: dict[tuple[str, float], float] = {}  # by queue and its first job's time
+        self._old_activity: dict[int, dict[str, Activity]] = {}
+        self._last_check = float("inf")
+
+    def find(self) -> list[Stall]:
+        store, limits = self._store, self._limits
+        polled = store.poll()
+        now, default = polled.now, limits.get(None, STALLED_AFTER)
+        if now < self._last_check:  # the first check, or the clock has stepped back
+            self._old_activity = {at: it for at, it in activity.recent(store).items() if at > now}
+        self._last_check = now
+        self._first_seen = {
+            head: min(self._first_seen.get(head, head[1]), now) for head in polled.ready.items()
+        }
+        waits = {queue: now - since for (queue, _), since in self._first_seen.items()}
+        cutoffs = {queue: now - limits.get(queue, default) for queue in waits}
+        slow = {queue for queue, wait in waits.items() if now - wait < cutoffs[queue]}
+        if not slow:
+            return []
+        slow -= queues.paused(store)
+        for start, bucket in activity.recent(store).items():
+            for queue in slow & bucket.keys():
+                is_recent = cutoffs[queue] - activity.BUCKET < start <= now
+                if is_recent and self._has_ended_jobs(start, queue, bucket[queue]):
+                    slow.remove(queue)
+        live = [worker for worker in workers.registered(store) if worker.is_live(now)]
+        stalls = []
+        for queue in sorted(slow):
+            running = store.find(JobFilter(State.RUNNING, queue), 1000)
+            # A job can start while this check runs, so a start just after `now` counts too.
+            if any(cutoffs[queue] < (row.started_at or 0) < now + _CHECK_EVERY for row in running):
+                continue
+            message = f"queue {queue} has stalled: its first job has waited {span(waits[queue])}"
+            stalls.append(
+                Stall(queue, polled.ready[queue], f"{message}, and {_cause(queue, live)}")
+            )
+        return stalls
+
+    def _has_ended_jobs(self, start: int, queue: str, done: Activity) -> bool:
+        old = self._old_activity.get(start, {}).get(queue, Activity())
+        return done.succeeded + done.failed > old.succeeded + old.failed
 
 
-class StallWatch:
-    def __init__(self, engine: Engine, patience: Patience) -> None:
-        self._engine, self._patience = engine, patience
+def _cause(queue: str, live: Iterable[WorkerRecord]) -> str:
+    serving = [worker for worker in live if queue in (worker.queues or [queue])]
+    if not serving:
+        return "no live worker serves it"
+    if all(worker.running >= worker.slots for worker in serving):
+        return "every slot of its workers is taken"
+    return "its workers are not claiming"
+
+
+class StallDetector:
+    """A worker's periodic check, which raises the alert `queue_stalled`."""
+
+    def __init__(self, engine: Engine, limits: StallLimits) -> None:
+        self._engine, self._limits = engine, limits
+        self._finder = StallFinder(engine.core.store, limits)
         self._seen: set[tuple[str, float]] = set()
 
     def step(self) -> float:
-        stalls = find(self._engine.core.store, self._patience)
-        # Only when seen twice: a worker that has just started has yet to claim anything.
+        stalls = self._finder.find()
+        # Report a stall only when it is seen twice. A new worker has not claimed anything yet.
         if lasting := [stall for stall in stalls if stall[:2] in self._seen]:
             keys = [_PREFIX + stall.queue for stall in lasting]
             self._engine.change(partial(_report, lasting), records=keys)
         self._seen = {stall[:2] for stall in stalls}
-        return min([_LOOK_EVERY, *self._patience.values()])
+        return min([_CHECK_EVERY, *self._limits.values()])
 
 
 def _report(stalls: list[Stall], change: Change) -> None:

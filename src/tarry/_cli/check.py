@@ -32,11 +32,11 @@ def check(
     """Exit with 1 if no worker is alive, a schedule is overdue or a queue has stalled."""
     problems = list(_workers(app, socket.gethostname() if local else None))
     if not local:
-        patience: stalls.Patience = (
-            app._alerts.patience if stalled_after is None else {None: stalled_after}
+        stall_limits: stalls.StallLimits = (
+            app._alerts.stall_limits if stalled_after is None else {None: stalled_after}
         )
         problems += _schedules(app, overdue_after)
-        for stall in stalls.find(app._core.store, patience):
+        for stall in stalls.StallFinder(app._core.store, stall_limits).find():
             problems.append(("queue_stalled", stall.queue, stall.message))
     if as_json:
         listed = [dict(zip(("kind", "subject", "message"), p, strict=True)) for p in problems]
@@ -58,14 +58,14 @@ def _workers(app: App, host: str | None) -> Iterator[Problem]:
 
 
 def _schedules(app: App, grace: float) -> Iterator[Problem]:
-    found, now = app.schedules._stored()
+    found, now = app.schedules._read_all()
     for name, stored in sorted(found.items()):
         # Another service's workers take a schedule for removed. Its own app knows better.
-        wanted = stored.undeclared is None or name in app._declared.by_name
+        wanted = stored.undeclared_at is None or name in app._declared.by_name
         if wanted and stored.is_overdue(now, grace):
-            why = "" if stored.undeclared is None else ", and no running worker declares it"
+            why = "" if stored.undeclared_at is None else ", and no running worker declares it"
             message = (
                 f"schedule {name} is {span(now - stored.due)} overdue: "
-                f"its tick of {stored.rule.timing.spell(stored.tick)} has no job{why}"
+                f"its tick of {stored.rule.timing.format(stored.next_tick)} has no job{why}"
             )
             yield "schedule_overdue", name, message

@@ -13,7 +13,7 @@ from tarry._core.alerting import span
 from tarry._core.checks import moment, printable
 from tarry._cron.records import HISTORY
 from tarry._cron.status import ScheduleStatus, Tick
-from tarry._cron.timeline import pile_ups
+from tarry._cron.timeline import same_minute_groups
 
 _ACTIONS = ("show", "pause", "resume", "trigger", "remove")
 _FEW = 5
@@ -100,12 +100,12 @@ def _list(app: App, as_json: bool) -> None:
     states = {schedule.state for schedule in found}
     notes = [f"{state}: {advice}." for state, advice in _ADVICE.items() if state in states]
     notes += [f"{s.name}: {note}" for s in found for note in _notes(s)]
-    for pile in pile_ups(found, moment(app._core.store.now()))[:_FEW]:
-        zone = next(s.tz for s in found if s.name == pile.names[0])
-        names = ", ".join(pile.names[:_FEW]) + ", ..." * (len(pile.names) > _FEW)
+    for group in same_minute_groups(found, moment(app._core.store.now()))[:_FEW]:
+        zone = next(s.tz for s in found if s.name == group.names[0])
+        names = ", ".join(group.names[:_FEW]) + ", ..." * (len(group.names) > _FEW)
         notes.append(
-            f"{plural(len(pile.names), 'schedule')} start in the minute of {_time(pile.at, zone)}: "
-            f"{names}. Give them other minutes, or spread=."
+            f"{plural(len(group.names), 'schedule')} start in the minute of "
+            f"{_time(group.at, zone)}: {names}. Give them other minutes, or spread=."
         )
     if notes:
         click.echo("\n".join(["", *map(printable, notes)]))

@@ -1,4 +1,4 @@
-"""Schedules as users write them: checked once, and put in the store."""
+"""Checking the schedules that users declare, and writing them to the store."""
 
 import hashlib
 import inspect
@@ -12,8 +12,10 @@ import msgspec
 
 from tarry._core import checks
 from tarry._core.checks import Duration
+from tarry._cron import records
 from tarry._cron.expression import Cron
-from tarry._cron.records import CALLS, PREFIX, Rule, Stored, StoredCall
+from tarry._cron.fired_ranges import next_unfired
+from tarry._cron.records import CALLS, PREFIX, RENAMES, ScheduleRule, StoredCall, StoredSchedule
 from tarry._cron.timing import Timing, offset
 from tarry._errors import ConfigError, InvalidArgument
 from tarry._jobs.calls import Call
@@ -27,6 +29,8 @@ Target = Call[Any] | Task[[], Any]
 
 
 class TickOptions(TypedDict, total=False):
+    """The options that `app.cron` and `app.schedule` share. See `ScheduleOptions`."""
+
     tz: str | ZoneInfo | None
     spread: Duration
     catch_up: CatchUp
@@ -34,6 +38,17 @@ class TickOptions(TypedDict, total=False):
 
 
 class ScheduleOptions(TickOptions, total=False):
+    """The options of a schedule. Give either `cron` or `every`.
+
+    Attributes:
+        cron: A cron expression, or a `Cron`.
+        every: An interval of at least 0.1 s. Ticks fall on its multiples since 1970.
+        tz: The time zone of `cron`. The default is "UTC".
+        spread: Fire up to this long after each tick. The schedule's name fixes the delay.
+        catch_up: Which missed ticks run after downtime: "latest" (the default), "all" or "none".
+        overlap: Whether a run may start before the last one has ended. The default is False.
+    """
+
     cron: str | Cron | None
     every: Duration | None
 
@@ -52,9 +67,12 @@ class Declaration:
         timing = Timing.of(options.get("cron"), options.get("every"), options.get("tz"))
         spread = checks.seconds(options.get("spread", 0), "spread")
         task, self._prepare = _check_target(engine, target)
-        self.rule = Rule(
+        self.rule = ScheduleRule(
             task, target._place.queue, timing, spread, offset(name, spread), catch_up, overlap
         )
+        # A schedule that has its task's name is renamed with the task.
+        is_task_name = name == task and task in engine.tasks
+        self.aliases = tuple(engine.tasks[task].policy.aliases) if is_task_name else ()
         self._cipher = engine.core.cipher
 
     @cached_property
@@ -64,28 +82,32 @@ class Declaration:
         return StoredCall(call._payload, call._notes, place.priority, place.owner, place.delay)
 
     def fingerprint(self) -> bytes:
-        # Sealing gives new bytes each time, but their start names the key.
+        # Encryption gives different bytes each time. Only the first five, the key's id, repeat.
         sealed = self.call.payload
         call = msgspec.structs.replace(self.call, payload=sealed[:5] + self._cipher.open(sealed))
         return msgspec.json.encode((self.name, self.rule, call))
 
-    def apply(self, before: Stored | None, release: str | None, now: float) -> Stored:
-        """The schedule under this rule. Its pause, history and unfired ticks carry over."""
+    def apply(
+        self, before: StoredSchedule | None, version: str | None, now: float
+    ) -> StoredSchedule:
+        """Return the schedule with this rule. It keeps its pause, history and unfired ticks."""
         rule = self.rule
         if before is None:
-            return Stored(rule, rule.timing.next(now - rule.offset), release=release)
-        tick = before.tick
+            return StoredSchedule(rule, rule.timing.next(now - rule.offset), code_version=version)
+        tick = before.next_tick
         if (before.rule.timing, before.rule.offset) != (rule.timing, rule.offset):
-            since = min(now - rule.offset, before.tick - 0.001)
-            tick = rule.timing.next(max(since, before.passed))
+            since = max(min(now - rule.offset, before.next_tick - 0.001), before.position)
+            tick = next_unfired(before.fired_ranges, rule.timing, since)
         return msgspec.structs.replace(
-            before, rule=rule, tick=tick, release=release, undeclared=None
+            before, rule=rule, next_tick=tick, code_version=version, undeclared_at=None
         )
 
-    def put(self, change: Change, release: str | None) -> Stored:
-        stored = self.apply(change.load(PREFIX + self.name, Stored), release, change.now)
-        change.store(PREFIX + self.name, stored)
-        change.store(CALLS + self.name, self.call)
+    def put(self, change: Change, stored_name: str, version: str | None) -> StoredSchedule:
+        stored = self.apply(records.load(change, stored_name), version, change.now)
+        change.store(PREFIX + stored_name, stored)
+        change.store(CALLS + stored_name, self.call)
+        if stored_name != self.name:
+            change.tx.put(RENAMES + self.name, stored_name.encode())
         return stored
 
 
@@ -95,13 +117,13 @@ def _check_target(engine: Engine, target: Target) -> tuple[str, Callable[[], Cal
     if target._engine is not engine:
         raise InvalidArgument(f"{target!r} belongs to another app")
     place = target._place
-    once = {
+    single_use = {
         "at": place.at,
         "after": place.after or None,
         "connection": place.connection,
         "a datetime for expires": place.expires_at,
     }
-    for option, value in once.items():
+    for option, value in single_use.items():
         if value is not None:
             raise InvalidArgument(f"a schedule repeats its call, so the call can't have {option}")
     if isinstance(target, Task):
@@ -113,12 +135,14 @@ def _check_target(engine: Engine, target: Target) -> tuple[str, Callable[[], Cal
                 f"{function.__name__}() is {error}. To schedule a call with arguments, "
                 f"use app.schedule(name, {function.__name__}.prepare(...), ...)"
             ) from None
-        # Later, once the app is set up, and with nobody's carried values. As in `send`, a faulty
-        # annotation then fails this task's jobs, and not the firing of every schedule.
+        # The call is made later, when the app is set up, and without any carried values. It is
+        # not encoded. So a wrong annotation fails only this task's jobs, not the scheduler.
         name, task = target.name, target._definition
         return name, lambda: Context().run(lambda: Call(engine, name, task, b"{}", place))
     if Notes.load(target._notes).files:
-        raise InvalidArgument("a schedule's call can't hold a File, which goes with its last job")
+        raise InvalidArgument(
+            "a schedule's call can't hold a File, because a file is deleted with its last job"
+        )
     return target._name, lambda: target
 
 
@@ -127,7 +151,7 @@ class Declarations:
 
     def __init__(self) -> None:
         self.by_name: dict[str, Declaration] = {}
-        self._release: tuple[int, str] = (-1, "")
+        self._version: tuple[int, str] = (-1, "")
         self._revision = 0
 
     def add(self, new: Declaration, reloaded: bool = False) -> None:
@@ -139,11 +163,11 @@ class Declarations:
         self._revision += 1
 
     @property
-    def release(self) -> str:
-        """Equal in the processes that declare the same schedules, which is how they are matched."""
-        if self._release[0] != (revision := self._revision):
+    def version(self) -> str:
+        """A hash of the declarations. Processes with the same schedules have the same version."""
+        if self._version[0] != (revision := self._revision):
             digest = hashlib.sha256()
             for _, declaration in sorted(self.by_name.copy().items()):
                 digest.update(declaration.fingerprint())
-            self._release = (revision, digest.hexdigest()[:24])
-        return self._release[1]
+            self._version = (revision, digest.hexdigest()[:24])
+        return self._version[1]

@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo, available_timezones
 
 from tarry._cron import fields
-from tarry._cron.misreadings import misreadings
+from tarry._cron.expression_warnings import expression_warnings
 from tarry._errors import InvalidArgument, TarryError
 
 _EPOCH = datetime(1970, 1, 1)
@@ -21,11 +21,24 @@ _HORIZON = 50 * 366 * 86400
 
 
 class InvalidCron(TarryError, ValueError):
-    """A cron expression or its time zone is wrong."""
+    """A cron expression or its time zone is not valid. The message names the wrong field."""
 
 
 class Cron:
-    """Five fields, or six with the second first. Daylight saving follows Debian's cron."""
+    """A cron expression in a time zone. Daylight saving follows the rules of Debian's cron.
+
+    Args:
+        expression: Five fields (minute, hour, day of month, month, day of week), six fields
+            with the second first, or a macro such as "@daily".
+        tz: A time zone name such as "Asia/Bangkok", or a `ZoneInfo`.
+
+    Raises:
+        InvalidCron: The expression or the zone is not valid, or no date ever matches.
+
+    Example:
+        cron = tarry.Cron("30 3 * * *", tz="Asia/Bangkok")
+        cron.next(datetime.now(UTC))
+    """
 
     __slots__ = ("_expression", "_fields", "_has_seconds", "_tz")
 
@@ -37,39 +50,44 @@ class Cron:
         try:
             parts = fields.split(self._expression)
             self._fields = parsed = fields.parse(parts)
-        except fields.Fault as fault:
-            raise self._invalid(str(fault)) from None
+        except fields.ExpressionError as error:
+            raise self._invalid(str(error)) from None
         self._has_seconds = len(parts) == 6
-        # Only a weekday tied to a part of the month can rule out every date.
+        # Only a weekday combined with a part of the month can match no date. This raises then.
         if parsed.weekday != "*" and (parsed.day != "*" or {"#", "L"} & set(parsed.weekday)):
             self.next(datetime.now(UTC))
 
     @property
     def expression(self) -> str:
-        """As it was written, with single spaces."""
+        """The expression as it was written, with single spaces between the fields."""
         return self._expression
 
     @property
     def tz(self) -> ZoneInfo:
+        """The time zone in which the fields are read."""
         return self._tz
 
     @property
     def warnings(self) -> list[str]:
-        """The ways in which this expression is often misread."""
-        return misreadings(self._fields, self._has_seconds)
+        """One warning for each common mistake that the expression may have. Usually empty."""
+        return expression_warnings(self._fields, self._has_seconds)
 
     def explain(self) -> str:
-        """A sentence such as "At 03:30 every day (Asia/Bangkok)"."""
+        """Describe the expression in a sentence, such as "At 03:30 every day (Asia/Bangkok)"."""
         from cronsim import CronSim
 
         return f"{CronSim(self._fields.text, _EPOCH).explain()} ({self._tz})"
 
     def next(self, after: datetime) -> datetime:
-        """The first tick strictly later than `after`, in the schedule's zone."""
+        """Return the first tick that is later than `after`, in this expression's time zone.
+
+        Raises:
+            InvalidArgument: `after` is not a datetime with a time zone.
+        """
         return self._local(self._next(_seconds(after, "after")))
 
     def _latest(self, at: datetime) -> datetime:
-        """The last tick at or before `at`. A bisection over `next`, so the two always agree."""
+        """Return the last tick at or before `at`. It bisects with `next`, so the two agree."""
         end, span = _seconds(at, "at"), 1
         while (tick := self._next(end - span)) > end:
             if span > _HORIZON:
@@ -86,40 +104,40 @@ class Cron:
 
     def _next(self, after: int) -> int:
         local = self._local(after)
-        tick = self._first(local.replace(tzinfo=None), after)
+        tick = self._first_tick(local.replace(tzinfo=None), after)
         if not self._fields.fixed_time:
             repeat = int(local.replace(fold=1).timestamp())
             if after < repeat:
                 # The clocks are about to go back, to wall times that have already passed.
-                change = self._change(after, repeat)
-                tick = min(tick, self._first(self._wall(change) - _SECOND, change - 1))
+                change = self._offset_change(after, repeat)
+                tick = min(tick, self._first_tick(self._wall_time(change) - _SECOND, change - 1))
         return tick
 
-    def _first(self, wall: datetime, after: int) -> int:
+    def _first_tick(self, wall: datetime, after: int) -> int:
         """The first tick later than `after` among the wall times later than `wall`."""
-        fixed_time, walls = self._fields.fixed_time, self._walls(wall)
+        fixed_time, walls = self._fields.fixed_time, self._matching_wall_times(wall)
         while match := next(walls, None):
             first = int(match.replace(tzinfo=self._tz, fold=0).timestamp())
             second = int(match.replace(tzinfo=self._tz, fold=1).timestamp())
             if first > second:  # the clocks skip this time
-                change = self._change(second, first)
+                change = self._offset_change(second, first)
                 if fixed_time:
                     return change
                 if change > after + _HORIZON:
                     raise self._invalid(f"its hour field only matches times that {self._tz} skips")
-                walls = self._walls(self._wall(change) - _SECOND)
+                walls = self._matching_wall_times(self._wall_time(change) - _SECOND)
             elif first > after:
                 return first
             elif second > after and not fixed_time:
                 return second
         raise self._invalid("no date matches its day-of-month, month and day-of-week fields")
 
-    def _walls(self, after: datetime) -> Iterator[datetime]:
+    def _matching_wall_times(self, after: datetime) -> Iterator[datetime]:
         from cronsim import CronSim
 
         return CronSim(self._fields.text, after)
 
-    def _change(self, before: int, after: int) -> int:
+    def _offset_change(self, before: int, after: int) -> int:
         """The instant, between the two, at which the zone's offset changes."""
         offset = self._local(before).utcoffset()
         while after - before > 1:
@@ -133,7 +151,7 @@ class Cron:
     def _local(self, instant: int) -> datetime:
         return datetime.fromtimestamp(instant, self._tz)
 
-    def _wall(self, instant: int) -> datetime:
+    def _wall_time(self, instant: int) -> datetime:
         return self._local(instant).replace(tzinfo=None)
 
     def _invalid(self, reason: str) -> InvalidCron:

@@ -1,9 +1,11 @@
-"""Where schedules take part in the life of their jobs."""
+"""The hooks that keep a schedule's history up to date with its jobs."""
+
+from functools import partial
 
 from tarry._cron import records
 from tarry._cron.declarations import Declarations
-from tarry._cron.firing import Firing, fire
-from tarry._cron.records import CHANNEL, PREFIX, Stored
+from tarry._cron.firing import RETRY_LOCKED_AFTER, ScheduleUpdate, fire
+from tarry._cron.records import CHANNEL
 from tarry._cron.scheduler import LATE_AFTER, Scheduler
 from tarry._jobs.change import Change, Entry
 from tarry._jobs.engine import Engine
@@ -11,14 +13,14 @@ from tarry._jobs.feature import Duty, Feature, WorkerInfo
 from tarry._jobs.timers import set_timer
 from tarry._stores.contract import JobRow
 
-_NEXT_IN_TURN = "schedule"
+_CATCH_UP_TIMER = "schedule"
 
 
-class Ticks(Feature):
+class CronFeature(Feature):
     def __init__(self, engine: Engine, declared: Declarations) -> None:
         self._engine, self._declared = engine, declared
-        self._starting: set[str] = set()  # workers that have yet to look for due ticks
-        engine.timers.handlers[_NEXT_IN_TURN] = self._fire_next
+        self._starting: set[str] = set()  # workers that have not yet looked for due ticks
+        engine.timers.handlers[_CATCH_UP_TIMER] = self._continue_catching_up
 
     def duties(self, worker: WorkerInfo) -> list[Duty]:
         scheduler = Scheduler(self._engine, self._declared, worker)
@@ -36,22 +38,29 @@ class Ticks(Feature):
 
     def ended(self, change: Change, job: Entry) -> None:
         name = job.notes.schedule
-        if name is None or (stored := change.load(PREFIX + name, Stored)) is None:
+        if name is None or (stored := records.load(change, name)) is None:
             return
-        if line := stored.unfinished.pop(job.row.id, None):
-            line.follow(job)
-            if stored.last_run and stored.last_run.number == line.number:
-                stored.last_run = line
-            records.rewrite(change, name, stored, line)
-            if stored.behind and not stored.unfinished:
-                set_timer(change, _NEXT_IN_TURN, name)
+        if entry := stored.unfinished.pop(job.row.id, None):
+            entry.copy_from(job)
+            if stored.last_run and stored.last_run.number == entry.number:
+                stored.last_run = entry
+            records.update_entry(change, name, stored, entry)
+            if stored.catching_up and not stored.unfinished:
+                set_timer(change, _CATCH_UP_TIMER, name)
 
     def replayed(self, change: Change, job: Entry, was: JobRow) -> None:
         name, tick = job.notes.schedule, job.notes.tick
-        if name and tick and (stored := change.load(PREFIX + name, Stored)):
-            Firing(self._engine, change, name, stored).track(job.row.id, tick, triggered=True)
+        if name and tick and (stored := records.load(change, name)):
+            update = ScheduleUpdate(self._engine, change, name, stored)
+            update.record_run(job.row.id, tick, triggered=True)
 
-    def _fire_next(self, names: list[str]) -> None:
+    def _continue_catching_up(self, names: list[str]) -> None:
         now = self._engine.core.store.now()
         for batch in records.batches(names):
-            fire(self._engine, batch, now, now - LATE_AFTER)
+            if locked := fire(self._engine, batch, now, now - LATE_AFTER).locked:
+                self._engine.change(partial(_retry_later, locked))
+
+
+def _retry_later(names: list[str], change: Change) -> None:
+    for name in names:
+        set_timer(change, _CATCH_UP_TIMER, name, change.now + RETRY_LOCKED_AFTER)

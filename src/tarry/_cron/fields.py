@@ -1,4 +1,4 @@
-"""From a cron expression as people write it to six fields that cronsim reads."""
+"""Turning a cron expression, as people write it, into the six fields that cronsim reads."""
 
 import re
 from datetime import datetime
@@ -31,11 +31,11 @@ _FULL_NAME = re.compile(
 _ENDS_ON_SUNDAY = re.compile(r"\b([1-7]|MON|TUE|WED|THU|FRI|SAT)-(?:SUN|0)\b")
 
 
-class Fault(Exception):
+class ExpressionError(Exception):
     """What is wrong with an expression."""
 
 
-class Fields(NamedTuple):
+class CronFields(NamedTuple):
     second: str
     minute: str
     hour: str
@@ -49,50 +49,52 @@ class Fields(NamedTuple):
 
     @property
     def fixed_time(self) -> bool:
-        """Debian's test for a time of day, which daylight saving must not skip or repeat."""
+        """Whether it names a time of day, by Debian's rule. Daylight saving never skips those."""
         return not self.minute.startswith("*") and not self.hour.startswith("*")
 
 
 def split(expression: str) -> list[str]:
     """The fields as written: five or six."""
     if len(expression) > MAX_LENGTH:
-        raise Fault(f"it is longer than {MAX_LENGTH:,} characters")
+        raise ExpressionError(f"it is longer than {MAX_LENGTH:,} characters")
     text = " ".join(expression.split())
     if text.startswith("@"):
         if text.lower() not in MACROS:
-            raise Fault(f"the macros are {', '.join(MACROS)}")
+            raise ExpressionError(f"the macros are {', '.join(MACROS)}")
         text = MACROS[text.lower()]
     parts = re.sub(" ?, ?", ",", text).upper().split()
     if len(parts) not in (5, 6):
-        raise Fault(
+        raise ExpressionError(
             f"it has {len(parts)} field{'' if len(parts) == 1 else 's'}; write five "
             "(minute hour day-of-month month day-of-week), or six with the second first"
         )
     return parts
 
 
-def parse(parts: list[str]) -> Fields:
+def parse(parts: list[str]) -> CronFields:
     from cronsim import CronSim, CronSimError
 
     written = dict(zip(LIMITS, ["0", *parts][-6:], strict=True))
-    fields = Fields(*(_tidy(name, text) for name, text in written.items()))
+    fields = CronFields(*(_normalize(name, text) for name, text in written.items()))
     try:
         CronSim(fields.text, datetime.min)
     except CronSimError as error:
         name = str(error).removeprefix("Bad ")
         hint = " (with six fields the second comes first)" if len(parts) == 6 else ""
-        raise Fault(f"the {name} field {written[name]!r} {_diagnose(name, fields)}{hint}") from None
+        raise ExpressionError(
+            f"the {name} field {written[name]!r} {_explain_error(name, fields)}{hint}"
+        ) from None
     return fields
 
 
-def _tidy(name: str, text: str) -> str:
+def _normalize(name: str, text: str) -> str:
     if text == "?" and name.startswith("day"):
         return "*"
     if "/" in text:
         highest = LIMITS[name][0]
         for step in re.findall("/([0-9]+)", text):
             if not 1 <= int(step) <= highest:
-                raise Fault(
+                raise ExpressionError(
                     f"the {name} field {text!r} has a step outside 1-{highest}; "
                     "for a longer interval use the next field, or a schedule's every="
                 )
@@ -103,18 +105,18 @@ def _tidy(name: str, text: str) -> str:
     return text
 
 
-def _diagnose(name: str, fields: Fields) -> str:
+def _explain_error(name: str, fields: CronFields) -> str:
     text = fields[list(LIMITS).index(name)]
     if name == "day-of-month" and _is_valid(fields._replace(month="*")):
         return f"is a day that month {fields.month} never has"
     ranges = re.findall(r"(\w+)-(\w+)", text)
-    turned = re.sub(r"(\w+)-(\w+)", r"\1,\2", text)
-    if ranges and _is_valid(Fields(*(turned if it == name else "*" for it in LIMITS))):
+    as_lists = re.sub(r"(\w+)-(\w+)", r"\1,\2", text)
+    if ranges and _is_valid(CronFields(*(as_lists if it == name else "*" for it in LIMITS))):
         return "has a range that runs backwards; split it in two, as in 22-23,0-2"
     return f"is not valid; it takes {LIMITS[name][1]}"
 
 
-def _is_valid(fields: Fields) -> bool:
+def _is_valid(fields: CronFields) -> bool:
     from cronsim import CronSim, CronSimError
 
     try:

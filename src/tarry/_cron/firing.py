@@ -1,13 +1,14 @@
-"""Turning ticks into jobs. The job, the watermark and the history move in one change."""
+"""Turning ticks into jobs. One transaction writes the job, the next tick and the history."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tarry._core.alerting import post_alert, span
 from tarry._core.ids import new_id
 from tarry._cron import records
-from tarry._cron.catching_up import plan
-from tarry._cron.records import CALLS, HISTORY, PREFIX, Line, Stored, StoredCall
+from tarry._cron.catch_up import plan_catch_up
+from tarry._cron.records import CALLS, HISTORY, PREFIX, HistoryEntry, StoredCall, StoredSchedule
+from tarry._cron.renames import current_task_name, public_name
 from tarry._cron.timing import MAX_COUNT
 from tarry._errors import InvalidState
 from tarry._jobs import lifecycle
@@ -17,168 +18,203 @@ from tarry._jobs.engine import Engine
 from tarry._jobs.enqueue import enter
 from tarry._jobs.job import Job
 from tarry._jobs.notes import Notes
-from tarry._stores.contract import FINAL, State, Store
+from tarry._stores.contract import FINAL, RecordLocked, State, Store
+
+RETRY_LOCKED_AFTER = 1.0
 
 
-def read(store: Store, names: Collection[str]) -> dict[str, Stored]:
-    found = store.read([PREFIX + name for name in names])
-    return {key.removeprefix(PREFIX): records.decode(data) for key, data in found.items()}
+class FireResult(NamedTuple):
+    schedules: dict[str, StoredSchedule]  # as they are now
+    locked: list[str]  # still due, because another transaction holds a record that they need
 
 
-def last_runs(store: Store, schedules: Collection[Stored]) -> tuple[set[str], set[str]]:
-    """The unfinished jobs that a new run must not overlap, and those that the store has lost."""
+def unfinished_runs(
+    store: Store, schedules: Collection[StoredSchedule]
+) -> tuple[set[str], set[str]]:
+    """Return the jobs that a new run must not overlap, and those of them that no longer exist."""
     ids = {job_id for s in schedules if not s.rule.overlap for job_id in s.unfinished}
     return ids, (ids - store.get(ids).keys() if ids else set())
 
 
-def fire(engine: Engine, names: Sequence[str], now: float, late_before: float) -> dict[str, Stored]:
-    """Deal with the due ticks of these schedules, and return the schedules as they then are."""
+def fire(engine: Engine, names: Sequence[str], now: float, late_before: float) -> FireResult:
+    """Handle the due ticks of these schedules."""
     store = engine.core.store
-    known = read(store, names)  # with no lock, since another replica has often been first
+    known = records.read(store, names)  # without a lock, because another worker is often faster
     due = [name for name, stored in known.items() if stored.active and stored.due <= now]
     if not due:
-        return known
-    jobs, lost = last_runs(store, [known[name] for name in due])
+        return FireResult(known, [])
+    jobs, lost = unfinished_runs(store, [known[name] for name in due])
 
-    def decide(change: Change) -> dict[str, Stored]:
-        found = {name: s for name in due if (s := change.load(PREFIX + name, Stored))}
+    def decide(change: Change) -> dict[str, StoredSchedule]:
+        found = {name: s for name in due if (s := records.load(change, name))}
         for name, stored in found.items():
             if stored.active and stored.due <= change.now:
-                Firing(engine, change, name, stored, lost).deal_with_ticks(late_before)
+                ScheduleUpdate(engine, change, name, stored, lost).fire_due_ticks(late_before)
         return found
 
     keys = [prefix + name for name in due for prefix in (PREFIX, CALLS)]
-    return known | engine.change(decide, jobs, keys, skip_locked=True)
+    try:
+        return FireResult(known | engine.change(decide, jobs, keys, skip_locked=True), [])
+    except RecordLocked:
+        if len(due) == 1:
+            return FireResult(known, due)
+    middle = len(due) // 2
+    one, other = (fire(engine, half, now, late_before) for half in (due[:middle], due[middle:]))
+    return FireResult(known | one.schedules | other.schedules, one.locked + other.locked)
 
 
-class Firing:
-    """One schedule within one change."""
+class ScheduleUpdate:
+    """The changes to one schedule within one transaction."""
 
     def __init__(
-        self, engine: Engine, change: Change, name: str, stored: Stored, lost: Collection[str] = ()
+        self,
+        engine: Engine,
+        change: Change,
+        name: str,
+        stored: StoredSchedule,
+        lost_jobs: Collection[str] = (),
     ) -> None:
         self._engine, self._change, self._name, self._stored = engine, change, name, stored
         self._timing = stored.rule.timing
-        for job_id in stored.unfinished.keys() & lost:
+        for job_id in stored.unfinished.keys() & lost_jobs:
             del stored.unfinished[job_id]
         change.store(PREFIX + name, stored)
 
-    def deal_with_ticks(self, late_before: float) -> None:
+    def fire_due_ticks(self, late_before: float) -> None:
         stored, now = self._stored, self._change.now
-        rule, first = stored.rule, stored.tick
-        run, missed, late = plan(rule, first, now, late_before)
-        news = []
+        rule = stored.rule
+        # After the clock has stepped back, ticks that have fired can lie ahead. Stop before them.
+        fired_ahead = (first for first, _ in stored.fired_ranges if first > stored.next_tick)
+        until = min(now, next(fired_ahead, now + 1) + rule.offset - 0.001)
+        ticks, missed, late = plan_catch_up(rule, stored.next_tick, until, late_before)
+        problems = []
         if missed:
-            why = "it had fallen too far behind" if stored.behind else "no worker fired it in time"
-            news.append(f"missed {self.pass_over(*missed, 'missed', why)}: {why}")
-        in_turn = rule.catch_up == "all" and not rule.overlap and (stored.behind or len(run) > 1)
-        if run and late and not stored.behind:
-            ticks, delay = self._spell(run[0], run[-1], len(run)), now - run[0] - rule.offset
-            news.append(
-                f"{'is catching up on' if run[1:] else 'fired'} {ticks}, {span(delay)} late"
+            why = (
+                "it had fallen too far behind"
+                if stored.catching_up
+                else "no worker fired it in time"
+            )
+            problems.append(f"missed {self.record_gap(*missed, 'missed', why)}: {why}")
+        if ticks and late and not stored.catching_up:
+            verb = "is catching up on" if ticks[1:] else "fired"
+            delay = span(now - ticks[0] - rule.offset)
+            problems.append(
+                f"{verb} {self._describe(ticks[0], ticks[-1], len(ticks))}, {delay} late"
             )
         job_id = next(iter(stored.unfinished), None)
-        if in_turn:
-            if job_id and stored.reported != run[-1]:
-                news.append(f"holds back {self._spell(run[0], run[-1], len(run))} for job {job_id}")
-            stored.behind, stored.reported = bool(job_id or run[1:]), run[-1]
-            run = [] if job_id else run[:1]
+        if rule.catch_up == "all" and not rule.overlap and (stored.catching_up or len(ticks) > 1):
+            if job_id and stored.reported_tick != ticks[-1]:
+                waiting = self._describe(ticks[0], ticks[-1], len(ticks))
+                problems.append(f"delays {waiting} until job {job_id} has ended")
+            stored.catching_up, stored.reported_tick = bool(job_id or ticks[1:]), ticks[-1]
+            ticks = [] if job_id else ticks[:1]
         else:
-            stored.behind = False
-        for tick in run:
-            outcome = self._run(tick)
+            stored.catching_up = False
+        for tick in ticks:
+            outcome = self._enqueue(tick)
             if isinstance(outcome, Job):
                 job_id = outcome.id
+                stored.move_past(tick, fired=True)
             else:
-                skipped = self.pass_over(tick, tick, "skipped", outcome)
-                news[bool(missed) :] = [f"skipped {skipped}: {outcome}"]
-            self._move_past(tick)
-        if news:
-            self._alert("; ".join(news), job_id)
+                skipped = self.record_gap(tick, tick, "skipped", outcome)
+                problems[bool(missed) :] = [f"skipped {skipped}: {outcome}"]
+        if problems:
+            self.alert("; ".join(problems), job_id)
 
     def trigger(self) -> Job[Any]:
-        outcome = self._run(self._change.now, triggered=True)
+        outcome = self._enqueue(self._change.now, triggered=True)
         if isinstance(outcome, str):
-            raise InvalidState(f"schedule {self._name!r} was not triggered: {outcome}")
+            name = public_name(self._change, self._name, self._stored)
+            raise InvalidState(f"schedule {name!r} was not triggered: {outcome}")
         return outcome
 
-    def pass_over(self, first: float, last: float, outcome: str, reason: str) -> str:
-        """Record that these ticks get no job, and return words for them."""
+    def rewind(self) -> None:
+        """Continue after the store's clock has stepped back, and report it."""
+        stored, now = self._stored, self._change.now
+        stored.rewind(now)
+        self.alert(
+            "was ahead of the store's clock, which has stepped back. "
+            "Ticks that have already fired do not fire again. "
+            f"The next tick is {self._timing.format(stored.next_tick)}, in {span(stored.due - now)}"
+        )
+
+    def record_gap(self, first: float, last: float, outcome: str, reason: str) -> str:
+        """Record that these ticks get no job. Return a description of them."""
         stored, count = self._stored, self._timing.count(first, last)
         gap = stored.last_gap
-        if gap and (gap.number, gap.outcome, gap.reason) == (stored.lines, outcome, reason):
+        if gap and (gap.number, gap.outcome, gap.reason) == (stored.entry_count, outcome, reason):
             gap.until, gap.count = last, gap.count + count
-            records.rewrite(self._change, self._name, stored, gap)
+            records.update_entry(self._change, self._name, stored, gap)
         else:
             until = last if last > first else None
-            stored.last_gap = Line(first, outcome, reason=reason, until=until, count=count)
-            records.append(self._change, self._name, stored, stored.last_gap)
-        self._move_past(last)
-        return self._spell(first, last, count)
+            stored.last_gap = HistoryEntry(first, outcome, reason=reason, until=until, count=count)
+            records.append_entry(self._change, self._name, stored, stored.last_gap)
+        stored.move_past(last, fired=False)
+        return self._describe(first, last, count)
 
-    def _move_past(self, tick: float) -> None:
-        self._stored.passed, self._stored.tick = tick, self._timing.next(tick)
+    def record_run(self, job_id: str, tick: float, triggered: bool) -> None:
+        stored, now = self._stored, self._change.now
+        entry = HistoryEntry(tick, State.READY.value, job=job_id, triggered=triggered, enqueued=now)
+        stored.unfinished[job_id] = stored.last_run = entry
+        records.append_entry(self._change, self._name, stored, entry)
+        if len(stored.unfinished) > HISTORY:
+            del stored.unfinished[next(iter(stored.unfinished))]
 
-    def _spell(self, first: float, last: float, count: int) -> str:
-        spell = self._timing.spell
+    def alert(self, problem: str, job_id: str | None = None) -> None:
+        name = public_name(self._change, self._name, self._stored)
+        post_alert(self._change.tx, "schedule_missed", name, f"schedule {name} {problem}", job_id)
+
+    def _describe(self, first: float, last: float, count: int) -> str:
+        text = self._timing.format
         if first == last:
-            return f"the tick of {spell(first)}"
+            return f"the tick of {text(first)}"
         more = " or more" if self._timing.cron and count >= MAX_COUNT else ""
-        return f"{count:,}{more} ticks from {spell(first)} to {spell(last)}"
+        return f"{count:,}{more} ticks from {text(first)} to {text(last)}"
 
-    def _alert(self, what: str, job_id: str | None) -> None:
-        message = f"schedule {self._name} {what}"
-        post_alert(self._change.tx, "schedule_missed", self._name, message, job_id)
-
-    def _run(self, tick: float, triggered: bool = False) -> Job[Any] | str:
-        """The new job, or the reason why there is none."""
+    def _enqueue(self, tick: float, triggered: bool = False) -> Job[Any] | str:
+        """Return the new job, or the reason why there is none."""
         change, rule = self._change, self._stored.rule
-        if not rule.overlap and (obstacle := self._make_way(triggered)):
-            return obstacle
+        if not rule.overlap and (reason := self._prevent_overlap(triggered)):
+            return reason
         call = change.load(CALLS + self._name, StoredCall)
         if call is None:
             return "the store has lost its call"
 
-        def amend(job: Entry) -> None:
-            job.row.payload, job.notes = call.payload, Notes.load(call.notes)
+        def fill_in(job: Entry) -> None:
+            job.row.payload, job.notes = call.payload, Notes.load(call.metadata)
             job.notes.schedule, job.notes.tick = self._name, tick
 
-        # By name, so that a process without the task, or its keys, can fire it too.
+        # The call is copied as stored. So a process can fire it without the task or its keys.
         place = Placement(rule.queue, call.priority, call.delay, owner=call.owner)
-        blank: Call[Any] = Call(self._engine, rule.task, None, b"{}", place)
-        job = enter(self._engine, change, blank, new_id(), amend)
+        task = current_task_name(self._engine, rule.task)
+        blank: Call[Any] = Call(self._engine, task, None, b"{}", place)
+        job = enter(self._engine, change, blank, new_id(), fill_in)
         if job.duplicate:
             return f"its task is unique, and job {job.id} has not ended"
-        self.track(job.id, tick, triggered)
+        self.record_run(job.id, tick, triggered)
         return job
 
-    def track(self, job_id: str, tick: float, triggered: bool) -> None:
-        stored, now = self._stored, self._change.now
-        line = Line(tick, State.READY.value, job=job_id, triggered=triggered, enqueued=now)
-        stored.unfinished[job_id] = stored.last_run = line
-        records.append(self._change, self._name, stored, line)
-        if len(stored.unfinished) > HISTORY:
-            del stored.unfinished[next(iter(stored.unfinished))]
-
-    def _make_way(self, triggered: bool) -> str | None:
-        """Cancel the runs that a new one replaces, or say which run it would overlap."""
-        change, rule = self._change, self._stored.rule
+    def _prevent_overlap(self, triggered: bool) -> str | None:
+        """Cancel the runs that a new run replaces, or return why there can be no new run."""
+        engine, change, rule = self._engine, self._change, self._stored.rule
         jobs = {job_id: change.job(job_id) for job_id in self._stored.unfinished}
         replaced = []
         for job_id, job in jobs.items():
-            if job is None or job.row.state is State.RUNNING:  # None: its own transaction has it
+            # None means that the job's own open transaction holds its row.
+            if job is None or job.row.state is State.RUNNING:
                 return f"the last run, job {job_id}, was still running"
-            outdated = (job.row.task, job.row.queue) != (rule.task, rule.queue)
+            tasks = {current_task_name(engine, task) for task in (job.row.task, rule.task)}
+            outdated = len(tasks) > 1 or job.row.queue != rule.queue
             if not (job.row.state in FINAL or job.notes.errors or outdated):
-                # It keeps its place: a replacement could go to the back of a long line for ever.
+                # It is not replaced. In a long queue, each replacement would start at the back.
                 return f"the last run, job {job_id}, was still waiting to run"
             replaced.append(job)
         for job in replaced:
-            lifecycle.settle(self._engine, change, job)
+            lifecycle.settle(engine, change, job)
             error = f" after {job.notes.errors[-1]}"[:500] if job.notes.errors else ""
             reason = f"replaced by the schedule's next run{error}"
-            # Or a task that always fails would never use up its attempts, and nobody would hear.
-            if lifecycle.cancel(self._engine, change, job, reason) and error and not triggered:
-                tick = self._timing.spell(job.notes.tick or 0)
-                self._alert(f"gave up its run of {tick} for the next one,{error}", job.row.id)
+            # A replaced job never uses up its attempts, so it raises no job_failed alert.
+            if lifecycle.cancel(engine, change, job, reason) and error and not triggered:
+                tick = self._timing.format(job.notes.tick or 0)
+                self.alert(f"replaced its run of {tick} with the next one,{error}", job.row.id)
         return None

@@ -1,17 +1,24 @@
-"""The duty of every worker: keep its code's schedules in the store, and fire all that are due."""
+"""Every worker's scheduler: it stores the schedules in its code, and fires all that are due.
 
+A `name` here is a schedule's stored name.
+"""
+
+import contextlib
 import logging
 from collections.abc import Collection, Mapping
 from functools import partial
 from time import monotonic
 
 from tarry._alerts.presence import Presence
-from tarry._core.alerting import post_alert, span
+from tarry._core.alerting import span
 from tarry._cron import records
-from tarry._cron.agenda import Agenda, Feed
-from tarry._cron.declarations import Declarations
-from tarry._cron.firing import fire
-from tarry._cron.records import CHANGES, CHANNEL, PREFIX, Stored
+from tarry._cron.change_feed import ChangeFeed
+from tarry._cron.declarations import Declaration, Declarations
+from tarry._cron.expression import InvalidCron
+from tarry._cron.firing import RETRY_LOCKED_AFTER, FireResult, ScheduleUpdate, fire
+from tarry._cron.records import CHANGES, CHANNEL, CLOCK_TOLERANCE, PREFIX, StoredSchedule
+from tarry._cron.renames import stored_names
+from tarry._cron.wake_times import WakeTimes
 from tarry._errors import StoreUnavailable
 from tarry._jobs.change import Change
 from tarry._jobs.engine import Engine
@@ -22,7 +29,7 @@ log = logging.getLogger("tarry")
 LATE_AFTER = 10.0
 OVERDUE_AFTER = 60.0
 FORGET_AFTER = 30 * 86400.0
-_LATE_AT_START = 1.0  # a tick that a starting worker finds was not a hiccup: nobody was there
+_LATE_AT_START = 1.0  # if a starting worker finds a due tick, no worker was running to fire it
 _RETRY_AFTER = 60.0
 _POLL = 1.0
 
@@ -32,145 +39,193 @@ class Scheduler:
         self._engine, self._declared, self._fires = engine, declared, worker.cron
         self._store = store = engine.core.store
         self._presence = Presence(store, "schedule-release/", worker)
-        self._feed, self._agenda = Feed(store), Agenda()
-        self._releases: dict[str, str | None] = {}  # of each stored schedule; "" if undeclared
-        self._live: set[str] = set()
-        self._release = ""  # that this worker has declared
-        self._tolerance = _LATE_AT_START
+        self._feed, self._wake_times = ChangeFeed(store), WakeTimes()
+        self._own: dict[str, Declaration] = {}  # the schedules in this worker's code
+        self._own_version = ""  # the code version that this worker has stored
+        self._live_versions: set[str] = set()
+        self._versions: dict[str, str | None] = {}  # of each stored schedule; "" if undeclared
+        self._late_after = _LATE_AT_START
         self._started = monotonic()
+        self._latest_time = 0.0  # on the store's clock
 
     def step(self) -> float:
         try:
             return self._step()
         except Exception:
-            self._feed.rewind()  # it may have stopped between reading a change and acting on it
+            self._feed.reset()  # the error may have come between reading a change and handling it
             raise
 
     def close(self) -> None:
-        self._presence.withdraw()
+        self._presence.remove()
         self._store.publish(CHANNEL)
 
     def _step(self) -> float:
-        self._show()
-        news = self._feed.news(self._releases)
-        if not (news or self._releases or self._declared.by_name):
-            self._tolerance = LATE_AFTER
+        self._publish_version()
+        changed = self._feed.poll(self._versions)
+        if not (changed or self._versions or self._declared.by_name):
+            self._late_after = LATE_AFTER
             return _POLL
         now = self._store.now()
-        self._note(news, now)
-        self._reconcile(news.keys(), now)
-        for batch in records.batches(self._agenda.take(now)):
-            self._attend(batch, now, now - self._tolerance)
-            self._show()
-        self._tolerance = LATE_AFTER
-        first = self._agenda.first()
-        return _POLL if first is None else min(first - self._store.now(), _POLL)
+        if self._clock_stepped_back(now):
+            self._feed.reset()
+            changed |= self._feed.poll(self._versions)
+        self._remember(changed, now)
+        self._reconcile(changed.keys(), now)
+        for batch in records.batches(self._wake_times.pop_due(now)):
+            self._handle_due(batch, now, now - self._late_after)
+            self._publish_version()
+        self._late_after = LATE_AFTER
+        earliest = self._wake_times.earliest()
+        return _POLL if earliest is None else min(earliest - self._store.now(), _POLL)
 
-    def _show(self) -> None:
+    def _clock_stepped_back(self, now: float) -> bool:
+        if now >= self._latest_time - CLOCK_TOLERANCE:
+            self._latest_time = max(self._latest_time, now)
+            return False
+        log.warning(
+            "The store's clock stepped back by %s. Schedules continue from the new time, "
+            "but a tick that has already fired does not fire again",
+            span(self._latest_time - now),
+        )
+        self._latest_time = now
+        return True
+
+    def _publish_version(self) -> None:
         if self._declared.by_name:
-            self._presence.show(self._declared.release.encode())
+            self._presence.publish(self._declared.version.encode())
 
-    def _note(self, schedules: Mapping[str, Stored | None], now: float) -> None:
+    def _remember(self, schedules: Mapping[str, StoredSchedule | None], now: float) -> None:
         for name, stored in schedules.items():
             if stored is None:
-                self._releases.pop(name, None)
+                self._versions.pop(name, None)
             else:
-                self._releases[name] = stored.release if stored.undeclared is None else ""
-            self._agenda.set(name, self._wake_time(stored, now) if stored else None)
+                self._versions[name] = stored.code_version if stored.undeclared_at is None else ""
+            self._wake_times.set(name, self._wake_time(stored, now) if stored else None)
 
-    def _wake_time(self, stored: Stored, now: float) -> float | None:
-        if stored.undeclared is not None:
-            return stored.undeclared + FORGET_AFTER
-        if stored.paused is not None:
+    def _wake_time(self, stored: StoredSchedule, now: float) -> float | None:
+        if stored.undeclared_at is not None:
+            return stored.undeclared_at + FORGET_AFTER
+        if stored.paused_at is not None:
             return None
+        if _is_ahead(stored, now):
+            return now
         if not self._fires:
             overdue = stored.due + OVERDUE_AFTER
             return overdue if overdue > now else now + OVERDUE_AFTER / 2
-        if stored.behind and stored.unfinished:  # the end of that run brings on the next
+        if stored.is_waiting_for_run:  # a timer fires the next tick when that run ends
             return stored.rule.timing.next(now - stored.rule.offset) + stored.rule.offset
         return stored.due
 
     def _reconcile(self, changed: Collection[str], now: float) -> None:
-        """A starting worker's rules win. When a release's last worker goes, others take over."""
-        mine, release = self._declared.by_name, self._declared.release
-        live = {release, *(note.decode() for note in self._presence.others())}
-        starting = release != self._release
-        names = {*self._releases, *mine} if starting or live != self._live else changed
-        valid = {release} if starting else live
-        claims = [n for n in names if n in mine and self._releases.get(n) not in valid]
-        orphans = [n for n in names if n not in mine and self._releases.get(n)]
-        orphans = [n for n in orphans if self._releases[n] not in live]
+        """Make the store agree with the code of the live workers.
 
-        def claim(batch: list[str], change: Change) -> dict[str, Stored]:
+        A starting worker stores its own rules. When the last worker of a code version stops,
+        the others store theirs again. A schedule that no live worker declares becomes undeclared.
+        """
+        version = self._declared.version
+        live = {version, *(value.decode() for value in self._presence.read_others())}
+        starting = version != self._own_version
+        if starting:
+            declared = self._declared.by_name.copy()
+            resolved = stored_names(self._store, declared, declared)
+            self._own = {resolved[name]: declaration for name, declaration in declared.items()}
+        own = self._own
+        names = {*self._versions, *own} if starting or live != self._live_versions else changed
+        valid = {version} if starting else live
+        outdated = [n for n in names if n in own and self._versions.get(n) not in valid]
+        undeclared = [n for n in names if n not in own and self._versions.get(n)]
+        undeclared = [n for n in undeclared if self._versions[n] not in live]
+
+        def declare(batch: list[str], change: Change) -> dict[str, StoredSchedule]:
             records.announce(change, batch)
-            return {name: mine[name].put(change, release) for name in batch}
+            return {name: own[name].put(change, name, version) for name in batch}
 
-        def disown(batch: list[str], change: Change) -> dict[str, Stored]:
-            found = {name: s for name in batch if (s := change.load(PREFIX + name, Stored))}
+        def undeclare(batch: list[str], change: Change) -> dict[str, StoredSchedule]:
+            found = {name: s for name in batch if (s := records.load(change, name))}
             for name, stored in found.items():
-                if stored.release == self._releases[name] and stored.undeclared is None:
-                    stored.undeclared = change.now
+                if stored.code_version == self._versions[name] and stored.undeclared_at is None:
+                    stored.undeclared_at = change.now
                     change.store(PREFIX + name, stored)
                     records.announce(change, [name])
             return found
 
-        for decide, chosen in ((claim, claims), (disown, orphans)):
+        for decide, chosen in ((declare, outdated), (undeclare, undeclared)):
             for batch in records.batches(sorted(chosen)):
                 keys = [CHANGES, *(PREFIX + name for name in batch)]
-                self._note(self._engine.change(partial(decide, batch), records=keys), now)
-                self._show()
-        if claims or orphans:
+                self._remember(self._engine.change(partial(decide, batch), records=keys), now)
+                self._publish_version()
+        if outdated or undeclared:
             self._store.publish(CHANNEL)
         if starting:
-            self._warn()
-        self._live, self._release = live, release
+            self._log_warnings()
+        self._live_versions, self._own_version = live, version
 
-    def _warn(self) -> None:
-        names = {d.rule.timing: name for name, d in self._declared.by_name.copy().items()}
+    def _log_warnings(self) -> None:
+        names = {declaration.rule.timing: declaration.name for declaration in self._own.values()}
         for timing, name in names.items():
             for warning in timing.warnings():
                 log.warning("Schedule %s (%s): %s", name, timing.cron, warning)
 
-    def _attend(self, names: list[str], now: float, late_before: float) -> None:
+    def _handle_due(self, names: list[str], now: float, late_before: float) -> None:
         try:
-            found = fire(self._engine, names, now, late_before) if self._fires else {}
-            self._note(found, now)
-            if rest := [n for n in names if n not in found or found[n].undeclared is not None]:
+            found, locked = (
+                fire(self._engine, names, now, late_before) if self._fires else FireResult({}, [])
+            )
+            self._remember(found, now)
+            for name in locked:
+                self._wake_times.set(name, now + RETRY_LOCKED_AFTER)
+            if rest := [name for name in names if _needs_maintenance(found.get(name), now)]:
                 keys = [PREFIX + name for name in rest]
-                self._note(self._engine.change(partial(self._look_after, rest), records=keys), now)
+                self._remember(
+                    self._engine.change(partial(self._maintain, rest), records=keys), now
+                )
         except StoreUnavailable:
             raise
         except Exception:
-            if len(names) > 1:  # one schedule's trouble must not hold up the others
+            if len(names) > 1:  # an error in one schedule must not stop the others
                 for name in names:
-                    self._attend([name], now, late_before)
+                    self._handle_due([name], now, late_before)
                 return
             log.exception("Could not fire schedule %s", names[0])
-            self._agenda.set(names[0], now + _RETRY_AFTER)
+            self._wake_times.set(names[0], now + _RETRY_AFTER)
 
-    def _look_after(self, names: list[str], change: Change) -> dict[str, Stored | None]:
-        """Forget what has long been undeclared, and report what no worker fires."""
-        found = {name: change.load(PREFIX + name, Stored) for name in names}
+    def _maintain(self, names: list[str], change: Change) -> dict[str, StoredSchedule | None]:
+        """Restore, delete, rewind or report each schedule, as it needs."""
+        found = {name: records.load(change, name) for name in names}
+        rewound = []
         for name, stored in found.items():
             if stored is None:
-                if name in self._declared.by_name:
-                    found[name] = self._declared.by_name[name].put(change, self._release)
+                if name in self._own:
+                    found[name] = self._own[name].put(change, name, self._own_version)
                     records.announce(change, [name])
-            elif stored.undeclared is not None:
-                if change.now >= stored.undeclared + FORGET_AFTER:
-                    records.erase(change, name, stored)
+            elif stored.undeclared_at is not None:
+                if change.now >= stored.undeclared_at + FORGET_AFTER:
+                    records.delete(change, name, stored)
                     found[name] = None
-            elif self._is_neglected(stored, change.now):
-                stored.reported = stored.tick
-                change.store(PREFIX + name, stored)
-                message = (
-                    f"schedule {name} is {span(change.now - stored.due)} overdue: "
-                    "no worker fires it, as when all have --no-cron"
+            elif _is_ahead(stored, change.now):
+                ScheduleUpdate(self._engine, change, name, stored).rewind()
+                rewound.append(name)
+            elif self._should_report_overdue(stored, change.now):
+                stored.reported_tick = stored.next_tick
+                ScheduleUpdate(self._engine, change, name, stored).alert(
+                    f"is {span(change.now - stored.due)} overdue: no worker fires it. "
+                    "Check that at least one worker runs without --no-cron"
                 )
-                post_alert(change.tx, "schedule_missed", name, message)
+        records.announce(change, rewound)  # other workers' wake times are now too late
         return found
 
-    def _is_neglected(self, stored: Stored, now: float) -> bool:
-        # After downtime, the workers that do fire may still be starting.
-        settled = monotonic() - self._started >= OVERDUE_AFTER
-        return settled and stored.is_overdue(now, OVERDUE_AFTER) and stored.reported != stored.tick
+    def _should_report_overdue(self, stored: StoredSchedule, now: float) -> bool:
+        # After downtime, the workers that fire schedules may still be starting.
+        has_waited = monotonic() - self._started >= OVERDUE_AFTER
+        is_new = stored.reported_tick != stored.next_tick
+        return has_waited and is_new and stored.is_overdue(now, OVERDUE_AFTER)
+
+
+def _needs_maintenance(stored: StoredSchedule | None, now: float) -> bool:
+    return stored is None or stored.undeclared_at is not None or _is_ahead(stored, now)
+
+
+def _is_ahead(stored: StoredSchedule, now: float) -> bool:
+    with contextlib.suppress(InvalidCron):  # this host lacks the time zone; firing reports that
+        return stored.is_ahead_of(now)
+    return False

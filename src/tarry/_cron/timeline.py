@@ -1,4 +1,4 @@
-"""When schedules fire over a stretch of time, and where they crowd together."""
+"""The future runs of schedules, and the schedules that start in the same minute."""
 
 from collections.abc import Iterable
 from datetime import datetime, timedelta
@@ -10,27 +10,27 @@ from tarry._cron.expression import InvalidCron
 from tarry._cron.status import ScheduleStatus
 from tarry._cron.timing import Timing, offset
 
-_FREQUENT = 48  # runs a day, above which a schedule meets others whatever its minute
+_FREQUENT = 48  # runs a day; a more frequent schedule cannot avoid the others
 
 
-class PileUp(NamedTuple):
+class SameMinuteGroup(NamedTuple):
     at: datetime  # the next such minute
     names: list[str]
 
 
 def runs(schedule: ScheduleStatus, start: datetime, end: datetime, limit: int) -> list[datetime]:
-    """The first `limit` times after `start`, and up to `end`, that its rule and spread give."""
+    """Return up to `limit` times of runs after `start` and until `end`, with the spread."""
     timing = Timing(schedule.cron, schedule.tz, schedule.every)
     shift = offset(schedule.name, schedule.spread)
     try:
         ticks = timing.between(timing.next(start.timestamp() - shift), end.timestamp() - shift)
         return [moment(tick + shift) for tick in islice(ticks, limit)]
-    except InvalidCron:  # its warnings say why
+    except InvalidCron:  # the schedule's warnings show this error
         return []
 
 
-def pile_ups(schedules: Iterable[ScheduleStatus], now: datetime) -> list[PileUp]:
-    """Groups that start in the same minute, within a day or at their next run. Largest first."""
+def same_minute_groups(schedules: Iterable[ScheduleStatus], now: datetime) -> list[SameMinuteGroup]:
+    """Find schedules that start together within a day, or at their next run. Largest first."""
     minutes: dict[datetime, list[str]] = {}
     for schedule in schedules:
         if schedule.next_run:
@@ -43,5 +43,5 @@ def pile_ups(schedules: Iterable[ScheduleStatus], now: datetime) -> list[PileUp]
     for minute, names in sorted(minutes.items()):
         if len(names) > 1:
             groups.setdefault(tuple(names), minute)
-    piles = [PileUp(minute, list(names)) for names, minute in groups.items()]
-    return sorted(piles, key=lambda pile: -len(pile.names))
+    found = [SameMinuteGroup(minute, list(names)) for names, minute in groups.items()]
+    return sorted(found, key=lambda group: -len(group.names))

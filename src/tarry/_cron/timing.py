@@ -15,7 +15,7 @@ from tarry._cron.expression import Cron
 from tarry._errors import InvalidArgument
 
 SHORTEST_INTERVAL = 0.1
-MAX_COUNT = 1000  # of a cron's ticks, which can only be counted one by one
+MAX_COUNT = 1000  # a cron expression's ticks are counted one by one, up to this many
 
 _UNITS = (("day", 86400), ("hour", 3600), ("minute", 60))
 
@@ -76,7 +76,7 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
         return index * round((self.every or 0) * 1000) / 1000
 
     def _index(self, at: float) -> int:
-        # In whole units, so that a tick's own time always falls in its own interval.
+        # Integers avoid rounding, which could put a tick into the interval before its own.
         return round(at * 1_000_000) // (round((self.every or 0) * 1000) * 1000)
 
     def warnings(self) -> list[str]:
@@ -89,18 +89,18 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
         unit, size = next(((u, s) for u, s in _UNITS if every % s == 0), ("second", 1))
         return f"Every {unit}" if every == size else f"Every {every / size:.12g} {unit}s"
 
-    def spell(self, tick: float) -> str:
+    def format(self, tick: float) -> str:
         local = checks.moment(tick).astimezone(ZoneInfo(self.tz))
         return f"{local:%Y-%m-%d %H:%M:%S} {self.tz}"
 
 
 def offset(name: str, spread: float) -> float:
-    """How long after each tick the schedule of this name fires: the same on every host."""
+    """Return the delay after each tick for the schedule of this name. All hosts get the same."""
     share = int.from_bytes(hashlib.sha256(name.encode()).digest()[:6]) / (1 << 48)
     return math.floor(share * spread * 1000) / 1000
 
 
-# Many schedules tend to share a few expressions, and come due together.
+# Cached, because many schedules often share an expression and are due together.
 _parsed = functools.lru_cache(maxsize=16384)(Cron)
 
 

@@ -55,7 +55,7 @@ def schedules(app: App, query: Paging) -> Page:
         schedules=shown,
         more=len(matching) > query.page * PAGE_SIZE,
         marks={one.name: list(_marks(one, now)) for one in shown if one.next_run},
-        pile_ups=timeline.pile_ups(every, moment(now)),
+        same_minute_groups=timeline.same_minute_groups(every, moment(now)),
     )
 
 

@@ -4,32 +4,32 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 
-from tarry._cron.fields import Fields
+from tarry._cron.fields import CronFields
 
 
-def misreadings(fields: Fields, has_seconds: bool) -> list[str]:
+def expression_warnings(fields: CronFields, has_seconds: bool) -> list[str]:
     return [*_bursts(fields, has_seconds), *_uneven_steps(fields), *_both_days(fields)]
 
 
-def _bursts(fields: Fields, has_seconds: bool) -> Iterator[str]:
-    """A star to the left of a chosen value, where a 0 was probably meant."""
+def _bursts(fields: CronFields, has_seconds: bool) -> Iterator[str]:
+    """Warn of a * to the left of a fixed value, where the author probably meant 0."""
     from cronsim import CronSim
 
-    def spelt(**changes: str) -> str:
+    def rewritten(**changes: str) -> str:
         return repr(" ".join(fields._replace(**changes)[0 if has_seconds else 1 :]))
 
     some_days = fields.day != "*" or fields.weekday != "*"
     if fields.second == "*" and fields.minute != "*":
-        advice = f"For one run, write {spelt(second='0')}"
+        advice = f"For one run, write {rewritten(second='0')}"
         if fields.minute.isdigit():
-            shifted = spelt(second=fields.minute, minute="*")
+            shifted = rewritten(second=fields.minute, minute="*")
             advice += f"; for second {int(fields.minute)} of each minute, {shifted}"
         yield (
             "The first of six fields is the second, so its * makes a burst of 60 runs, "
             f"one a second, in each matching minute. {advice}."
         )
     elif fields.minute == "*" and (fields.hour != "*" or some_days):
-        # A range of hours or weekdays reads as a window to poll in, which is what it does.
+        # With a range of hours or days, the author probably wants a run every minute.
         if "-" in (fields.hour if fields.hour != "*" else fields.day + fields.weekday):
             return
         runs = 60 * len(CronSim(fields.text, datetime.min).seconds)
@@ -37,21 +37,21 @@ def _bursts(fields: Fields, has_seconds: bool) -> Iterator[str]:
         if fields.hour != "*":
             yield (
                 f"The * in the minute field makes {runs:,} runs in each matching hour. "
-                f"To run at the start of it, write {spelt(second=second, minute='0')}."
+                f"To run at the start of it, write {rewritten(second=second, minute='0')}."
             )
         else:
             yield (
                 f"The * in the minute and hour fields makes {runs * 24:,} runs on each matching "
-                f"day. To run at midnight, write {spelt(second=second, minute='0', hour='0')}."
+                f"day. To run at midnight, write {rewritten(second=second, minute='0', hour='0')}."
             )
     elif fields.hour == "*" and fields.minute.isdigit() and fields.day.isdigit():
         yield (
             "The * in the hour field makes a run in each of the 24 hours of the matching day. "
-            f"To run in the first only, write {spelt(hour='0')}."
+            f"To run in the first only, write {rewritten(hour='0')}."
         )
 
 
-def _uneven_steps(fields: Fields) -> Iterator[str]:
+def _uneven_steps(fields: CronFields) -> Iterator[str]:
     cycles = (
         (fields.second, "second", 60, "minute"),
         (fields.minute, "minute", 60, "hour"),
@@ -72,7 +72,7 @@ def _uneven_steps(fields: Fields) -> Iterator[str]:
         )
 
 
-def _both_days(fields: Fields) -> Iterator[str]:
+def _both_days(fields: CronFields) -> Iterator[str]:
     if fields.day == "*" or fields.weekday == "*":
         return
     if fields.day.startswith("*") or fields.weekday.startswith("*"):
