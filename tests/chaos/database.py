@@ -1,12 +1,12 @@
-"""The application's own tables, in the store's database. They have no key to hide a repeat."""
+"""The application's own tables, in the store's database. With no key, duplicates show."""
 
 import contextlib
 import sqlite3
 from urllib.parse import urlsplit
 
-from tests.chaos.rules import TIMEOUT
+from tests.chaos.settings import TIMEOUT
 
-TABLES = {"effects": ("job", "run"), "bookings": ("offer",)}
+TABLES = {"effects": ("job", "run"), "bookings": ("request",)}
 
 
 class DatabaseDown(Exception):

@@ -1,4 +1,4 @@
-"""The faults that are over in a moment. Each returns how many times it struck."""
+"""The faults that are over in a moment. Each returns how many times it count."""
 
 import contextlib
 import signal
@@ -7,8 +7,8 @@ import time
 
 import psutil
 
-from tests.chaos.rules import LEASE, PATIENCE
-from tests.chaos.stage import Host, within
+from tests.chaos.settings import LEASE, MAX_WAIT
+from tests.chaos.system import Host, wait_up_to
 
 
 @contextlib.contextmanager
@@ -21,59 +21,59 @@ def _one_of(hosts, random, prefer=lambda host: True):
         host.busy.release()
 
 
-def _replace(stage, random, hosts, end):
+def _replace(system, random, hosts, end):
     with _one_of(hosts, random) as host:
         process = host.process
         if process.popen.poll() is not None:  # by itself, which the checker will report
             return 0
-        stage.journal.note("doomed", victim=process.pid)
+        system.journal.note("exit_expected", process=process.pid)
         end(process)
         host.start()
-        if hosts is stage.workers:  # or a slow machine would soon have none that works
-            within(PATIENCE, host.beats)
+        if hosts is system.workers:  # or a slow machine would soon have none that works
+            wait_up_to(MAX_WAIT, host.heartbeat_count)
     return 1
 
 
-def kill_worker(stage, random):
-    return _replace(stage, random, stage.workers, lambda process: process.kill())
+def kill_worker(system, random):
+    return _replace(system, random, system.workers, lambda process: process.kill())
 
 
-def kill_supervisor(stage, random):
-    return _replace(stage, random, stage.workers, lambda p: (p.popen.kill(), p.wait()))
+def kill_supervisor(system, random):
+    return _replace(system, random, system.workers, lambda p: (p.popen.kill(), p.wait()))
 
 
-def stop_worker(stage, random):
-    return _replace(stage, random, stage.workers, lambda process: process.stop())
+def stop_worker(system, random):
+    return _replace(system, random, system.workers, lambda process: process.stop())
 
 
-def kill_producer(stage, random):
-    return _replace(stage, random, stage.producers, lambda process: process.kill())
+def kill_producer(system, random):
+    return _replace(system, random, system.producers, lambda process: process.kill())
 
 
-def _strike_child(stage, random, strike):
-    with _one_of(stage.workers, random, Host.children) as host:
+def _with_child(system, random, action):
+    with _one_of(system.workers, random, Host.children) as host:
         if children := host.children():
             with contextlib.suppress(psutil.NoSuchProcess):
-                strike(random.choice(children))
+                action(random.choice(children))
                 return 1
     return 0
 
 
-def kill_child(stage, random):
+def kill_child(system, random):
     def kill(child):
-        stage.journal.note("doomed", victim=child.pid)
+        system.journal.note("exit_expected", process=child.pid)
         child.kill()
 
-    return _strike_child(stage, random, kill)
+    return _with_child(system, random, kill)
 
 
-def pause_child(stage, random):
+def pause_child(system, random):
     def pause(child):
         child.send_signal(signal.SIGSTOP)
         time.sleep(random.uniform(0.5, 2))
         child.send_signal(signal.SIGCONT)
 
-    return _strike_child(stage, random, pause)
+    return _with_child(system, random, pause)
 
 
 def _outage(random):
@@ -81,15 +81,15 @@ def _outage(random):
     time.sleep(random.choice([0, 0.5, LEASE + 0.5]))
 
 
-def kill_server(stage, random):
-    stage.backend.kill()
+def kill_server(system, random):
+    system.backend.kill()
     _outage(random)
-    stage.backend.start()
+    system.backend.start()
     return 1
 
 
-def lock_database(stage, random):
-    path = stage.backend.url.removeprefix("sqlite:///")
+def lock_database(system, random):
+    path = system.backend.url.removeprefix("sqlite:///")
     with contextlib.closing(sqlite3.connect(path, timeout=60)) as connection:
         connection.execute("BEGIN IMMEDIATE")
         time.sleep(0.5)
@@ -97,34 +97,34 @@ def lock_database(stage, random):
     return 1
 
 
-def cut_connections(stage, random):
-    for proxy in stage.proxies:
+def cut_connections(system, random):
+    for proxy in system.proxies:
         proxy.cut()
     return 1
 
 
-def lose_replies(stage, random):
+def lose_replies(system, random):
     """The server acts on a request, and the client never hears of it."""
     lost = 0
     for _ in range(5):
-        for proxy in stage.proxies:
-            proxy.lose_reply(random.choice([b"", b"COMMIT" if stage.has_sql else b"EVALSHA"]))
+        for proxy in system.proxies:
+            proxy.lose_reply(random.choice([b"", b"COMMIT" if system.has_sql else b"EVALSHA"]))
         time.sleep(0.2)
-        lost += sum(proxy._marker is None for proxy in stage.proxies)
-    for proxy in stage.proxies:
+        lost += sum(proxy._marker is None for proxy in system.proxies)
+    for proxy in system.proxies:
         proxy.lose_reply(None)
     return lost
 
 
-def silence_producer(stage, random):
-    with _one_of(stage.producers, random) as host:
+def silence_producer(system, random):
+    with _one_of(system.producers, random) as host:
         host.proxy.silence()
         time.sleep(random.uniform(0.5, 1.5))
         host.proxy.restore()
     return 1
 
 
-def deck(stage):
+def by_name(system):
     faults = {
         "worker killed with its children": kill_worker,
         "supervisor killed alone": kill_supervisor,
@@ -133,7 +133,7 @@ def deck(stage):
         "child paused": pause_child,
         "producer killed": kill_producer,
     }
-    if not stage.has_server:
+    if not system.has_server:
         return faults | {"database file locked": lock_database}
     return faults | {
         "server killed and restarted": kill_server,

@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tests.chaos.rules import DRIFT, LEASE
+from tests.chaos.settings import DRIFT, LEASE
 
 
 @dataclass(slots=True)
@@ -47,9 +47,9 @@ class History:
     def __init__(self, events):
         self.events = events = defaultdict(list, events)
         self.stored = {e["job"]: e for e in events["stored"]}
-        self.offers = {e["offer"]: e for e in events["offer"]}
-        self.acks = {e["offer"]: e for e in events["ack"]}
-        self.jobs_of = grouped(sorted(self.stored.values(), key=_id), lambda e: e["offer"])
+        self.requests = {e["request"]: e for e in events["request"]}
+        self.acks = {e["request"]: e for e in events["ack"]}
+        self.jobs_of = grouped(sorted(self.stored.values(), key=_id), lambda e: e["request"])
         self.claims_of = defaultdict(list)
         for claim in events["claim"]:
             for job in claim["jobs"]:
@@ -67,13 +67,13 @@ class History:
             self.runs[e["run"]].writes.append(e)
         self.runs_of = grouped(self.runs.values(), lambda run: run.job)
         self.runs_by_task = grouped(self.runs.values(), lambda run: run.task)
-        beats = grouped(events["beat"], lambda e: e["pid"])
-        self._leases = {pid: _unbroken(own) for pid, own in beats.items()}
+        beats = grouped(events["heartbeat"], lambda e: e["pid"])
+        self._leases = {pid: _lease_spans(own) for pid, own in beats.items()}
 
-    def offers_of(self, kind):
-        return [offer for offer in self.offers.values() if offer["kind"] == kind]
+    def requests_of(self, kind):
+        return [request for request in self.requests.values() if request["kind"] == kind]
 
-    def lapse(self, claim):
+    def lease_end(self, claim):
         """The first time at which this claim's worker may have been without its lease."""
         leases = self._leases.get(claim["pid"], [])
         place = bisect.bisect(leases, [claim["asked"], math.inf])
@@ -97,12 +97,12 @@ class History:
     def upstream(self):
         """The upstream jobs of each dependant, as its producer asked for them."""
         after = {}
-        for offer in self.offers_of("chain"):
-            ack, stored = self.acks.get(offer["offer"]), self.jobs_of[offer["offer"]]
+        for request in self.requests_of("chain"):
+            ack, stored = self.acks.get(request["request"]), self.jobs_of[request["request"]]
             jobs = ack["jobs"] if ack else list(map(_id, stored))
             after |= {job: [jobs[place]] for place, job in enumerate(jobs[1:])}
-        for offer in self.offers_of("join"):
-            after |= {_id(job): offer["after"] for job in self.jobs_of[offer["offer"]]}
+        for request in self.requests_of("join"):
+            after |= {_id(job): request["after"] for job in self.jobs_of[request["request"]]}
         return after
 
 
@@ -110,7 +110,7 @@ def _id(stored):
     return stored["job"]
 
 
-def _unbroken(beats):
+def _lease_spans(beats):
     """The spans in which a worker certainly had its lease."""
     spans = []
     for beat in beats:

@@ -1,4 +1,4 @@
-"""One file that every process appends to, and of which tarry knows nothing.
+"""One file to which every process appends events. tarry does not use it.
 
 Its times are monotonic. That clock is shared by the machine's processes and is never skewed.
 """
@@ -45,7 +45,7 @@ class Journal:
 
     def note(self, event, **fields):
         entry = {"event": event, "pid": os.getpid(), "time": time.monotonic(), **fields}
-        # A kill can tear a write, so each line also ends the one before it.
+        # A kill can cut a line short, so each line also starts with a newline.
         os.write(self._fd, b"\n" + msgspec.json.encode(entry) + b"\n")
 
     def read(self):

@@ -6,12 +6,12 @@ import threading
 import time
 from random import Random
 
-from tests.chaos.rules import ROUND
+from tests.chaos.settings import ROUND
 from tests.chaos.work import cache, flows, jobs, limits, locks
-from tests.chaos.work.base import OUTAGES, Planned, app
+from tests.chaos.work.base import OUTAGES, PlannedError, app
 from tests.support.cluster import is_open
 
-OFFERS = [*jobs.OFFERS, *limits.OFFERS, *flows.OFFERS, *locks.OFFERS, *cache.OFFERS]
+REQUESTS = [*jobs.REQUESTS, *limits.REQUESTS, *flows.REQUESTS, *locks.REQUESTS, *cache.REQUESTS]
 _MOST_AT_ONCE = 1000
 
 
@@ -21,23 +21,25 @@ def _is_behind(queue, most):
 
 
 def produce_variety(random):
-    while not is_open("calm"):
+    while not is_open("stop_producing"):
         with contextlib.suppress(*OUTAGES):
-            for offer in [] if _is_behind("default", 50) else random.sample(OFFERS, len(OFFERS)):
-                with contextlib.suppress(Planned):
-                    offer(random)
-                time.sleep(ROUND / len(OFFERS))
+            for request in (
+                [] if _is_behind("default", 50) else random.sample(REQUESTS, len(REQUESTS))
+            ):
+                with contextlib.suppress(PlannedError):
+                    request(random)
+                time.sleep(ROUND / len(REQUESTS))
         time.sleep(0.2)
 
 
 def produce_bulk(rate):
     began, sent = time.monotonic(), 0
-    while not is_open("calm"):
+    while not is_open("stop_producing"):
         time.sleep(0.2)
         count = min(int((time.monotonic() - began) * rate) - sent, _MOST_AT_ONCE)
         with contextlib.suppress(*OUTAGES):
             if count and not _is_behind("bulk", 10 * rate):
-                jobs.offer_bulk(count)
+                jobs.request_bulk(count)
                 sent += count
 
 

@@ -13,8 +13,8 @@ from tests.chaos import faults
 from tests.chaos.database import TABLES, Database
 from tests.chaos.history import History
 from tests.chaos.report import Report
-from tests.chaos.rules import CONCURRENCY, TENANTS
-from tests.chaos.stage import PRODUCERS, WORKERS, Stage, within
+from tests.chaos.settings import CONCURRENCY, TENANTS
+from tests.chaos.system import PRODUCERS, WORKERS, System, wait_up_to
 from tests.chaos.takeovers import Takeovers
 from tests.support.waiting import until
 
@@ -28,34 +28,38 @@ def run(kind, jobs, seed, folder, fencing=True):
     started = time.monotonic()
     rate = min(jobs / _SHORTEST, _JOBS_A_SECOND) / PRODUCERS
     module = "tests.chaos.worker" if fencing else "tests.chaos.unfenced"
-    with Stage(kind, folder) as stage:
-        stage.set_up(module, seed, rate)
-        journal = stage.journal
-        until(lambda: len({e["pid"] for e in journal.read()["beat"]}) == WORKERS, 120, _logs(stage))
-        until(lambda: _ticks(stage), 120, _logs(stage))
-        injected = _Storm(stage, jobs, seed).rage()
-        _calm(stage)
-        _probe(stage)
-        _gather(stage)
+    with System(kind, folder) as system:
+        system.set_up(module, seed, rate)
+        journal = system.journal
+        until(
+            lambda: len({e["pid"] for e in journal.read()["heartbeat"]}) == WORKERS,
+            120,
+            _logs(system),
+        )
+        until(lambda: _ticks(system), 120, _logs(system))
+        injected = _Storm(system, jobs, seed).rage()
+        _finish_jobs(system)
+        _probe_limits(system)
+        _record_final_state(system)
         history = History(journal.read())
-    if stage.has_server:
+    if system.has_server:
         true = _clock()
-        skewed = {e["pid"] for e in history.events["beat"] if abs(e["clock"] - true) > 5}
+        skewed = {e["pid"] for e in history.events["heartbeat"] if abs(e["clock"] - true) > 5}
         injected["worker with a wrong clock"] = len(skewed)
-    return Report(injected, history, stage.has_sql, time.monotonic() - started)
+    return Report(injected, history, system.has_sql, time.monotonic() - started)
 
 
-def _logs(stage):
-    return lambda: "\n".join(process.log()[-3000:] for process in stage.cluster.processes)
+def _logs(system):
+    return lambda: "\n".join(process.log()[-3000:] for process in system.cluster.processes)
 
 
 class _Storm:
-    """Two decks of faults, played side by side until all have struck and the jobs are in."""
+    """Two decks of faults, played side by side until all have count and the jobs are in."""
 
-    def __init__(self, stage, jobs, seed):
-        self._stage, self._jobs, self._seed = stage, jobs, seed
-        self._takeovers = Takeovers(stage)
-        self._decks = [faults.deck(stage), self._takeovers.deck()]
+    def __init__(self, system, jobs, seed):
+        self._system, self._jobs, self._seed = system, jobs, seed
+        self._takeovers = Takeovers(system)
+        self._decks = [faults.by_name(system), self._takeovers.by_name()]
         self._injected = Counter({name: 0 for deck in self._decks for name in deck})
         self._over = threading.Event()
 
@@ -65,12 +69,14 @@ class _Storm:
             try:
                 best, since = None, 0
                 while not wait(lanes, 0.2, FIRST_EXCEPTION).done and any(left := self._left()):
-                    if self._stage.has_lost_a_process():
+                    if self._system.has_lost_a_process():
                         break
                     if left != best:
                         best, since = left, time.monotonic()
                     elif time.monotonic() - since > 3 * _STALLED:
-                        self._stage.journal.note("surprise", text=f"the run stalled at {left}")
+                        self._system.journal.note(
+                            "unexpected_error", text=f"the run stalled at {left}"
+                        )
                         break
             finally:
                 self._over.set()
@@ -79,10 +85,10 @@ class _Storm:
         return dict(self._injected)
 
     def _left(self):
-        return self._jobs_left(), self._unplayed(self._injected), len(self._takeovers.owed)
+        return self._jobs_left(), self._unplayed(self._injected), len(self._takeovers.pending)
 
     def _jobs_left(self):
-        acks = self._stage.journal.read()["ack"]
+        acks = self._system.journal.read()["ack"]
         return max(self._jobs - sum(len(e["jobs"]) for e in acks if not e["duplicate"]), 0)
 
     def _unplayed(self, names):
@@ -93,32 +99,32 @@ class _Storm:
         while not self._over.is_set():
             # Once the jobs are in, only what is missing is played, or the decks could starve
             # each other: after every outage a takeover has to wait a whole lease again.
-            wanted = self._jobs_left() or (self._takeovers.owed and deck is self._decks[1])
+            wanted = self._jobs_left() or (self._takeovers.pending and deck is self._decks[1])
             names = self._unplayed(deck) or (list(deck) if wanted else [])
             for name in random.sample(names, len(names)):
                 if self._over.wait(random.uniform(0.1, 0.7)):
                     return
                 began = time.monotonic()
-                struck = deck[name](self._stage, random)
-                self._stage.journal.note("fault", name=name, began=began, struck=struck)
-                self._injected[name] += struck
+                count = deck[name](self._system, random)
+                self._system.journal.note("fault", name=name, began=began, count=count)
+                self._injected[name] += count
             self._over.wait(0.2)
 
 
-def _calm(stage):
-    stage.cluster.open("calm")
-    for host in stage.producers:
+def _finish_jobs(system):
+    system.cluster.open("stop_producing")
+    for host in system.producers:
         if host.process.wait() == 0:
-            stage.journal.note("doomed", victim=host.process.pid)
+            system.journal.note("exit_expected", process=host.process.pid)
     last = int(time.time())
-    within(_STALLED, lambda: max(_ticks(stage)) >= last)
-    stage.journal.note("ticking", first=int(min(_ticks(stage))), last=last, clock=_clock())
-    stage.app.schedules.pause("tick")
-    _drain(stage)
+    wait_up_to(_STALLED, lambda: max(_ticks(system)) >= last)
+    system.journal.note("tick_range", first=int(min(_ticks(system))), last=last, clock=_clock())
+    system.app.schedules.pause("tick")
+    _drain(system)
 
 
-def _ticks(stage):
-    return [e["facts"]["tick"] for e in stage.journal.read()["start"] if e["task"] == "tick"]
+def _ticks(system):
+    return [e["facts"]["tick"] for e in system.journal.read()["start"] if e["task"] == "tick"]
 
 
 def _clock():
@@ -126,9 +132,9 @@ def _clock():
     return time.time() - time.monotonic()
 
 
-def _drain(stage):
+def _drain(system):
     fewest, since = math.inf, 0
-    while left := sum(n.get(s, 0) for n in stage.app.counts().values() for s in _UNFINISHED):
+    while left := sum(n.get(s, 0) for n in system.app.counts().values() for s in _UNFINISHED):
         if left < fewest:
             fewest, since = left, time.monotonic()
         elif time.monotonic() - since > _STALLED:
@@ -136,9 +142,9 @@ def _drain(stage):
         time.sleep(0.2)
 
 
-def _probe(stage):
+def _probe_limits(system):
     """With nothing left to run, every unique key and every place under a limit must be free."""
-    app, journal = stage.app, stage.journal
+    app, journal = system.app, system.journal
     seen = len(journal.read()["start"])
     for tenant in TENANTS * CONCURRENCY:
         app.send("limited", {"tenant": tenant, "gate": "probed"})
@@ -147,39 +153,39 @@ def _probe(stage):
         starts = journal.read()["start"][seen:]
         return {e["job"]: e["facts"]["tenant"] for e in starts if e["facts"].get("gate")}
 
-    within(_STALLED, lambda: len(inside()) == len(TENANTS) * CONCURRENCY)
+    wait_up_to(_STALLED, lambda: len(inside()) == len(TENANTS) * CONCURRENCY)
     for tenant in TENANTS:
-        journal.note("places", tenant=tenant, free=list(inside().values()).count(tenant))
-    stage.cluster.open("probed")
+        journal.note("free_slots", tenant=tenant, free=list(inside().values()).count(tenant))
+    system.cluster.open("probed")
     app.send("try_keys")  # by a job, since only a process that knows a task can make its key
-    _drain(stage)
+    _drain(system)
 
 
-def _gather(stage):
+def _record_final_state(system):
     """Add to the journal how things stand at the end."""
-    note = stage.journal.note
-    for process in stage.cluster.processes:
+    note = system.journal.note
+    for process in system.cluster.processes:
         if process.popen.poll() is not None:
             tail = f"{process.log()[-2000:]}(status {process.popen.returncode})"
-            note("exit", victim=process.pid, log=tail)
-    stage.kill_all()
-    for process in stage.cluster.processes:
+            note("exit", process=process.pid, log=tail)
+    system.kill_all()
+    for process in system.cluster.processes:
         for text in re.findall(r".*\n.*Traceback \(most(?:.*\n){1,40}", process.log()):
             if "failed for good" not in text:
-                note("surprise", text=text)
-    for job in stage.app.jobs():
+                note("unexpected_error", text=text)
+    for job in system.app.jobs():
         note(
             "stored",
             job=job.id,
             task=job.task,
-            offer=job.owner,
+            request=job.owner,
             state=job.state,
             result=job.result,
             progress=job.progress and job.progress.message,
             errors=[(error.type, error.message) for error in job.errors],
         )
-    if stage.has_sql:
-        with contextlib.closing(Database(stage.backend.url)) as database:
+    if system.has_sql:
+        with contextlib.closing(Database(system.backend.url)) as database:
             for table in TABLES:
                 for row in database.rows(table):
                     note(table, **row)

@@ -1,4 +1,4 @@
-"""A small journal in which all went well, for tests to doctor.
+"""A small journal in which all went well, for tests to corrupt.
 
 Worker 1 keeps its lease throughout. Worker 2 goes silent after second 10.
 """
@@ -25,13 +25,13 @@ class Sample:
     def drop(self, event, **fields):
         self.events[event].remove(self.find(event, **fields))
 
-    def offer(self, name, kind, jobs, time=0, **plan):
-        self.note("offer", time, offer=name, kind=kind, size=len(jobs), **plan)
-        self.note("ack", time + 0.1, offer=name, jobs=jobs, duplicate=False)
+    def request(self, name, kind, jobs, time=0, **plan):
+        self.note("request", time, request=name, kind=kind, size=len(jobs), **plan)
+        self.note("ack", time + 0.1, request=name, jobs=jobs, duplicate=False)
 
-    def store(self, job, task, offer=None, state="succeeded", result=None, errors=()):
+    def store(self, job, task, request=None, state="succeeded", result=None, errors=()):
         fields = {"state": state, "result": result, "errors": list(errors), "progress": None}
-        self.note("stored", job=job, task=task, offer=offer, **fields)
+        self.note("stored", job=job, task=task, request=request, **fields)
 
     def run(self, name, job, task, start, end, worker=1, error=None, **facts):
         self.note("claim", start - 0.01, worker, asked=start - 0.02, token=name, jobs=[job])
@@ -40,10 +40,10 @@ class Sample:
         )
         self.note("end", end, run=name, error=error)
 
-    def job(self, job, task, start, end, offer=None, **facts):
+    def job(self, job, task, start, end, request=None, **facts):
         """One that succeeded in a run of its own name."""
         self.run(job, job, task, start, end, **facts)
-        self.store(job, task, offer, result=job)
+        self.store(job, task, request, result=job)
 
     def step(self, run, time, step, value=None):
         if value is None:
@@ -55,31 +55,31 @@ def sample():
     journal = Sample()
     for worker, last in ((1, 60), (2, 10)):
         for second in range(last + 1):
-            journal.note("beat", second + 0.01, worker, asked=second)
+            journal.note("heartbeat", second + 0.01, worker, asked=second)
     for part in (_jobs, _stale_writes, _limits, _flows, _cron, _locks, _cache):
         part(journal)
     return journal
 
 
 def _jobs(j):
-    j.offer("pair", "bulk", ["plain1", "plain2"])
+    j.request("pair", "bulk", ["plain1", "plain2"])
     j.job("plain1", "plain", 1, 2, "pair")
     j.job("plain2", "plain", 1, 2, "pair")
-    j.offer("later", "delayed", ["delayed"], delay=2)
+    j.request("later", "delayed", ["delayed"], delay=2)
     j.job("delayed", "plain", 2.5, 3, "later")
-    j.offer("booked", "booking", ["effect"])
-    j.note("bookings", offer="booked")
+    j.request("booked", "booking", ["effect"])
+    j.note("bookings", request="booked")
     j.job("effect", "effect", 1, 2, "booked")
     j.note("write", 1.5, run="effect", kind="completion")
     j.note("effects", job="effect", run="effect")
-    j.note("doomed", 50, victim=3)
-    j.note("exit", victim=3, log="")
+    j.note("exit_expected", 50, process=3)
+    j.note("exit", process=3, log="")
 
 
 def _stale_writes(j):
     for job, error in (("result", None), ("failure", "Abort"), ("completion", "LeaseLost")):
-        j.run(f"old {job}", job, "contested", 9, 16, worker=2, error=error)
-        j.job(job, "contested", 14, 18)
+        j.run(f"old {job}", job, "late_writer", 9, 16, worker=2, error=error)
+        j.job(job, "late_writer", 14, 18)
     j.note("write", 15, run="old result", kind="progress")
     j.note("write", 15, run="old result", kind="step", step="late")
     j.note("write", 15, run="old completion", kind="completion")
@@ -92,29 +92,29 @@ def _limits(j):
     j.job("limited1", "limited", 21, 23, tenant="north")
     for number, start in enumerate((1, 1.1, 1.2, 1.6)):
         j.job(f"rated{number}", "rated", start, 2, tenant="north")
-    j.offer("second", "unique", ["sole2"], time=2.5)
-    j.job("sole1", "sole", 1, 2, key="a")
-    j.job("sole2", "sole", 3, 4, "second", key="a")
-    j.note("places", tenant="north", free=2)
+    j.request("second", "unique", ["unique_job2"], time=2.5)
+    j.job("unique_job1", "unique_job", 1, 2, key="a")
+    j.job("unique_job2", "unique_job", 3, 4, "second", key="a")
+    j.note("free_slots", tenant="north", free=2)
     j.note("key", key="a", free=True)
 
 
 def _flows(j):
-    j.offer("chain", "chain", ["head", "tail"])
+    j.request("chain", "chain", ["head", "tail"])
     j.job("head", "plain", 1, 2, "chain")
     j.job("tail", "dependant", 3, 4, "chain")
     j.note("upstream", run="tail", results=["head"])
-    j.offer("batch", "batch", ["member", "then", "always"])
+    j.request("batch", "batch", ["member", "then", "always"])
     for job, task, start in (("member", "plain", 1), ("then", "then", 3), ("always", "always", 3)):
         j.job(job, task, start, start + 1, "batch")
-    j.run("first try", "steps", "stepper", 1, 2, error="Planned")
+    j.run("first try", "steps", "stepper", 1, 2, error="PlannedError")
     j.step("first try", 1.5, "render")
     j.job("steps", "stepper", 3, 4)
     j.step("steps", 3.5, "render", "first try")
 
 
 def _cron(j):
-    j.note("ticking", first=1001, last=1003, clock=1000)
+    j.note("tick_range", first=1001, last=1003, clock=1000)
     for second in (1, 2, 3):
         j.job(f"tick{second}", "tick", second + 0.1, second + 0.2, tick=1000.0 + second)
 
@@ -128,6 +128,6 @@ def _locks(j):
 
 def _cache(j):
     j.note("invalidated", 10, pid=7, key="rooms", version=2)
-    j.note("read", pid=8, key="rooms", asked=10.5, version=1, by="lenient")
-    for by, asked in (("lenient", 11.1), ("strict", 10.1), ("detained", 12)):
+    j.note("read", pid=8, key="rooms", asked=10.5, version=1, by="relaxed")
+    for by, asked in (("relaxed", 11.1), ("strict", 10.1), ("slow_load", 12)):
         j.note("read", pid=8, key="rooms", asked=asked, version=2, by=by)

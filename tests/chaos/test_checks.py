@@ -1,4 +1,4 @@
-"""Each check passes a sound journal, and reports one that has been doctored."""
+"""Each check passes a valid journal, and reports one that has been corrupted."""
 
 import contextlib
 
@@ -22,12 +22,12 @@ def drop(event, **where):
     return lambda j: j.drop(event, **where)
 
 
-DOCTORED = {
+CORRUPTIONS = {
     "an acknowledged job is stored": [drop("stored", job="plain1"), drop("stored", job="tick1")],
     "an enqueue stores all its jobs or none": [
-        lambda j: (j.drop("ack", offer="pair"), j.drop("stored", job="plain1")),
+        lambda j: (j.drop("ack", request="pair"), j.drop("stored", job="plain1")),
         lambda j: j.store("twin", "plain", "pair"),
-        edit("ack", {"offer": "second"}, duplicate=True),
+        edit("ack", {"request": "second"}, duplicate=True),
     ],
     "a job ends as its runs did": [
         stored("plain1", state="running"),
@@ -35,14 +35,14 @@ DOCTORED = {
         stored("plain1", result="plain2"),
         stored("plain1", state="failed", errors=[("Crashed", "killed")]),
         stored("plain1", state="failed", errors=[("Abort", "plain1")]),
-        edit("end", {"run": "plain1"}, error="Planned"),
+        edit("end", {"run": "plain1"}, error="PlannedError"),
         drop("end", run="plain1"),
     ],
     "a job runs again only for a reason": [
         lambda j: j.run("again", "plain1", "plain", 5, 6),
         edit("end", {"run": "first try"}, error="CancelledError"),
         lambda j: j.note("start", 5, run="b", job="plain1", task="plain", token="plain1", facts={}),
-        lambda j: [j.note("beat", n + 0.01, 2, asked=n) for n in range(11, 20)],
+        lambda j: [j.note("heartbeat", n + 0.01, 2, asked=n) for n in range(11, 20)],
     ],
     "a delayed job doesn't start early": [edit("start", {"run": "delayed"}, time=1.9)],
     "a stale result is refused": [stored("result", result="old result")],
@@ -60,11 +60,11 @@ DOCTORED = {
     "a job commits with its producer's data": [drop("bookings"), drop("stored", job="effect")],
     "a full concurrency limit holds": [
         lambda j: j.job("third", "limited", 21.5, 24, tenant="north"),
-        lambda j: [j.note("beat", n + 0.01, 2, asked=n) for n in range(11, 30)],
+        lambda j: [j.note("heartbeat", n + 0.01, 2, asked=n) for n in range(11, 30)],
     ],
     "a rate limit holds": [lambda j: j.job("fourth", "rated", 1.3, 2, tenant="north")],
-    "a unique key has one job at a time": [edit("ack", {"offer": "second"}, time=1.5)],
-    "no key stays stuck": [edit("places", {}, free=1), edit("key", {}, free=False)],
+    "a unique key has one job at a time": [edit("ack", {"request": "second"}, time=1.5)],
+    "no key stays stuck": [edit("free_slots", {}, free=1), edit("key", {}, free=False)],
     "a dependant runs after its upstream jobs": [
         edit("start", {"run": "tail"}, time=1.5),
         edit("upstream", {}, results=["another"]),
@@ -97,10 +97,10 @@ DOCTORED = {
         edit("read", {"asked": 10.5}, pid=7),
     ],
     "a strict read sees an invalidation at once": [edit("read", {"by": "strict"}, version=1)],
-    "a late load doesn't undo an invalidation": [edit("read", {"by": "detained"}, version=1)],
+    "a late load doesn't undo an invalidation": [edit("read", {"by": "slow_load"}, version=1)],
     "no process dies or raises unexpectedly": [
-        drop("doomed"),
-        lambda j: j.note("surprise", text="Traceback"),
+        drop("exit_expected"),
+        lambda j: j.note("unexpected_error", text="Traceback"),
     ],
 }
 
@@ -109,17 +109,17 @@ def report(journal, injected=1):
     return Report({"worker killed": injected}, journal.history(), has_sql=True, seconds=1)
 
 
-def test_a_sound_journal_is_clean_and_gives_every_check_something_to_do():
+def test_a_valid_journal_is_clean_and_gives_every_check_something_to_do():
     assert report(sample()).clean, report(sample())
-    assert DOCTORED.keys() == CHECKS.keys()
+    assert CORRUPTIONS.keys() == CHECKS.keys()
 
 
 @pytest.mark.parametrize(
-    ("check", "doctor"), [(check, one) for check, some in DOCTORED.items() for one in some]
+    ("check", "corrupt"), [(check, one) for check, some in CORRUPTIONS.items() for one in some]
 )
-def test_a_doctored_journal_is_reported(check, doctor):
+def test_a_corrupted_journal_is_reported(check, corrupt):
     journal = sample()
-    doctor(journal)
+    corrupt(journal)
 
     found = report(journal)
 
@@ -142,10 +142,10 @@ def test_a_fault_or_check_that_never_occurred_fails_the_run():
 
 def test_a_line_torn_by_a_kill_costs_no_other_line(tmp_path):
     with contextlib.closing(Journal(tmp_path)) as journal:
-        journal.note("beat", number=1)
+        journal.note("heartbeat", number=1)
         with open(next(tmp_path.iterdir()), "a") as file:
-            file.write('\n{"event": "beat", "num')
-        assert len(journal.read()["beat"]) == 1
-        journal.note("beat", number=2)
+            file.write('\n{"event": "heartbeat", "num')
+        assert len(journal.read()["heartbeat"]) == 1
+        journal.note("heartbeat", number=2)
 
-        assert [entry["number"] for entry in journal.read()["beat"]] == [1, 2]
+        assert [entry["number"] for entry in journal.read()["heartbeat"]] == [1, 2]

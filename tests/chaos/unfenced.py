@@ -4,8 +4,8 @@ from tarry._jobs.change import Entry
 from tarry._stores.contract import State
 from tests.chaos.worker import app
 
-# Any run may write to a running job. The store's fast path has a fence of its own, but what that
-# refuses is tried again through this one.
+# Any run may write to a running job. The store's fast path has a fence of its own, but a write that
+# it refuses is tried again through this method.
 Entry.held_by = lambda job, token: job.row.state is State.RUNNING
 
 __all__ = ["app"]

@@ -7,7 +7,7 @@ import time
 
 from tarry._worker.heartbeat import Heartbeat
 from tests.chaos.journal import note
-from tests.chaos.work import cache, contest, cron, flows, jobs, limits, locks  # noqa: F401
+from tests.chaos.work import cache, cron, flows, jobs, limits, locks, takeover  # noqa: F401
 from tests.chaos.work.base import app
 
 _store = app._core.store
@@ -24,7 +24,7 @@ def claim(queue, limit, token, unless):
 def beat(heart):
     asked = time.monotonic()
     pause = _beat(heart)
-    note("beat", asked=asked, clock=time.time() - time.monotonic())
+    note("heartbeat", asked=asked, clock=time.time() - time.monotonic())
     return pause
 
 

@@ -21,8 +21,8 @@ NEED_SQL = {
     "a job commits with its producer's data": effects.with_data,
 }
 CHECKS = {
-    "an acknowledged job is stored": jobs.kept,
-    "an enqueue stores all its jobs or none": jobs.whole,
+    "an acknowledged job is stored": jobs.acknowledged,
+    "an enqueue stores all its jobs or none": jobs.atomic,
     "a job ends as its runs did": jobs.ended,
     "a job runs again only for a reason": jobs.rerun,
     "a delayed job doesn't start early": jobs.on_time,
@@ -41,8 +41,8 @@ CHECKS = {
     "a cron tick has exactly one job": cron.one_job,
     "a lock's token is above the last": locks.tokens_grow,
     "a lock has one live holder": locks.exclusive,
-    "a cached read sees an invalidation in time": partial(cache.fresh, "lenient"),
+    "a cached read sees an invalidation in time": partial(cache.fresh, "relaxed"),
     "a strict read sees an invalidation at once": partial(cache.fresh, "strict"),
-    "a late load doesn't undo an invalidation": partial(cache.fresh, "detained"),
-    "no process dies or raises unexpectedly": health.steady,
+    "a late load doesn't undo an invalidation": partial(cache.fresh, "slow_load"),
+    "no process dies or raises unexpectedly": health.no_unexpected_errors,
 }

@@ -16,9 +16,9 @@ def once(history):
 
 
 def with_data(history):
-    rows = Counter(row["offer"] for row in history.events["bookings"])
-    for offer in history.offers_of("booking"):
-        name = offer["offer"]
+    rows = Counter(row["request"] for row in history.events["bookings"])
+    for request in history.requests_of("booking"):
+        name = request["request"]
         jobs = len(history.jobs_of[name])
-        apart = jobs != rows[name] * offer["size"]
+        apart = jobs != rows[name] * request["size"]
         yield apart and f"booking {name} has {rows[name]} rows and {jobs} jobs"

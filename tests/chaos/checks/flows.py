@@ -7,10 +7,10 @@ def ordered(history):
     seen = {e["run"]: e["results"] for e in history.events["upstream"]}
     for job, after in history.upstream().items():
         if job in history.stored:
-            yield _misordered(history, job, after, seen)
+            yield _order_problem(history, job, after, seen)
 
 
-def _misordered(history, job, after, seen):
+def _order_problem(history, job, after, seen):
     runs, cancelled = history.runs_of[job], history.stored[job]["state"] == "cancelled"
     if any(history.stored.get(other, {}).get("state") != "succeeded" for other in after):
         return (runs or not cancelled) and f"job {job} went on after an upstream job had not"
@@ -31,19 +31,19 @@ def _ended_by(history, job, time):
 
 
 def callbacks(history):
-    for offer in history.offers_of("batch"):
-        if jobs := history.jobs_of[offer["offer"]]:
+    for request in history.requests_of("batch"):
+        if jobs := history.jobs_of[request["request"]]:
             members = [job for job in jobs if job["task"] not in CALLBACKS]
             failed = [job for job in members if job["state"] == "failed"]
             due = {"then": not failed, "catch": bool(failed), "always": True}
             for role in CALLBACKS:
                 own = [job for job in jobs if job["task"] == role]
                 awaited, quorum = (failed, any) if role == "catch" else (members, all)
-                problem = _miscalled(history, own, due[role], awaited, quorum)
-                yield problem and f"`{role}` of batch {offer['offer']} {problem}"
+                problem = _callback_problem(history, own, due[role], awaited, quorum)
+                yield problem and f"`{role}` of batch {request['request']} {problem}"
 
 
-def _miscalled(history, own, due, awaited, quorum):
+def _callback_problem(history, own, due, awaited, quorum):
     called = [job for job in own if job["state"] != "cancelled" or history.runs_of[job["job"]]]
     if len(called) != due:
         return f"was called {len(called)} times, not {due:d}"

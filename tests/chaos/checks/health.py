@@ -1,9 +1,9 @@
 """Faults cause only the errors that tarry documents."""
 
 
-def steady(history):
-    doomed = {e["victim"] for e in history.events["doomed"]}
+def no_unexpected_errors(history):
+    killed = {e["process"] for e in history.events["exit_expected"]}
     for e in history.events["exit"]:
-        yield e["victim"] not in doomed and f"process {e['victim']} exited:\n{e['log']}"
-    for e in history.events["surprise"]:
+        yield e["process"] not in killed and f"process {e['process']} exited:\n{e['log']}"
+    for e in history.events["unexpected_error"]:
         yield e["text"]

@@ -4,10 +4,10 @@ import itertools
 
 from tests.chaos.checks.flows import CALLBACKS
 from tests.chaos.history import grouped, is_before
-from tests.chaos.rules import DRIFT, MAX_CRASHES
+from tests.chaos.settings import DRIFT, MAX_CRASHES
 
 
-def kept(history):
+def acknowledged(history):
     for ack in history.acks.values():
         for job in ack["jobs"]:
             yield job not in history.stored and f"job {job} was acknowledged and is gone"
@@ -16,34 +16,39 @@ def kept(history):
             yield f"job {job} ran and is gone"
 
 
-def whole(history):
-    for name, offer in history.offers.items():
-        ack, size = history.acks.get(name), offer["size"]
+def atomic(history):
+    for name, request in history.requests.items():
+        ack, size = history.acks.get(name), request["size"]
         allowed = {0, size} if ack is None else {0} if ack["duplicate"] else {size}
-        # A `catch` that is not needed is pruned at once, so it has no place in an offer's size.
+        # A `catch` that is not needed is pruned at once, so a request's size leaves it out.
         found = sum(job["task"] != "catch" for job in history.jobs_of[name])
-        yield found not in allowed and f"{offer['kind']} offer {name} of {size} has {found} jobs"
+        yield (
+            found not in allowed and f"{request['kind']} request {name} of {size} has {found} jobs"
+        )
 
 
 def ended(history):
-    # Whether these were rightly cancelled is for the checks of flows to say.
+    # The checks in flows.py decide whether these were rightly cancelled.
     may_cancel = {e["job"] for e in history.events["cancel"]} | history.upstream().keys()
     for job, stored in history.stored.items():
         run, state = history.winner(job), stored["state"]
         if state == "succeeded":
             # After a completion only the commit decides, whatever the run went on to raise.
-            sound = run and run.done and (not run.error or run.done != run.end)
+            valid = run and run.done and (not run.error or run.done != run.end)
         elif state == "failed" and stored["errors"][-1][0] == "Crashed":
-            sound = len(history.claims_of[job]) >= MAX_CRASHES
+            valid = len(history.claims_of[job]) >= MAX_CRASHES
         elif state == "failed":
-            sound = run and run.error == "Abort"
+            valid = run and run.error == "Abort"
         else:
-            sound = state == "cancelled" and (job in may_cancel or stored["task"] in CALLBACKS)
-        yield not sound and f"{stored['task']} job {job} is {state}, which no run bears out"
+            valid = state == "cancelled" and (job in may_cancel or stored["task"] in CALLBACKS)
+        yield (
+            not valid
+            and f"{stored['task']} job {job} is {state}, but none of its runs ended that way"
+        )
 
 
 def rerun(history):
-    doomed = grouped(history.events["doomed"], lambda e: e["victim"])
+    killed = grouped(history.events["exit_expected"], lambda e: e["process"])
     for job, runs in history.runs_of.items():
         for run, later in itertools.pairwise(sorted(runs, key=lambda run: run.claim["asked"])):
             if run.claim is later.claim:
@@ -52,18 +57,21 @@ def rerun(history):
             # Where two claims overlap, either may have been the first.
             firsts = [run] if is_before(run.claim, later.claim) else [run, later]
             by = max(run.claim["time"], later.claim["time"])
-            excused = any(
+            has_reason = any(
                 first.error not in (None, "CancelledError")  # an interruption needs its own reason
-                or history.lapse(first.claim) < by
-                or any(e["time"] < by for e in doomed[first.pid] + doomed[first.claim["pid"]])
+                or history.lease_end(first.claim) < by
+                or any(e["time"] < by for e in killed[first.pid] + killed[first.claim["pid"]])
                 for first in firsts
             )
-            yield not excused and f"job {job} ran again as {later.name}, with {run.name} unharmed"
+            yield (
+                not has_reason
+                and f"job {job} ran again as {later.name}, but {run.name} had no fault"
+            )
 
 
 def on_time(history):
-    for offer in history.offers_of("delayed"):
-        for stored in history.jobs_of[offer["offer"]]:
+    for request in history.requests_of("delayed"):
+        for stored in history.jobs_of[request["request"]]:
             for run in history.runs_of[stored["job"]]:
-                early = offer["time"] + offer["delay"] - run.start
+                early = request["time"] + request["delay"] - run.start
                 yield early > DRIFT and f"job {run.job} started {early:.2f} s early"

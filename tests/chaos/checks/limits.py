@@ -3,7 +3,7 @@
 import itertools
 
 from tests.chaos.history import grouped
-from tests.chaos.rules import CONCURRENCY, DRIFT, PERIOD, RATE
+from tests.chaos.settings import CONCURRENCY, DRIFT, PERIOD, RATE
 
 
 def _by_tenant(history, task):
@@ -14,10 +14,10 @@ def concurrency(history):
     for tenant, runs in _by_tenant(history, "limited"):
         inside = []  # until when each run is certainly both running and the owner
         for run in sorted(runs, key=lambda run: run.start):
-            lapse = history.lapse(run.claim)
-            if run.start < lapse:
+            lease_end = history.lease_end(run.claim)
+            if run.start < lease_end:
                 inside = [until for until in inside if until > run.start]
-                inside.append(min(run.end or run.start, lapse))
+                inside.append(min(run.end or run.start, lease_end))
                 if len(inside) >= CONCURRENCY:
                     over = len(inside) > CONCURRENCY
                     yield over and f"{tenant} had {len(inside)} at once when {run.name} started"
@@ -34,10 +34,10 @@ def rate(history):
 
 
 def unique(history):
-    """A job certainly holds its key from its first sign of life until its last run is done."""
+    """A job certainly holds its key from its enqueue or first run until its last run ends."""
     acked = {ack["jobs"][0]: ack["time"] for ack in reversed(history.acks.values()) if ack["jobs"]}
     spans = []
-    for run in history.runs_by_task["sole"]:
+    for run in history.runs_by_task["unique_job"]:
         if run is history.winner(run.job) and run.done:
             since = min(other.start for other in history.runs_of[run.job])
             since = min(since, acked.get(run.job, since))
@@ -48,7 +48,7 @@ def unique(history):
 
 
 def freed(history):
-    for e in history.events["places"]:
-        yield e["free"] < CONCURRENCY and f"{e['tenant']} has only {e['free']} places left"
+    for e in history.events["free_slots"]:
+        yield e["free"] < CONCURRENCY and f"{e['tenant']} has only {e['free']} free slots"
     for key, tries in grouped(history.events["key"], lambda e: e["key"]).items():
         yield not tries[0]["free"] and f"the unique key {key} is still held"

@@ -1,4 +1,4 @@
-"""A lock's tokens only grow, and no holder believes in its lease once the next one has begun."""
+"""A lock's tokens only grow, and `lease.held` is false once the next holder has the lock."""
 
 import itertools
 

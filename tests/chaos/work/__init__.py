@@ -1,1 +1,1 @@
-"""The workload. Each module has tasks, and the offers by which producers enqueue them."""
+"""The workload. Each module has tasks, and the requests by which producers enqueue them."""

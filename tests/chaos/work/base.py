@@ -9,7 +9,7 @@ import traceback
 import tarry
 from tests.chaos.database import Database, DatabaseDown
 from tests.chaos.journal import new_name, note
-from tests.chaos.rules import TIMEOUT
+from tests.chaos.settings import TIMEOUT
 
 app = tarry.App(timeout=TIMEOUT)
 DATABASE = os.environ.get("CHAOS_DATABASE")
@@ -17,11 +17,11 @@ OUTAGES = (tarry.StoreUnavailable, DatabaseDown)
 _local = threading.local()
 
 
-class Planned(Exception):
+class PlannedError(Exception):
     """An error that is part of the workload."""
 
 
-_EXPECTED = (*OUTAGES, Planned, tarry.Abort, tarry.LeaseLost, tarry.LockTimeout)
+_EXPECTED = (*OUTAGES, PlannedError, tarry.Abort, tarry.LeaseLost, tarry.LockTimeout)
 
 
 def task(**options):
@@ -47,18 +47,18 @@ def running(**facts):
     except BaseException as error:
         interrupted = run.cancelled and isinstance(error, asyncio.CancelledError)
         if not interrupted and not isinstance(error, _EXPECTED):
-            note("surprise", text=traceback.format_exc())
+            note("unexpected_error", text=traceback.format_exc())
         note("end", run=name, error=type(error).__name__)
         raise
     note("end", run=name, error=None)
 
 
-def meet(fate, name):
+def end_as_planned(ending, name):
     """End a run as its producer planned."""
-    if fate == "fail":
+    if ending == "fail":
         raise tarry.Abort(name)
-    if fate == "retry" and tarry.current().attempt == 1:
-        raise Planned(name)
+    if ending == "retry" and tarry.current().attempt == 1:
+        raise PlannedError(name)
     return name
 
 
@@ -79,12 +79,12 @@ def complete(name):
         run.complete(connection=connection, result=name)
 
 
-class Offer:
+class Request:
     """One call that enqueues. All its jobs have its name as their owner."""
 
     def __init__(self, kind, size, **plan):
         self.name = new_name()
-        note("offer", offer=self.name, kind=kind, size=size, **plan)
+        note("request", request=self.name, kind=kind, size=size, **plan)
 
     def call(self, task, *args, **options):
         return task.using(owner=self.name, **options).prepare(*args)
@@ -94,5 +94,5 @@ class Offer:
 
     def acknowledge(self, jobs):
         ids, duplicate = [job.id for job in jobs], any(job.duplicate for job in jobs)
-        note("ack", offer=self.name, jobs=ids, duplicate=duplicate)
+        note("ack", request=self.name, jobs=ids, duplicate=duplicate)
         return jobs

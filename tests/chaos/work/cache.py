@@ -7,12 +7,12 @@ invalidation can make a reader see a change.
 import time
 
 from tests.chaos.journal import folder, note
-from tests.chaos.work.base import Offer, app, running, task
-from tests.chaos.work.contest import superseded
+from tests.chaos.work.base import Request, app, running, task
+from tests.chaos.work.takeover import wait_for_takeover
 
 KEYS = ("doctors", "rooms")
 _OPTIONS = {"ttl": 3600, "tags": ["source:{key}"]}
-_detained = {}
+_during_load = {}
 
 
 def _lines(key):
@@ -22,12 +22,12 @@ def _lines(key):
 
 def _load(key):
     version = len(_lines(key))
-    time.sleep(0.05)  # room for an invalidation to overtake it
+    time.sleep(0.05)  # so that an invalidation can arrive during the load
     return version
 
 
 @app.cached(**_OPTIONS)
-def lenient(key: str) -> int:
+def relaxed(key: str) -> int:
     return _load(key)
 
 
@@ -37,9 +37,9 @@ def strict(key: str) -> int:
 
 
 @app.cached(**_OPTIONS)
-def detained(key: str, run: str) -> int:
+def slow_load(key: str, run: str) -> int:
     version = len(_lines(key))
-    _detained.pop(run, lambda: None)()
+    _during_load.pop(run, lambda: None)()
     return version
 
 
@@ -66,38 +66,38 @@ def reader() -> str:
     with running() as name:
         for _ in range(4):
             for key in KEYS:
-                read(lenient, key)
+                read(relaxed, key)
                 read(strict, key)
             time.sleep(0.2)
         return name
 
 
 @task()
-def cache_contestant(contest: str, by: str) -> str:
+def cache_loader(takeover: str, by: str) -> str:
     """Each run invalidates what earlier runs are still loading, and then stays in its own load."""
-    key = f"{contest}-{by}"
+    key = f"{takeover}-{by}"
     with running() as name:
-        by_key = lambda runs: [detained.invalidate(key, run) for run in runs]  # noqa: E731
+        by_key = lambda runs: [slow_load.invalidate(key, run) for run in runs]  # noqa: E731
         change(key, name, _by_tag(key) if by == "tag" else by_key)
-        _detained[name] = lambda: superseded(name, contest)
-        detained(key, name)
+        _during_load[name] = lambda: wait_for_takeover(name, takeover)
+        slow_load(key, name)
         for _ in range(2):
             time.sleep(0.3)
-            read(detained, key, name)
+            read(slow_load, key, name)
         return name
 
 
-def offer_change(random):
+def request_change(random):
     key = random.choice(KEYS)
-    read(lenient, key)
-    by_key = lambda _: [function.invalidate(key) for function in (lenient, strict)]  # noqa: E731
+    read(relaxed, key)
+    by_key = lambda _: [function.invalidate(key) for function in (relaxed, strict)]  # noqa: E731
     change(key, "", random.choice([_by_tag(key), by_key]))
-    read(lenient, key)
+    read(relaxed, key)
 
 
-def offer_reader(random):
-    offer = Offer("reader", 1)
-    offer.enqueue([offer.call(reader)])
+def request_reader(random):
+    request = Request("reader", 1)
+    request.enqueue([request.call(reader)])
 
 
-OFFERS = [offer_change, offer_reader]
+REQUESTS = [request_change, request_reader]

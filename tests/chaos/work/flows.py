@@ -4,7 +4,7 @@ import time
 
 import tarry
 from tests.chaos.journal import note
-from tests.chaos.work.base import DATABASE, Offer, app, meet, running, step, task
+from tests.chaos.work.base import DATABASE, Request, app, end_as_planned, running, step, task
 from tests.chaos.work.jobs import effect, plain
 
 
@@ -33,41 +33,41 @@ def stepper() -> str:
         step(name, "first")
         time.sleep(0.2)
         step(name, "second")
-        meet("retry", name)
+        end_as_planned("retry", name)
         step(name, "third")
         return name
 
 
-def _part(offer, random):
+def _part(request, random):
     if DATABASE and random.random() < 0.25:
-        return offer.call(effect)
-    fate = random.choices(["succeed", "retry", "fail"], [7, 2, 1])[0]
-    return offer.call(plain, fate, random.random() / 4)
+        return request.call(effect)
+    ending = random.choices(["succeed", "retry", "fail"], [7, 2, 1])[0]
+    return request.call(plain, ending, random.random() / 4)
 
 
-def offer_chain(random):
-    offer = Offer("chain", 3)
-    offer.acknowledge(app.chain(_part(offer, random), *[offer.call(dependant)] * 2))
+def request_chain(random):
+    request = Request("chain", 3)
+    request.acknowledge(app.chain(_part(request, random), *[request.call(dependant)] * 2))
 
 
-def offer_join(random):
+def request_join(random):
     """The dependant is enqueued while its upstream jobs may be ending."""
-    first = Offer("parts", 2)
+    first = Request("parts", 2)
     parts = first.enqueue([_part(first, random) for _ in range(2)])
-    offer = Offer("join", 1, after=[job.id for job in parts])
-    offer.enqueue([offer.call(dependant, after=parts)])
+    request = Request("join", 1, after=[job.id for job in parts])
+    request.enqueue([request.call(dependant, after=parts)])
 
 
-def offer_batch(random):
-    offer = Offer("batch", 6)  # the members, `then` and `always`
-    callbacks = {role: offer.call(callback) for role, callback in CALLBACKS.items()}
-    app.batch([_part(offer, random) for _ in range(4)], **callbacks)
-    offer.acknowledge([])  # asking for the members' ids could fail; their owner finds them
+def request_batch(random):
+    request = Request("batch", 6)  # the members, `then` and `always`
+    callbacks = {role: request.call(callback) for role, callback in CALLBACKS.items()}
+    app.batch([_part(request, random) for _ in range(4)], **callbacks)
+    request.acknowledge([])  # asking for the members' ids could fail; their owner finds them
 
 
-def offer_steps(random):
-    offer = Offer("steps", 1)
-    offer.enqueue([offer.call(stepper)])
+def request_steps(random):
+    request = Request("steps", 1)
+    request.enqueue([request.call(stepper)])
 
 
-OFFERS = [offer_chain, offer_join, offer_batch, offer_steps]
+REQUESTS = [request_chain, request_join, request_batch, request_steps]

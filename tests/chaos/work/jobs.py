@@ -3,15 +3,24 @@
 import asyncio
 import time
 
-from tests.chaos.work.base import DATABASE, Offer, Planned, complete, database, meet, running, task
+from tests.chaos.work.base import (
+    DATABASE,
+    PlannedError,
+    Request,
+    complete,
+    database,
+    end_as_planned,
+    running,
+    task,
+)
 
 
 @task()
-def plain(fate: str = "succeed", seconds: float = 0) -> str:
+def plain(ending: str = "succeed", seconds: float = 0) -> str:
     with running() as name:
         if seconds:
             time.sleep(seconds)
-        return meet(fate, name)
+        return end_as_planned(ending, name)
 
 
 @task()
@@ -28,36 +37,41 @@ def effect() -> str:
         return name
 
 
-def offer_bulk(count):
-    offer = Offer("bulk", count)
-    offer.enqueue([offer.call(plain, queue="bulk")] * count)
+def request_bulk(count):
+    request = Request("bulk", count)
+    request.enqueue([request.call(plain, queue="bulk")] * count)
 
 
-def offer_single(random):
-    offer = Offer("single", 1)
-    fate = random.choice(["succeed", "retry", "fail"])
-    offer.acknowledge([plain.using(owner=offer.name).enqueue(fate, random.random())])
+def request_single(random):
+    request = Request("single", 1)
+    ending = random.choice(["succeed", "retry", "fail"])
+    request.acknowledge([plain.using(owner=request.name).enqueue(ending, random.random())])
 
 
-def offer_async(random):
-    offer = Offer("async", 1)
-    offer.acknowledge([asyncio.run(awaiting.using(owner=offer.name).aenqueue(random.random()))])
+def request_async(random):
+    request = Request("async", 1)
+    request.acknowledge([asyncio.run(awaiting.using(owner=request.name).aenqueue(random.random()))])
 
 
-def offer_delayed(random):
+def request_delayed(random):
     delay = random.uniform(0.5, 2)
-    offer = Offer("delayed", 1, delay=delay)
-    offer.enqueue([offer.call(plain, delay=delay)])
+    request = Request("delayed", 1, delay=delay)
+    request.enqueue([request.call(plain, delay=delay)])
 
 
-def offer_booking(random):
-    offer = Offer("booking", 3)
+def request_booking(random):
+    request = Request("booking", 3)
     with database().transaction() as connection:
-        database().insert("bookings", offer.name)
-        jobs = [effect.using(owner=offer.name, connection=connection).enqueue() for _ in range(3)]
+        database().insert("bookings", request.name)
+        jobs = [effect.using(owner=request.name, connection=connection).enqueue() for _ in range(3)]
         if random.random() < 0.25:
-            raise Planned("roll back")
-    offer.acknowledge(jobs)
+            raise PlannedError("roll back")
+    request.acknowledge(jobs)
 
 
-OFFERS = [offer_single, offer_async, offer_delayed, *([offer_booking] if DATABASE else [])]
+REQUESTS = [
+    request_single,
+    request_async,
+    request_delayed,
+    *([request_booking] if DATABASE else []),
+]

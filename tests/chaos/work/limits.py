@@ -4,20 +4,20 @@ import time
 
 import tarry
 from tests.chaos.journal import note
-from tests.chaos.rules import CONCURRENCY, PERIOD, RATE, TENANTS, UNIQUE_KEYS
-from tests.chaos.work.base import Offer, meet, running, task
+from tests.chaos.settings import CONCURRENCY, PERIOD, RATE, TENANTS, UNIQUE_KEYS
+from tests.chaos.work.base import Request, end_as_planned, running, task
 from tests.support.cluster import wait_at
 
-FATES = ["succeed", "succeed", "retry", "fail"]
+ENDINGS = ["succeed", "succeed", "retry", "fail"]
 
 
 @task(concurrency=tarry.Limit(CONCURRENCY, per="tenant"))
-def limited(tenant: str, fate: str = "succeed", gate: str = "") -> str:
+def limited(tenant: str, ending: str = "succeed", gate: str = "") -> str:
     with running(tenant=tenant, gate=gate) as name:
         if gate:
             wait_at(gate)
         time.sleep(0.15)
-        return meet(fate, name)
+        return end_as_planned(ending, name)
 
 
 @task(rate=tarry.Rate(RATE, PERIOD, per="tenant"))
@@ -27,36 +27,36 @@ def rated(tenant: str) -> str:
 
 
 @task(unique=["key"])
-def sole(key: str, fate: str = "succeed") -> str:
+def unique_job(key: str, ending: str = "succeed") -> str:
     with running(key=key) as name:
         time.sleep(0.3)
-        return meet(fate, name)
+        return end_as_planned(ending, name)
 
 
 @task()
 def try_keys() -> str:
     with running() as name:
         for key in UNIQUE_KEYS:
-            note("key", key=key, free=not sole.enqueue(key).duplicate)
+            note("key", key=key, free=not unique_job.enqueue(key).duplicate)
         return name
 
 
-def offer_limited(random):
-    offer, tenant = Offer("limited", CONCURRENCY + 2), random.choice(TENANTS)
-    calls = [offer.call(limited, tenant, random.choice(FATES)) for _ in range(CONCURRENCY + 2)]
-    _sometimes_cancel(random, offer.enqueue(calls))
+def request_limited(random):
+    request, tenant = Request("limited", CONCURRENCY + 2), random.choice(TENANTS)
+    calls = [request.call(limited, tenant, random.choice(ENDINGS)) for _ in range(CONCURRENCY + 2)]
+    _sometimes_cancel(random, request.enqueue(calls))
 
 
-def offer_rated(random):
-    offer = Offer("rated", RATE + 2)
-    offer.enqueue([offer.call(rated, random.choice(TENANTS))] * (RATE + 2))
+def request_rated(random):
+    request = Request("rated", RATE + 2)
+    request.enqueue([request.call(rated, random.choice(TENANTS))] * (RATE + 2))
 
 
-def offer_unique(random):
+def request_unique(random):
     key = random.choice(UNIQUE_KEYS)
     for _ in range(2):
-        offer = Offer("unique", 1)
-        jobs = offer.enqueue([offer.call(sole, key, random.choice(FATES))])
+        request = Request("unique", 1)
+        jobs = request.enqueue([request.call(unique_job, key, random.choice(ENDINGS))])
     _sometimes_cancel(random, jobs)
 
 
@@ -67,4 +67,4 @@ def _sometimes_cancel(random, jobs):
         job.cancel()
 
 
-OFFERS = [offer_limited, offer_rated, offer_unique]
+REQUESTS = [request_limited, request_rated, request_unique]

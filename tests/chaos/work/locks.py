@@ -5,14 +5,14 @@ import time
 
 import tarry
 from tests.chaos.journal import note
-from tests.chaos.rules import LEASE
-from tests.chaos.work.base import Offer, app, running, task
-from tests.chaos.work.contest import superseded
+from tests.chaos.settings import LEASE
+from tests.chaos.work.base import Request, app, running, task
+from tests.chaos.work.takeover import wait_for_takeover
 
 
 @contextlib.contextmanager
 def holding(lock, wait):
-    """Yields a function that journals whether the holder believes that it has the lock."""
+    """Yields a function that journals the value of `lease.held`."""
     asked = time.monotonic()
     with app.lock(lock, wait=wait, lease=LEASE) as lease:
         note("lock", lock=lock, token=lease.token, asked=asked)
@@ -35,15 +35,15 @@ def locker() -> str:
 
 
 @task()
-def lock_contestant(contest: str) -> str:
-    with running() as name, holding(contest, 2 * LEASE) as look:
-        superseded(name, contest, look)
+def lock_holder(takeover: str) -> str:
+    with running() as name, holding(takeover, 2 * LEASE) as look:
+        wait_for_takeover(name, takeover, look)
     return name
 
 
-def offer_lockers(random):
-    offer = Offer("lockers", 3)
-    offer.enqueue([offer.call(locker)] * 3)
+def request_lockers(random):
+    request = Request("lockers", 3)
+    request.enqueue([request.call(locker)] * 3)
 
 
-OFFERS = [offer_lockers]
+REQUESTS = [request_lockers]

@@ -9,5 +9,5 @@ UNIQUE_KEYS = ("a", "b", "c")
 CACHE_LAG = 1.0
 MAX_CRASHES = 3
 DRIFT = 0.01  # between the store's clock and the journal's
-ROUND = 1.5  # for a producer to make each kind of offer once
-PATIENCE = 10 * LEASE  # for a fault to have its effect, before it is called off
+ROUND = 1.5  # for a producer to make each kind of request once
+MAX_WAIT = 10 * LEASE  # for a fault to have its effect, before it is called off

@@ -10,7 +10,7 @@ import psutil
 
 from tests.chaos.database import Database
 from tests.chaos.journal import Journal
-from tests.chaos.rules import LEASE
+from tests.chaos.settings import LEASE
 from tests.support import backends
 from tests.support.cluster import Cluster, wrong_clock
 from tests.support.proxy import Proxy
@@ -20,8 +20,8 @@ WORKERS, PRODUCERS = 4, 2
 _SKEWS = (300, -300, 86400, -7, 0)
 
 
-def within(seconds, condition):
-    """Wait for a true value, and give up quietly: the checks will tell what went wrong."""
+def wait_up_to(seconds, condition):
+    """Wait for a true value, but raise nothing: the checks report what went wrong."""
     deadline = time.monotonic() + seconds
     while not (value := condition()) and time.monotonic() < deadline:
         time.sleep(0.1)
@@ -31,35 +31,35 @@ def within(seconds, condition):
 class Host:
     """A place where one worker or producer runs, and is started again when it has been killed."""
 
-    def __init__(self, stage, launch):
-        self._stage, self._launch = stage, launch
-        self.proxy = stage.new_proxy()
+    def __init__(self, system, launch):
+        self._system, self._launch = system, launch
+        self.proxy = system.new_proxy()
         self.busy = threading.Lock()  # held by the fault that has this host
         self.process = None
 
     def start(self):
-        stage = self._stage
-        env = {"CHAOS_DATABASE": stage.database_url}
+        system = self._system
+        env = {"CHAOS_DATABASE": system.database_url}
         if self.proxy:
-            env["TARRY_URL"] = self.proxy.route(stage.backend.url)
+            env["TARRY_URL"] = self.proxy.route(system.backend.url)
             # SQLite has one host, so its clock is the store's.
-            if skew := _SKEWS[len(stage.cluster.processes) % len(_SKEWS)]:
+            if skew := _SKEWS[len(system.cluster.processes) % len(_SKEWS)]:
                 env |= wrong_clock(skew)
         self.process = self._launch(env=env)
 
-    def beats(self):
+    def heartbeat_count(self):
         pid = self.process.pid
-        return sum(entry["pid"] == pid for entry in self._stage.journal.read()["beat"])
+        return sum(entry["pid"] == pid for entry in self._system.journal.read()["heartbeat"])
 
     def children(self):
-        """Those that have run a job."""
-        ran = {entry["pid"] for entry in self._stage.journal.read()["start"][-2000:]}
+        """The worker's child processes that have run a job lately."""
+        ran = {entry["pid"] for entry in self._system.journal.read()["start"][-2000:]}
         with contextlib.suppress(psutil.NoSuchProcess):
             return [p for p in self.process.family()[1:] if p.pid in ran and alive(p)]
         return []
 
 
-class Stage(contextlib.ExitStack):
+class System(contextlib.ExitStack):
     def __init__(self, kind, folder):
         super().__init__()
         self.kind, self.folder = kind, Path(folder)
@@ -102,9 +102,9 @@ class Stage(contextlib.ExitStack):
         return self.proxies[-1]
 
     def has_lost_a_process(self):
-        """Whether one has ended by itself, after which more faults would only bury the cause."""
+        """Whether a process exited by itself. More faults would then hide the cause."""
         ended = {p.pid for p in self.cluster.processes if p.popen.poll() is not None}
-        return bool(ended - {entry["victim"] for entry in self.journal.read()["doomed"]})
+        return bool(ended - {entry["process"] for entry in self.journal.read()["exit_expected"]})
 
     def kill_all(self):
         for process in self.cluster.processes:

@@ -9,17 +9,17 @@ from tests.support.cluster import is_open
 from tests.support.waiting import until
 
 
-def superseded(name, contest, meanwhile=lambda: None):
-    """Wait for the verdict: True if another run has the job now, False if the contest is over."""
-    note("contend", run=name, job=tarry.current().id, contest=contest)
-    until(lambda: meanwhile() or is_open(name) or is_open(contest), timeout=600)
+def wait_for_takeover(name, takeover, meanwhile=lambda: None):
+    """Return True when another run has this job, or False when the takeover has ended."""
+    note("awaiting_takeover", run=name, job=tarry.current().id, takeover=takeover)
+    until(lambda: meanwhile() or is_open(name) or is_open(takeover), timeout=600)
     return is_open(name)
 
 
 @task()
-def contested(contest: str, ending: str) -> str:
+def late_writer(takeover: str, ending: str) -> str:
     with running() as name:
-        if superseded(name, contest):
+        if wait_for_takeover(name, takeover):
             note("write", run=name, kind="progress")
             tarry.current().progress(1, 1, name)
             with contextlib.suppress(tarry.LeaseLost, *OUTAGES):
