@@ -19,12 +19,17 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--no-fencing", action="store_true", help="show that the checker can fail")
     parser.add_argument("--keep", action="store_true", help="keep a clean run's journal and logs")
+    parser.add_argument(
+        "--only", action="append", default=[], help="inject only faults with this in their name"
+    )
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it ends its processes
     folder = tempfile.mkdtemp(prefix="tarry-chaos-")
     print(f"Chaos on {options.store} with seed {options.seed}, in {folder}", flush=True)
     try:
-        report = run(options.store, options.jobs, options.seed, folder, not options.no_fencing)
+        report = run(
+            options.store, options.jobs, options.seed, folder, not options.no_fencing, options.only
+        )
     except Missing as error:
         sys.exit(str(error))
     print(report)

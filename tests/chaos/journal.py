@@ -60,5 +60,8 @@ class Journal:
                     self._events[entry["event"]].append(entry)
         return self._events
 
+    def size(self):
+        return self._path.stat().st_size
+
     def close(self):
         os.close(self._fd)

@@ -1,21 +1,23 @@
 """What was injected, what was checked and what was wrong."""
 
-from tests.chaos.checks import CHECKS, NEED_SQL
+from tests.chaos.checks import checks_for
 
 _SHOWN = 5
 
 
 class Report:
-    def __init__(self, injected, history, has_sql, seconds):
+    def __init__(self, injected, history, kind, seconds, all_faults=True):
         self.injected, self.seconds, self.jobs = injected, seconds, len(history.stored)
         self.checked, self.violations = {}, {}
-        for name, check in CHECKS.items():
-            if has_sql or name not in NEED_SQL:
-                verdicts = list(check(history))
-                self.checked[name] = len(verdicts)
-                if problems := list(filter(None, verdicts)):
-                    self.violations[name] = problems
-        self.missing = [name for name, n in (injected | self.checked).items() if not n]
+        self.repairs = [e["text"] for e in history.events["repair"]]
+        for name, check in checks_for(kind).items():
+            verdicts = list(check(history))
+            self.checked[name] = len(verdicts)
+            if problems := list(filter(None, verdicts)):
+                self.violations[name] = problems
+        # Some checks have nothing to examine unless a certain fault was injected.
+        required = injected | self.checked if all_faults else injected
+        self.missing = [name for name, count in required.items() if not count]
 
     @property
     def clean(self):
@@ -24,6 +26,8 @@ class Report:
     def __str__(self):
         lines = ["Faults", *(f"{n:9,}  {name}" for name, n in self.injected.items()), "Checks"]
         lines += (f"{n:9,}  {name}" for name, n in self.checked.items())
+        lines += ["Repairs", f"{len(self.repairs):9,}  logged by the workers"]
+        lines += (f"           {text}" for text in self.repairs[:_SHOWN])
         lines += (f"NEVER OCCURRED: {name}" for name in self.missing)
         for name, problems in self.violations.items():
             lines.append(f"VIOLATED {len(problems):,} times: {name}")

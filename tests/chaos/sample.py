@@ -56,7 +56,7 @@ def sample():
     for worker, last in ((1, 60), (2, 10)):
         for second in range(last + 1):
             journal.note("heartbeat", second + 0.01, worker, asked=second)
-    for part in (_jobs, _stale_writes, _limits, _flows, _cron, _locks, _cache):
+    for part in (_jobs, _stale_writes, _limits, _flows, _cron, _locks, _cache, _isolation):
         part(journal)
     return journal
 
@@ -67,7 +67,7 @@ def _jobs(j):
     j.job("plain2", "plain", 1, 2, "pair")
     j.request("later", "delayed", ["delayed"], delay=2)
     j.job("delayed", "plain", 2.5, 3, "later")
-    j.request("booked", "booking", ["effect"])
+    j.request("booked", "booking", ["effect"], booked=True)
     j.note("bookings", request="booked")
     j.job("effect", "effect", 1, 2, "booked")
     j.note("write", 1.5, run="effect", kind="completion")
@@ -131,3 +131,8 @@ def _cache(j):
     j.note("read", pid=8, key="rooms", asked=10.5, version=1, by="relaxed")
     for by, asked in (("relaxed", 11.1), ("strict", 10.1), ("slow_load", 12)):
         j.note("read", pid=8, key="rooms", asked=asked, version=2, by=by)
+
+
+def _isolation(j):
+    j.note("flow", held="unique_job1", kind="plain", stored=True)
+    j.note("connections_exhausted", producer=7, errors=[])

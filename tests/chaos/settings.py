@@ -1,4 +1,4 @@
-"""The numbers that the workload is set up with, and that the checks hold it to."""
+"""The numbers that both the workload and the checks use."""
 
 LEASE = 3.0
 TIMEOUT = 2.0
@@ -10,4 +10,5 @@ CACHE_LAG = 1.0
 MAX_CRASHES = 3
 DRIFT = 0.01  # between the store's clock and the journal's
 ROUND = 1.5  # for a producer to make each kind of request once
-MAX_WAIT = 10 * LEASE  # for a fault to have its effect, before it is called off
+MAX_WAIT = 10 * LEASE  # for a fault to take effect
+STALLED = 60  # seconds without progress, after which the jobs that are left count as stuck

@@ -18,6 +18,17 @@ from tests.support.server import alive
 
 WORKERS, PRODUCERS = 4, 2
 _SKEWS = (300, -300, 86400, -7, 0)
+# These let faults/capacity.py use up the connections and the space quickly.
+_SERVER_SETTINGS = {
+    "postgres": ["max_connections=200"],
+    "mysql": [
+        "innodb-file-per-table=0",
+        "innodb-data-file-path=ibdata1:24M:autoextend",
+        "innodb-autoextend-increment=4",
+        "loose-innodb-log-file-size=16M",
+        "skip-log-bin",
+    ],
+}
 
 
 def wait_up_to(seconds, condition):
@@ -26,6 +37,17 @@ def wait_up_to(seconds, condition):
     while not (value := condition()) and time.monotonic() < deadline:
         time.sleep(0.1)
     return value
+
+
+@contextlib.contextmanager
+def one_of(hosts, random, prefer=lambda host: True):
+    """Choose a host that no other fault is using, and keep it for this fault."""
+    ranked = sorted(random.sample(hosts, len(hosts)), key=lambda host: not prefer(host))
+    host = next(host for host in ranked if host.busy.acquire(blocking=False))
+    try:
+        yield host
+    finally:
+        host.busy.release()
 
 
 class Host:
@@ -42,6 +64,8 @@ class Host:
         env = {"CHAOS_DATABASE": system.database_url}
         if self.proxy:
             env["TARRY_URL"] = self.proxy.route(system.backend.url)
+            if system.kind == "mysql":  # the proxy must be able to read the requests
+                env["TARRY_URL"] += "?ssl_disabled=true"
             # SQLite has one host, so its clock is the store's.
             if skew := _SKEWS[len(system.cluster.processes) % len(_SKEWS)]:
                 env |= wrong_clock(skew)
@@ -68,7 +92,7 @@ class System(contextlib.ExitStack):
 
     def set_up(self, module, seed, rate):
         self.journal = self.enter_context(contextlib.closing(Journal(self.folder)))
-        self.backend = self.enter_context(backends.backend(self.kind))
+        self._start_store()
         self.cluster = cluster = Cluster(self.backend.url, "chaos", self.folder)
         self.app = self.enter_context(contextlib.closing(cluster.app))
         self.app.counts()  # creates the schema
@@ -95,6 +119,22 @@ class System(contextlib.ExitStack):
         for host in self.workers + self.producers:
             host.start()
 
+    def _start_store(self):
+        self.backend = backends.backend(self.kind, *_SERVER_SETTINGS.get(self.kind, ()))
+        # Behind PgBouncer, the server that has the data is another one.
+        self.database_server = getattr(self.backend, "server", self.backend)
+        if self.kind in ("postgres", "pgbouncer"):
+            self.database_server.small_wal_segments = True
+        self.enter_context(self.backend)
+
+    def start_caller(self, *argv):
+        """Start one more process with the app, which reaches the server without a proxy."""
+        return self.cluster.start(*argv, env={"CHAOS_DATABASE": self.backend.url})
+
+    def worker_of(self, pid):
+        """The host on which this child process runs, or None if it has ended."""
+        return next((h for h in self.workers if pid in {c.pid for c in h.children()}), None)
+
     def new_proxy(self):
         if not self.has_server:
             return None
@@ -103,7 +143,8 @@ class System(contextlib.ExitStack):
 
     def has_lost_a_process(self):
         """Whether a process exited by itself. More faults would then hide the cause."""
-        ended = {p.pid for p in self.cluster.processes if p.popen.poll() is not None}
+        processes = [host.process for host in self.workers + self.producers]
+        ended = {p.pid for p in processes if p.popen.poll() is not None}
         return bool(ended - {entry["process"] for entry in self.journal.read()["exit_expected"]})
 
     def kill_all(self):

@@ -58,6 +58,10 @@ CORRUPTIONS = {
         stored("effect", state="cancelled"),
     ],
     "a job commits with its producer's data": [drop("bookings"), drop("stored", job="effect")],
+    "other jobs finish while a transaction is open": [edit("flow", {}, stored=False)],
+    "open connections serve when no more are allowed": [
+        edit("connections_exhausted", {}, errors=["too many clients"])
+    ],
     "a full concurrency limit holds": [
         lambda j: j.job("third", "limited", 21.5, 24, tenant="north"),
         lambda j: [j.note("heartbeat", n + 0.01, 2, asked=n) for n in range(11, 30)],
@@ -106,7 +110,7 @@ CORRUPTIONS = {
 
 
 def report(journal, injected=1):
-    return Report({"worker killed": injected}, journal.history(), has_sql=True, seconds=1)
+    return Report({"worker killed": injected}, journal.history(), "postgres", seconds=1)
 
 
 def test_a_valid_journal_is_clean_and_gives_every_check_something_to_do():

@@ -12,15 +12,16 @@ class Proxy:
 
     `cut()` closes every connection. `silence()` makes all connections, new ones too, swallow
     what they are sent. After `restore()` new connections work, while the silenced ones stay
-    half-open, as they do when a firewall forgets them. `lose_reply(marker)` delivers the next
-    request that contains `marker`, then cuts that connection instead of passing on the answer.
+    half-open, as they do when a firewall forgets them.
     """
 
     def __init__(self, port):
         self.target = port
         self.requests = 0
         self._silent = False
-        self._marker = None
+        self.replies_lost = 0
+        self.saw_reply = False
+        self._marker = self._after_reply = self._watched = None
         self._links = set()
         self._listener = socket.create_server((HOST, 0), backlog=256)
         self.port = self._listener.getsockname()[1]
@@ -41,8 +42,18 @@ class Proxy:
     def restore(self):
         self._silent = False
 
-    def lose_reply(self, marker):
-        self._marker = marker
+    def lose_reply(self, marker, after_reply=None):
+        """Deliver the next request that contains `marker`, then cut its connection.
+
+        The cut comes when the server answers, so the request was applied. With `after_reply`, only
+        a connection on which the server has sent that text counts. If `marker` is None then, that
+        very reply is the one lost. `lose_reply(None)` cancels.
+        """
+        self._marker, self._after_reply = marker, after_reply
+
+    def watch_for(self, text):
+        """Set `saw_reply` when the server next sends this text."""
+        self._watched, self.saw_reply = text, False
 
     def _accept(self):
         while True:
@@ -66,15 +77,32 @@ class Proxy:
             while data := source.recv(1 << 16):
                 if source is link.client:
                     self.requests += 1
-                    if self._marker is not None and self._marker in data:
-                        self._marker, link.doomed = None, True
-                elif link.doomed:
+                    if self._is_marked(link, data):
+                        self._marker, self._after_reply, link.loses_reply = None, None, True
+                elif self._drops_reply(link, data):
+                    self.replies_lost += 1
                     break
                 if not link.silent:
                     sink.sendall(data)
         if source is link.client or not link.silent:
             link.close()
             self._links.discard(link)
+
+    def _is_marked(self, link, request):
+        marker = self._marker
+        return (
+            marker is not None and self._after_reply in (None, link.replied) and marker in request
+        )
+
+    def _drops_reply(self, link, reply):
+        watched, awaited = self._watched, self._after_reply
+        if watched and watched in reply:
+            self.saw_reply = True
+        if awaited and awaited in reply:
+            link.replied = awaited
+            if self._marker is None:
+                self._after_reply, link.loses_reply = None, True
+        return link.loses_reply
 
     def __enter__(self):
         return self
@@ -87,7 +115,8 @@ class Proxy:
 class _Link:
     def __init__(self, client, server):
         self.client, self.server = client, server
-        self.silent = self.doomed = False
+        self.silent = self.loses_reply = False
+        self.replied = None  # the `after_reply` text that the server has sent here
         for end in (client, server):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 

@@ -47,6 +47,10 @@ class RedisServer(Server):
         finally:
             connection.disconnect()
 
+    def client(self):
+        """A client that keeps one connection open."""
+        return redis.Redis(HOST, self.port, protocol=2, single_connection_client=True, **self.login)
+
     def info(self):
         lines = self.ask("INFO").decode().splitlines()
         return dict(line.split(":", 1) for line in lines if ":" in line)

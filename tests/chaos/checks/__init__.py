@@ -9,17 +9,20 @@ from tests.chaos.checks import (
     fencing,
     flows,
     health,
+    isolation,
     jobs,
     limits,
     locks,
     steps,
 )
 
-NEED_SQL = {
+_NEED_SQL = {
     "a stale completion is refused": partial(fencing.refused, "completion"),
     "an effect appears exactly once": effects.once,
     "a job commits with its producer's data": effects.with_data,
 }
+_NEED_SQL_SERVER = {"other jobs finish while a transaction is open": isolation.outcomes_stored}
+_NEED_SERVER = {"open connections serve when no more are allowed": isolation.open_connections_used}
 CHECKS = {
     "an acknowledged job is stored": jobs.acknowledged,
     "an enqueue stores all its jobs or none": jobs.atomic,
@@ -30,7 +33,9 @@ CHECKS = {
     "a stale failure is refused": partial(fencing.refused, "failure"),
     "stale progress is refused": partial(fencing.refused, "progress"),
     "a stale step is refused": partial(fencing.refused, "step"),
-    **NEED_SQL,
+    **_NEED_SQL,
+    **_NEED_SQL_SERVER,
+    **_NEED_SERVER,
     "a full concurrency limit holds": limits.concurrency,
     "a rate limit holds": limits.rate,
     "a unique key has one job at a time": limits.unique,
@@ -46,3 +51,9 @@ CHECKS = {
     "a late load doesn't undo an invalidation": partial(cache.fresh, "slow_load"),
     "no process dies or raises unexpectedly": health.no_unexpected_errors,
 }
+
+
+def checks_for(kind):
+    """The checks that apply to this kind of store."""
+    left_out = {"sqlite": _NEED_SERVER | _NEED_SQL_SERVER, "redis": _NEED_SQL | _NEED_SQL_SERVER}
+    return {name: check for name, check in CHECKS.items() if name not in left_out.get(kind, ())}

@@ -17,7 +17,7 @@ def once(history):
 
 def with_data(history):
     rows = Counter(row["request"] for row in history.events["bookings"])
-    for request in history.requests_of("booking"):
+    for request in (r for r in history.requests.values() if r.get("booked")):
         name = request["request"]
         jobs = len(history.jobs_of[name])
         apart = jobs != rows[name] * request["size"]

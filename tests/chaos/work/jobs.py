@@ -16,7 +16,7 @@ from tests.chaos.work.base import (
 
 
 @task()
-def plain(ending: str = "succeed", seconds: float = 0) -> str:
+def plain(ending: str = "succeed", seconds: float = 0, padding: str = "") -> str:
     with running() as name:
         if seconds:
             time.sleep(seconds)
@@ -34,6 +34,12 @@ async def awaiting(seconds: float) -> str:
 def effect() -> str:
     with running() as name:
         complete(name)
+        return name
+
+
+@task()
+def claim_reply_lost() -> str:
+    with running() as name:
         return name
 
 
@@ -60,7 +66,7 @@ def request_delayed(random):
 
 
 def request_booking(random):
-    request = Request("booking", 3)
+    request = Request("booking", 3, booked=True)
     with database().transaction() as connection:
         database().insert("bookings", request.name)
         jobs = [effect.using(owner=request.name, connection=connection).enqueue() for _ in range(3)]

@@ -27,8 +27,10 @@ def rated(tenant: str) -> str:
 
 
 @task(unique=["key"])
-def unique_job(key: str, ending: str = "succeed") -> str:
-    with running(key=key) as name:
+def unique_job(key: str, ending: str = "succeed", gate: str = "") -> str:
+    with running(key=key, gate=gate) as name:
+        if gate:
+            wait_at(gate)
         time.sleep(0.3)
         return end_as_planned(ending, name)
 

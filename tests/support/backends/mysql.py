@@ -53,7 +53,9 @@ class Backend(Server):
     def command(self):
         program = binary("mysqld" if is_oracle() else "mariadbd", "mariadb-server")
         place = [f"--bind-address={HOST}", f"--port={self.port}", f"--socket={self.path}/socket"]
-        return [program, *self._options(), *place, "--loose-mysqlx=OFF"]
+        # At a file size limit a write then fails, as on a full disk, and doesn't kill the server.
+        ignoring_sigxfsz = ["sh", "-c", 'trap "" XFSZ; exec "$@"', "sh"]
+        return [*ignoring_sigxfsz, program, *self._options(), *place, "--loose-mysqlx=OFF"]
 
     def answers(self):
         try:

@@ -9,6 +9,7 @@ _FAST = ("fsync=off", "full_page_writes=off", "shared_buffers=32MB", "min_wal_si
 
 class Backend(Server):
     account = "postgres"
+    small_wal_segments = False  # True makes them 1 MB, as they always are without `durable`
 
     @property
     def url(self):
@@ -16,7 +17,7 @@ class Backend(Server):
 
     def prepare(self):
         options = ["-U", "postgres", "-E", "UTF8", "--no-locale", "--no-sync", "-A", "trust"]
-        options += [] if self.durable else ["--wal-segsize=1"]  # less to copy
+        options += ["--wal-segsize=1"] if self.small_wal_segments or not self.durable else []
         self.create_data([binary("initdb", "postgresql"), "-D", "data", *options], options)
         rules = f"host all postgres {HOST}/32 trust\nhost all all {HOST}/32 scram-sha-256\n"
         (self.path / "data" / "pg_hba.conf").write_text(rules)

@@ -1,4 +1,4 @@
-"""The faults that are over in a moment. Each returns how many times it count."""
+"""Faults that kill, stop or pause a process, or lock the database file."""
 
 import contextlib
 import signal
@@ -8,21 +8,11 @@ import time
 import psutil
 
 from tests.chaos.settings import LEASE, MAX_WAIT
-from tests.chaos.system import Host, wait_up_to
-
-
-@contextlib.contextmanager
-def _one_of(hosts, random, prefer=lambda host: True):
-    ranked = sorted(random.sample(hosts, len(hosts)), key=lambda host: not prefer(host))
-    host = next(host for host in ranked if host.busy.acquire(blocking=False))
-    try:
-        yield host
-    finally:
-        host.busy.release()
+from tests.chaos.system import Host, one_of, wait_up_to
 
 
 def _replace(system, random, hosts, end):
-    with _one_of(hosts, random) as host:
+    with one_of(hosts, random) as host:
         process = host.process
         if process.popen.poll() is not None:  # by itself, which the checker will report
             return 0
@@ -51,7 +41,7 @@ def kill_producer(system, random):
 
 
 def _with_child(system, random, action):
-    with _one_of(system.workers, random, Host.children) as host:
+    with one_of(system.workers, random, Host.children) as host:
         if children := host.children():
             with contextlib.suppress(psutil.NoSuchProcess):
                 action(random.choice(children))
@@ -77,7 +67,7 @@ def pause_child(system, random):
 
 
 def _outage(random):
-    """Some outlast a lease."""
+    """Some outages are longer than a lease."""
     time.sleep(random.choice([0, 0.5, LEASE + 0.5]))
 
 
@@ -95,49 +85,3 @@ def lock_database(system, random):
         time.sleep(0.5)
         _outage(random)
     return 1
-
-
-def cut_connections(system, random):
-    for proxy in system.proxies:
-        proxy.cut()
-    return 1
-
-
-def lose_replies(system, random):
-    """The server acts on a request, and the client never hears of it."""
-    lost = 0
-    for _ in range(5):
-        for proxy in system.proxies:
-            proxy.lose_reply(random.choice([b"", b"COMMIT" if system.has_sql else b"EVALSHA"]))
-        time.sleep(0.2)
-        lost += sum(proxy._marker is None for proxy in system.proxies)
-    for proxy in system.proxies:
-        proxy.lose_reply(None)
-    return lost
-
-
-def silence_producer(system, random):
-    with _one_of(system.producers, random) as host:
-        host.proxy.silence()
-        time.sleep(random.uniform(0.5, 1.5))
-        host.proxy.restore()
-    return 1
-
-
-def by_name(system):
-    faults = {
-        "worker killed with its children": kill_worker,
-        "supervisor killed alone": kill_supervisor,
-        "worker stopped by SIGTERM": stop_worker,
-        "child killed": kill_child,
-        "child paused": pause_child,
-        "producer killed": kill_producer,
-    }
-    if not system.has_server:
-        return faults | {"database file locked": lock_database}
-    return faults | {
-        "server killed and restarted": kill_server,
-        "all connections cut": cut_connections,
-        "reply lost": lose_replies,
-        "producer's network silent": silence_producer,
-    }

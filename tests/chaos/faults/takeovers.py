@@ -67,7 +67,7 @@ class Takeovers:
         # Due together, so that one claim tends to take them all.
         system, at = self._system, datetime.now(UTC) + timedelta(seconds=0.3)
         jobs = [
-            system.app.send(task, {"takeover": takeover, **args}, queue="takeover", at=at).id
+            system.app.send(task, {"takeover": takeover, **args}, queue="faults", at=at).id
             for task, args in _JOBS
         ]
 
