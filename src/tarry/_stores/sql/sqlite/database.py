@@ -3,54 +3,73 @@
 import os
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Callable
-from time import monotonic, sleep
+from time import monotonic
 from typing import TypeVar
 
 from tarry._errors import ConfigError, StoreUnavailable
+from tarry._forking import reset_after_fork, uses_gevent
 from tarry._stores.sql.sqlite.write_lock import WriteLock
+from tarry._stores.timeouts import call_timeout
 
 T = TypeVar("T")
 
 _READERS = 4
-_OLDEST = (3, 35)  # for RETURNING
-_BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
-_HOPELESS = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY)
+_MIN_VERSION = (3, 35)  # for RETURNING
+_BUSY_ERRORS = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+_CONFIG_ERRORS = (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY)
 
 
-class _Slot:
-    def __init__(self) -> None:
+class _ConnectionSlot:
+    """A connection that is opened on first use, and the lock that its user holds."""
+
+    def __init__(self, write_lock: WriteLock | None = None) -> None:
         self.lock = threading.Lock()
+        self.write_lock = write_lock
         self.connection: sqlite3.Connection | None = None
 
     def close(self) -> None:
         if self.connection is not None:
             self.connection.close()
             self.connection = None
+        if self.write_lock:
+            self.write_lock.close()
 
 
 class Database:
-    """`path` is None for a database in memory, which lives in its only connection."""
+    """`path` is None for a database in memory, which exists only in its one connection."""
 
     def __init__(self, path: str | None, synchronous: str, timeout: float, name: str) -> None:
         self._path, self._synchronous, self._timeout, self._name = path, synchronous, timeout, name
-        self._writer = _Slot()
-        self._readers = [_Slot() for _ in range(_READERS)] if path else [self._writer]
-        self._slots = [self._writer, *self._readers] if path else [self._writer]
-        self._write_lock = WriteLock(f"{os.path.realpath(path)}-lock") if path else None
-        weakref.finalize(self, _release, self._slots, self._write_lock).atexit = False
-        with _forking:
-            _databases.add(self)
+        self._writer = _ConnectionSlot()
+        self._readers = [self._writer]
+        self.slots = [] if path else [self._writer]
+        self.after_fork()
+        reset_after_fork(self)
+        weakref.finalize(self, _close_all, self.slots).atexit = False
+        _fork_guard.add(self)
+
+    def after_fork(self) -> None:
+        if self._path is None:
+            self._writer.lock = threading.Lock()
+            return
+        self._writer = _ConnectionSlot(WriteLock(f"{os.path.realpath(self._path)}-lock"))
+        self._readers = [_ConnectionSlot() for _ in range(_READERS)]
+        # The old slots stay listed, because a thread from before gevent's patch may be using one.
+        self.slots += [self._writer, *self._readers]
 
     def read(self, work: Callable[[sqlite3.Connection], T]) -> T:
         slot = next((s for s in self._readers if not s.lock.locked()), self._readers[0])
         return self._use(slot, lambda connection, _: work(connection))
 
     def write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        slot = self._writer
+
         def transaction(connection: sqlite3.Connection, deadline: float) -> T:
-            if self._write_lock and not self._write_lock.acquire(deadline - monotonic()):
-                raise self._locked()
+            if slot.write_lock and not slot.write_lock.acquire(deadline - monotonic()):
+                raise self._locked_error()
             try:
                 connection.execute("BEGIN IMMEDIATE")
                 result = work(connection)
@@ -60,15 +79,16 @@ class Database:
                 connection.rollback()
                 raise
             finally:
-                if self._write_lock:
-                    self._write_lock.release()
+                if slot.write_lock:
+                    slot.write_lock.release()
 
-        return self._use(self._writer, transaction)
+        return self._use(slot, transaction)
 
-    def _use(self, slot: _Slot, work: Callable[[sqlite3.Connection, float], T]) -> T:
-        deadline = monotonic() + self._timeout
-        if not slot.lock.acquire(timeout=self._timeout):
-            raise self._locked()
+    def _use(self, slot: _ConnectionSlot, work: Callable[[sqlite3.Connection, float], T]) -> T:
+        lock, timeout = slot.lock, call_timeout(self._timeout)
+        deadline = monotonic() + timeout
+        if not lock.acquire(timeout=timeout):
+            raise self._locked_error()
         try:
             while True:
                 try:
@@ -77,26 +97,29 @@ class Database:
                     return work(slot.connection, deadline)
                 except sqlite3.DatabaseError as error:
                     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-                    if code in _HOPELESS:
+                    if code in _CONFIG_ERRORS:
                         raise ConfigError(f"cannot use {self._name}: {error}") from None
-                    if code not in _BUSY:
+                    if code not in _BUSY_ERRORS:
                         raise StoreUnavailable(f"{self._name} failed: {error}") from error
                     if monotonic() > deadline:
-                        raise self._locked() from None
-                    sleep(0.002)  # switching to WAL fails without waiting
+                        raise self._locked_error() from None
+                    time.sleep(0.002)  # SQLite does not always wait before it reports "busy"
                 except PermissionError as error:
                     raise ConfigError(f"cannot use {self._name}: {error}") from None
         finally:
-            slot.lock.release()
+            lock.release()
 
-    def _locked(self) -> StoreUnavailable:
-        return StoreUnavailable(f"{self._name} stayed locked for {self._timeout:g} s")
+    def _locked_error(self) -> StoreUnavailable:
+        return StoreUnavailable(f"{self._name} stayed locked for {call_timeout(self._timeout):g} s")
 
     def _connect(self) -> sqlite3.Connection:
-        if sqlite3.sqlite_version_info < _OLDEST:
+        if sqlite3.sqlite_version_info < _MIN_VERSION:
             raise ConfigError(f"tarry needs SQLite 3.35 or later, not {sqlite3.sqlite_version}")
         connection = sqlite3.connect(
-            self._path or ":memory:", timeout=0.05, isolation_level=None, check_same_thread=False
+            self._path or ":memory:",
+            timeout=0 if uses_gevent() else 0.05,  # SQLite's own wait would block every greenlet
+            isolation_level=None,
+            check_same_thread=False,
         )
         try:
             connection.executescript(
@@ -111,51 +134,68 @@ class Database:
         return connection
 
     def close(self) -> None:
-        self._hold()
-        self._let_go()
+        for slot in list(self.slots):
+            with slot.lock:
+                self.close_slot(slot)
 
-    def _hold(self) -> None:
-        for slot in self._slots:
-            slot.lock.acquire()
+    def close_slot(self, slot: _ConnectionSlot) -> None:
+        """The caller holds the slot's lock. A database in memory stays open, to keep its data."""
         if self._path:
-            _release(self._slots, self._write_lock)
-
-    def _let_go(self, forked: bool = False) -> None:
-        if forked and self._write_lock:
-            self._write_lock.after_fork()
-        for slot in self._slots:
-            slot.lock.release()
+            slot.close()
 
 
-def _release(slots: list[_Slot], write_lock: WriteLock | None) -> None:
+def _close_all(slots: list[_ConnectionSlot]) -> None:
     for slot in slots:
         slot.close()
-    if write_lock:
-        write_lock.close()
 
 
-# A child that inherits an open connection loses commits, even ones made on its own connections.
-_databases: weakref.WeakSet[Database] = weakref.WeakSet()
-_held: list[Database] = []
-_forking = threading.RLock()
+class _ForkGuard:
+    """Closes every connection before a fork, and lets none be opened until the fork is over.
+
+    A child that inherits an open connection loses commits, even those on its own connections.
+    """
+
+    def __init__(self) -> None:
+        self._databases: weakref.WeakSet[Database] = weakref.WeakSet()
+        self._releases: list[Callable[[], None]] = []
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def add(self, database: Database) -> None:
+        with self._lock:
+            self._databases.add(database)
+
+    def lock_all(self) -> None:
+        (lock := self._lock).acquire()
+        self._releases.append(lock.release)
+        for database in list(self._databases):
+            for slot in list(database.slots):
+                (slot_lock := slot.lock).acquire()
+                self._releases.append(slot_lock.release)
+                database.close_slot(slot)
+
+    def unlock_all(self) -> None:
+        releases, self._releases = self._releases, []
+        for release in reversed(releases):
+            release()
+
+    def unlock_all_in_child(self) -> None:
+        # A write lock stays open while a thread waits for it. If the child kept that descriptor,
+        # the file would stay locked after the parent died.
+        for database in self._databases:
+            for slot in database.slots:
+                database.close_slot(slot)
+        self.unlock_all()
 
 
-def _before_fork() -> None:
-    _forking.acquire()
-    _held.extend(_databases)
-    for database in _held:
-        database._hold()
-
-
-def _after_fork(forked: bool) -> None:
-    while _held:
-        _held.pop()._let_go(forked)
-    _forking.release()
-
+_fork_guard = _ForkGuard()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(False),
-        after_in_child=lambda: _after_fork(True),
+        before=_fork_guard.lock_all,
+        after_in_parent=_fork_guard.unlock_all,
+        after_in_child=_fork_guard.unlock_all_in_child,
     )

@@ -12,7 +12,7 @@ from tarry._stores.contract import Decide
 from tarry._stores.hints import Hear, Listeners
 from tarry._stores.sql.sqlite.database import Database
 from tarry._stores.sql.sqlite.dialect import SQLiteDialect
-from tarry._stores.sql.sqlite.pipes import Pipes
+from tarry._stores.sql.sqlite.pipes import PipeNotifier
 from tarry._stores.sql.statements import Names, Program, Rows, Statement, run
 from tarry._stores.sql.store import SQLStore
 
@@ -47,7 +47,7 @@ class SQLiteStore(SQLStore):
         self._listeners = Listeners()
         self._pipes = None
         if self.path and hasattr(os, "mkfifo"):
-            self._pipes = Pipes(f"{os.path.realpath(self.path)}-wake", namespace)
+            self._pipes = PipeNotifier(f"{os.path.realpath(self.path)}-wake", namespace)
         self.pushes = self._pipes is not None or not self.shared
 
     def _run(self, program: Callable[[], Program[T]], connection: sqlite3.Connection) -> T:
