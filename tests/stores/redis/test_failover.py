@@ -11,7 +11,7 @@ from tests.support.redis_servers import ClusterNode, RedisServer, Sentinel
 from tests.support.server import HOST
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.stores("redis"), pytest.mark.slow]
+pytestmark = [pytest.mark.stores("redis"), pytest.mark.crash]
 
 
 def begin_work(store):
@@ -92,7 +92,8 @@ def test_sentinels_lead_to_the_new_primary_after_a_crash(start, connect):
         connect(url(password="wrong")).count()
     assert connect(url(f"{HOST}:{silent.port},{sentinel.node}"), timeout=4).count() == {}
 
-    store, heard = connect(url(), timeout=60), []
+    celery = f"sentinel://:s3cret@{sentinel.node}/1?sentinel_password=other"
+    store, heard = connect(f"{celery};{celery}", timeout=60), []
     store.listen("news", heard.append)
     begin_work(store)
     wait_for_copy(primary, replica)
@@ -101,6 +102,11 @@ def test_sentinels_lead_to_the_new_primary_after_a_crash(start, connect):
     assert_work_goes_on(store)
     assert replica.info()["role"] == "master"
     hear_from(connect(url()), heard)
+
+    sentinel.ask("SENTINEL", "MONITOR", "second", HOST, primary.port, 1)
+    with pytest.raises(ConfigError, match=r"master_name=\. They know: main, second"):
+        connect(celery).count()
+    assert increment(connect(f"{celery}&master_name=main")) == 3
 
 
 @pytest.fixture
@@ -156,6 +162,14 @@ def test_a_cluster_is_found_again_after_the_only_listed_node_dies(cluster, conne
     spare.ask("CLUSTER", "FAILOVER", "TAKEOVER")
     assert_work_goes_on(store)
     hear_from(connect(f"redis+cluster://{owner.node},{spare.node}"), heard)
+
+
+def test_a_wrong_password_for_a_cluster_is_a_config_error(cluster, connect):
+    owner, _ = cluster
+    owner.ask("CONFIG", "SET", "requirepass", "s3cret")
+    assert connect(f"redis+cluster://:s3cret@{owner.node}").count() == {}
+    with pytest.raises(ConfigError, match="password"):
+        connect(f"redis+cluster://:wrong@{owner.node}").count()
 
 
 def test_a_plain_server_is_not_mistaken_for_a_cluster_or_a_sentinel(backend, connect):

@@ -43,14 +43,15 @@ def test_a_full_server_refuses_new_work_and_lets_workers_drain_it(start, connect
     for grow in (
         lambda: store.insert([new(99_999)]),
         lambda: add(store, row(99_999)),
-        lambda: put(store, {"file": bytes(100_000)}),
-        lambda: put(store, {"cached": b"value"}, FUTURE),
+        lambda: put(store, {"chunk/file/0": bytes(100)}),
+        lambda: put(store, {"cache/entry/key": b"value"}, FUTURE),
+        lambda: put(store, {"cache/entry/key": b"value"}, store.now() + 1),
     ):
         with pytest.raises(StoreUnavailable, match="out of memory"):
             grow()
     assert len(find(store)) == stored
 
-    put(store, {"heartbeat": b"alive"})
+    put(store, {"heartbeat": bytes(100_000)}, FUTURE)
     put(store, {"lease": b"mine"}, store.now() + 60)
     assert len(store.read(["heartbeat", "lease"])) == len(store.scan("", 9)) == 2
     store.poll()
@@ -65,14 +66,19 @@ def test_a_full_server_refuses_new_work_and_lets_workers_drain_it(start, connect
 
 @pytest.mark.parametrize(
     ("policy", "size", "ttl"),
-    [("noeviction", 50_000, 3600), ("allkeys-lru", 300_000, 3600), ("allkeys-random", 4000, 200)],
+    [
+        ("noeviction", 50_000, 3600),
+        ("noeviction", 4000, 200),
+        ("allkeys-lru", 300_000, 3600),
+        ("allkeys-random", 4000, 200),
+    ],
 )
 def test_cache_entries_neither_evict_jobs_nor_leave_them_no_room(start, connect, policy, size, ttl):
     server = start(RedisServer("maxmemory 8mb", f"maxmemory-policy {policy}", "appendonly no"))
     store = connect(server.url)
     store.insert([new(number) for number in range(100)])
     expires = store.now() + ttl
-    repeat_until_refused(lambda number: put(store, {f"entry{number}": bytes(size)}, expires))
+    repeat_until_refused(lambda number: put(store, {f"cache/entry/{number}": bytes(size)}, expires))
     store.insert([new(100)])
     assert claim(store, 999) == list(range(101))
     assert server.info()["evicted_keys"] == "0"

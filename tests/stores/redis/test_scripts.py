@@ -1,4 +1,4 @@
-"""Resent requests, contention and hints, where Redis promises more than the contract asks."""
+"""Repeated requests, contention and notifications, where Redis does more than the contract."""
 
 import subprocess
 import sys
@@ -7,9 +7,10 @@ import threading
 import pytest
 from msgspec.structs import replace
 
-from tarry._stores.contract import State
+from tarry._stores.contract import FORMAT, State
 from tarry._stores.redis import store as store_module
 from tests.stores.contract.helpers import (
+    PAST,
     add,
     change,
     claim,
@@ -115,7 +116,7 @@ def test_a_scan_of_large_records_is_split_and_complete(store):
     assert [record.value[-1] for record in store.scan("key", 9)] == list(range(5))
 
 
-def test_equal_hints_are_merged(store, url, connect):
+def test_equal_notifications_are_merged(store, url, connect):
     heard = []
     connect(url).listen("news", heard.append)
     hear_from(store, heard)
@@ -126,7 +127,7 @@ def test_equal_hints_are_merged(store, url, connect):
 
 
 @pytest.mark.slow
-def test_a_hint_is_sent_though_its_process_exits_at_once(store, url, namespace, connect):
+def test_a_notification_is_sent_though_its_process_exits_at_once(store, url, namespace, connect):
     heard = []
     store.listen("news", heard.append)
     hear_from(connect(url), heard)
@@ -152,3 +153,24 @@ def test_a_job_inserted_alone_is_stored_like_one_in_a_batch(store):
     change(store, 3, state=State.CANCELLED)
     assert store.count() == {"q": {State.READY: 3, State.CANCELLED: 1}}
     assert claim(store, 2) == [2, 1]
+
+
+def test_bytes_that_a_later_release_adds_to_a_job_are_kept(store, backend, namespace):
+    details, number = f"tarry:{{{namespace}}}:details", job_ids(1)[0]
+    add(store, row(1, State.WAITING, gate="gate"))
+    backend.ask("HSET", details, number, backend.ask("HGET", details, number) + b"later")
+    store.transact(lambda tx: tx.wake("gate", 1))
+    change(store, 1, state=State.SCHEDULED, payload=b"[]")
+    store.poll()
+    assert finish(store, *claim(store)) == []
+    assert get(store, 1).state is State.SUCCEEDED
+    assert backend.ask("HGET", details, number).endswith(b"later")
+
+
+def test_purge_gets_past_any_number_of_jobs_that_need_a_newer_release(store):
+    too_new = [row(n, State.FAILED, min_format=FORMAT + 1) for n in range(12_500)]
+    add(store, *too_new, row(99_999, State.FAILED, due=PAST + 1))
+    assert store.purge(100, 10**6).more
+    assert not store.purge(100, 10**6).more
+    assert get(store, 99_999) is None
+    assert store.count() == {"q": {State.FAILED: 12_500}}

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import traceback
 
 import pytest
@@ -13,10 +14,12 @@ import redis
 
 from tarry._errors import ConfigError, StoreUnavailable
 from tarry._stores.redis import scripts
+from tarry._stores.redis.config import parse_config
+from tarry._stores.redis.connection import RedisConnection
 from tests.stores.contract.helpers import claim, finish, hear_from, in_threads, increment, new
 from tests.support.redis_servers import RedisServer, Sentinel
 from tests.support.server import HOST, binary, free_port
-from tests.support.waiting import until
+from tests.support.waiting import once_available, until
 
 pytestmark = [pytest.mark.stores("redis"), pytest.mark.slow]
 
@@ -105,15 +108,67 @@ def test_a_sentinel_is_not_mistaken_for_a_server(start, connect):
     assert_refused(connect(start(Sentinel()).url), r"redis\+sentinel://")
 
 
-def test_a_newer_format_is_refused_even_by_a_store_that_is_already_open(
+def test_a_newer_format_stops_only_a_process_that_has_not_opened_the_store(
     store, backend, url, namespace, connect
 ):
-    store.insert([new(1)])
-    backend.ask("HSET", f"tarry:{{{namespace}}}:meta", "format", scripts.FORMAT + 1)
-    assert_refused(store, "upgrade tarry")
+    store.count()
+    backend.ask("HSET", f"tarry:{{{namespace}}}:meta", "format", scripts.BASE_FORMAT + 1)
+    assert_works(store)
+    store.close()
+    assert increment(store) == 2  # also on a new connection
     for use in (connect(url).migrate, lambda: connect(url).read(["key"])):
         with pytest.raises(ConfigError, match="upgrade tarry"):
             use()
+    assert backend.ask("HGET", f"tarry:{{{namespace}}}:meta", "format") == b"2"
+
+
+def test_a_unix_socket_works_in_each_spelling(start, connect, tmp_path_factory):
+    path = tmp_path_factory.mktemp("s") / "r.sock"
+    server = start(RedisServer(f"unixsocket {path}", "requirepass s3cret", password="s3cret"))
+    store, heard = connect(f"unix://:s3cret@{path}?db=2&client_name=web"), []
+    assert_works(store)
+    store.listen("news", heard.append)
+    hear_from(connect(f"redis+socket://:s3cret@{path}?virtual_host=2"), heard)
+    assert increment(connect(f"redis://:s3cret@{server.node}/2?socket_timeout=5")) == 2
+    assert b"name=web" in server.ask("CLIENT", "LIST")
+
+
+def test_a_connection_keeps_to_a_deadline_shorter_than_its_first(url, proxy):
+    """This needs the socket, which is a private attribute of redis-py."""
+    config = parse_config(proxy.route(url))
+    connection = RedisConnection(config, config.nodes[0], time.monotonic() + 3600)
+    proxy.silence()
+    with pytest.raises(redis.TimeoutError):
+        connection.execute(time.monotonic() + 0.05, "PING")
+
+
+def test_a_connection_that_is_receiving_can_be_interrupted(url):
+    config = parse_config(url)
+    connection = RedisConnection(config, config.nodes[0], time.monotonic() + 3600)
+    threading.Timer(0, connection.interrupt).start()
+    with pytest.raises(redis.ConnectionError):
+        connection.receive(3600)
+
+
+def test_at_maxclients_calls_wait_for_a_connection_that_the_process_holds(start, connect):
+    server = start(RedisServer("maxclients 2"))
+    store = connect(server.url, timeout=60)
+    store.count()
+    store.listen("news", lambda _: None)
+    in_threads(20, lambda _: [increment(store) for _ in range(5)])
+    assert store.read(["counter"]) == {"counter": b"100"}
+
+
+def test_at_maxclients_a_process_without_a_connection_names_the_cause(start, connect):
+    server = start(RedisServer("maxclients 1"))
+    holder, other = connect(server.url, timeout=60), connect(server.url, timeout=0.5)
+    once_available(other.count)
+    other.close()
+    holder.count()
+    with pytest.raises(StoreUnavailable, match="refused new connections"):
+        other.count()
+    holder.close()
+    assert once_available(other.count) == {}
 
 
 def test_a_missing_driver_names_the_extra(kind):
@@ -172,7 +227,7 @@ def test_tls_checks_the_server_and_can_present_a_certificate(start, connect, tmp
         [binary("openssl", "openssl"), *request.split()], check=True, capture_output=True
     )
     files = [f"tls-cert-file {cert}", f"tls-key-file {key}", f"tls-ca-cert-file {cert}"]
-    start(RedisServer(f"tls-port {port}", *files))
+    server = start(RedisServer(f"tls-port {port}", *files))
     where = f"{HOST}:{port}?ssl_certfile={cert}&ssl_keyfile={key}"
 
     trusting, heard = connect(f"rediss://{where}&ssl_ca_certs={cert}"), []
@@ -183,6 +238,12 @@ def test_tls_checks_the_server_and_can_present_a_certificate(start, connect, tmp
     misnamed = f"rediss://{where}&ssl_ca_certs={cert}".replace(HOST, "localhost")
     assert_refused(connect(misnamed), "not trusted")
     assert increment(connect(f"{misnamed}&ssl_check_hostname=false")) == 2
+    assert increment(connect(f"redis://{where}&ssl=true&ssl_cert_reqs=CERT_NONE")) == 3
+    with pytest.raises(StoreUnavailable, match="write rediss://"):
+        connect(f"redis://{HOST}:{port}").count()
+    server.ask("CONFIG", "SET", "tls-protocols", "TLSv1.2")
+    with pytest.raises(StoreUnavailable, match=r"(?i)protocol.version"):
+        connect(f"rediss://{where}&ssl_ca_certs={cert}&ssl_min_version=TLSv1.3").count()
 
 
 def test_the_pool_is_bounded_and_closed(start, connect):

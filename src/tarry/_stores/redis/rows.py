@@ -2,7 +2,9 @@
 
 import math
 import struct
+from collections.abc import Iterable
 
+from tarry._stores.common.marked_queues import pause_key, stored_name
 from tarry._stores.contract import JobRow, NewJob, State
 
 STATES = (
@@ -12,9 +14,9 @@ STATES = (
 STATE_CODES = {state: code for code, state in enumerate(STATES, 1)}
 
 VERSION_BYTES = 8
-RECORD_HEAD_BYTES = 16
+RECORD_HEADER_BYTES = 16
 
-# A head is the status, then the details: each is these fields followed by texts.
+# A header is the status followed by the details. Each part is these fields and then some texts.
 _STATUS = struct.Struct(">BI?ddd")
 _DETAILS = struct.Struct(">16xidd")  # only scripts set and read the sequence number and version
 _PLAIN = _STATUS.pack(STATE_CODES[State.READY], 0, False, math.nan, math.nan, math.nan)
@@ -23,6 +25,7 @@ _TIME = struct.Struct(">d")
 
 
 def optional(value: str | bytes | None) -> bytes:
+    """Encode a text that may be absent."""
     if value is None:
         return b""
     return b":" + (value.encode() if isinstance(value, str) else value)
@@ -40,12 +43,12 @@ def _texts(*texts: bytes) -> bytes:
     return b"".join([_LENGTH.pack(len(text)) + text for text in texts])
 
 
-def _read_texts(head: bytes, end: int, count: int) -> tuple[list[bytes], int]:
+def _read_texts(header: bytes, end: int, count: int) -> tuple[list[bytes], int]:
     texts = []
     for _ in range(count):
         start = end + _LENGTH.size
-        end = start + _LENGTH.unpack_from(head, end)[0]
-        texts.append(head[start:end])
+        end = start + _LENGTH.unpack_from(header, end)[0]
+        texts.append(header[start:end])
     return texts, end
 
 
@@ -53,21 +56,35 @@ def _text(field: bytes) -> str | None:
     return field[1:].decode() if field else None
 
 
+def _group(queue: str, min_format: int, task: str) -> bytes:
+    return f"{stored_name(queue, min_format)}\0{task}".encode()
+
+
+def pause_records(jobs: Iterable[NewJob | JobRow]) -> list[str | bytes]:
+    """The key and the record that each marked queue needs. See common/marked_queues.py."""
+    flat: list[str | bytes] = []
+    for queue, min_format in {(job.queue, job.min_format) for job in jobs if job.min_format > 1}:
+        record = encode_record(bytes(VERSION_BYTES), queue.encode(), None)
+        flat += pause_key(stored_name(queue, min_format)), record
+    return flat
+
+
 def encode_new(
     task: str, queue: str, priority: int, owner: str | None, notes: bytes, delay: float,
-    at: float | None,
+    at: float | None, min_format: int,
 ) -> bytes:  # fmt: skip
+    """The header of a new job, as lua/insert.lua reads it."""
     return (
         _PLAIN
-        + _texts(f"{queue}\0{task}".encode(), b"", notes, b"")
+        + _texts(_group(queue, min_format, task), b"", notes, b"")
         + _DETAILS.pack(priority, delay, _or_nan(at))
         + _texts(optional(owner), b"")
     )
 
 
 def encode_ready(job: NewJob) -> tuple[str | bytes | int, ...]:
-    """The job in pieces, to go around the sequence number and times that only the server knows."""
-    group, owner = f"{job.queue}\0{job.task}".encode(), optional(job.owner)
+    """The arguments of lua/insert_one.lua, which adds the sequence number and the times."""
+    group, owner = _group(job.queue, 1, job.task), optional(job.owner)
     status = _PLAIN + _texts(group, b"", job.notes, b"")
     before_times, after_times = _DETAILS.pack(job.priority, 0, 0)[8:-16], _texts(owner, b"")
     return (
@@ -78,7 +95,7 @@ def encode_ready(job: NewJob) -> tuple[str | bytes | int, ...]:
 
 def encode(job: JobRow) -> bytes:
     times = _or_nan(job.started_at), _or_nan(job.finished_at), math.nan
-    group = f"{job.queue}\0{job.task}".encode()
+    group = _group(job.queue, job.min_format, job.task)
     return (
         _STATUS.pack(STATE_CODES[job.state], job.attempt, job.watched, *times)
         + _texts(group, optional(job.token), job.notes, optional(job.result))
@@ -87,11 +104,16 @@ def encode(job: JobRow) -> bytes:
     )
 
 
-def decode(job_id: str, head: bytes, payload: bytes | None) -> JobRow:
-    code, attempt, watched, started, finished, prune_at = _STATUS.unpack_from(head)
-    (group, token, notes, result), end = _read_texts(head, _STATUS.size, 4)
-    priority, enqueued, due = _DETAILS.unpack_from(head, end)
-    owner, gate = _read_texts(head, end + _DETAILS.size, 2)[0]
+def state_of(header: bytes) -> State:
+    return STATES[header[0] - 1]
+
+
+def decode(job_id: str, header: bytes, payload: bytes | None) -> JobRow:
+    """The job with its stored queue name. `QueueNames.decode_job` gives the real one."""
+    code, attempt, watched, started, finished, prune_at = _STATUS.unpack_from(header)
+    (group, token, notes, result), end = _read_texts(header, _STATUS.size, 4)
+    priority, enqueued, due = _DETAILS.unpack_from(header, end)
+    owner, gate = _read_texts(header, end + _DETAILS.size, 2)[0]
     queue, _, task = group.decode().partition("\0")
     return JobRow(
         job_id, task, queue, priority, _text(owner), enqueued, payload or b"", STATES[code - 1],
@@ -109,5 +131,5 @@ def record_expiry(record: bytes) -> float | None:
 
 
 def last_millisecond(expires: float) -> int:
-    """A key lives through the millisecond that it is given, and a record must never be late."""
+    """The expiry for PXAT. A key still exists in that millisecond, so it is one earlier."""
     return max(1, math.floor(min(expires, 1e12) * 1000) - 1)

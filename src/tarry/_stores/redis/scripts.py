@@ -1,31 +1,34 @@
-"""The Lua scripts, each put together from its own file and the shared ones."""
+"""The Lua scripts. Each is built from its own file and the shared files that it needs."""
 
 import hashlib
 from collections.abc import Collection
 from importlib.resources import files
 
-FORMAT = 1  # of the stored data; code refuses a namespace whose format is higher than its own
+# The layout of the keys. It stays 1, because the first release stops working when it is higher.
+# A change that only adds something needs a counter of its own in the `meta` hash.
+BASE_FORMAT = 1
 
 Argument = bytes | str | int | float
 
 
 class Script:
-    """A `grows` script is refused by a server that is out of memory; the others help drain it.
+    """A full server refuses a script that is `new_work`, and runs all others.
 
-    A `signed` one would do harm if it ran twice, so it starts with the arguments of `receipt`.
+    A `deduplicated` script would do harm if it ran twice. The client puts a request id before its
+    arguments, for `deduplicate` in lua/prelude.lua.
     """
 
-    def __init__(self, *parts: str, grows: bool = False, signed: bool = False) -> None:
+    def __init__(self, *parts: str, new_work: bool = False, deduplicated: bool = False) -> None:
         folder = files(__package__) / "lua"
         texts = [(folder / f"{part}.lua").read_text("utf-8") for part in ("prelude", *parts)]
-        shebang = "#!lua" if grows else "#!lua flags=allow-oom"
-        self.source = "\n".join([shebang, f"local FORMAT = {FORMAT}", *texts]).encode()
+        shebang = "#!lua" if new_work else "#!lua flags=allow-oom"
+        self.source = "\n".join([shebang, f"local BASE_FORMAT = {BASE_FORMAT}", *texts]).encode()
         self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
-        self.signed = signed
+        self.deduplicated = deduplicated
 
 
 def counted(*lists: Collection[Argument]) -> list[Argument]:
-    """Lists in the form that `take_list` reads."""
+    """Flatten lists into the form that `take_list` reads: a length, and then the items."""
     flat: list[Argument] = []
     for items in lists:
         flat.append(len(items))
@@ -34,16 +37,18 @@ def counted(*lists: Collection[Argument]) -> list[Argument]:
 
 
 MIGRATE = Script("migrate")
-INSERT = Script("jobs", "insert", grows=True)
-INSERT_ONE = Script("insert_one", grows=True)
+INSERT = Script("jobs", "insert", new_work=True)
+INSERT_ONE = Script("insert_one", new_work=True)
 POLL = Script("jobs", "poll")
-CLAIM = Script("jobs", "claim", signed=True)
-FINISH = Script("jobs", "finish", signed=True)
+CLAIM = Script("jobs", "claim", deduplicated=True)
+FINISH = Script("jobs", "finish", deduplicated=True)
 LOAD = Script("load")
-COMMIT = Script("jobs", "records", "commit", signed=True)
-COMMIT_GROWING = Script("jobs", "records", "commit", signed=True, grows=True)
+COMMIT = Script("jobs", "records", "commit", deduplicated=True)
+COMMIT_NEW_WORK = Script("jobs", "records", "commit", deduplicated=True, new_work=True)
 CANDIDATES = Script("jobs", "candidates")
-HEADS = Script("jobs", "heads")
+HEADERS = Script("jobs", "headers")
 COUNT = Script("jobs", "count")
 SCAN = Script("records", "scan")
 PURGE = Script("jobs", "records", "purge")
+SUCCEEDED = Script("jobs", "succeeded")
+CHECK_ROOM = Script(new_work=True)  # does nothing, but a full server refuses it

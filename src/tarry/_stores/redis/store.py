@@ -4,7 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 from itertools import groupby
 from operator import attrgetter
 
+from tarry._errors import ConfigError
+from tarry._stores.common import marked_queues
 from tarry._stores.contract import (
+    FORMAT,
     Claimed,
     Decide,
     JobFilter,
@@ -19,62 +22,79 @@ from tarry._stores.contract import (
     T,
 )
 from tarry._stores.redis import rows, scripts
-from tarry._stores.redis.address import parse
-from tarry._stores.redis.hints import Hints
-from tarry._stores.redis.pool import Pool
+from tarry._stores.redis.client import RedisClient
+from tarry._stores.redis.config import parse_config
+from tarry._stores.redis.connector import parse_info
+from tarry._stores.redis.errors import OutOfMemory
+from tarry._stores.redis.notifier import RedisNotifier
+from tarry._stores.redis.queue_names import QueueNames
 from tarry._stores.redis.scripts import counted
-from tarry._stores.redis.transaction import Snapshot, transact
-from tarry._stores.redis.turns import Turns
+from tarry._stores.redis.transaction import Transactor
 
-_STEP = 1000  # jobs or records per script, where work can be split: a script stops the server
+_STEP = 1000  # jobs or records for one script, because the server does nothing else meanwhile
 _CANDIDATES = 5000  # ids that one round of `find` reads from all indexes together
-_MOST = 2**31 - 1
+_MAX_INT = 2**31 - 1
+_HIDDEN_RECORDS = marked_queues.PAUSE_KEYS[0].encode()
 
-_likeness = attrgetter("task", "queue", "priority", "owner", "notes", "delay", "at")
-_outcome = attrgetter("token", "result", "keep")
+# Neighbours that have these fields in common are sent as one run.
+_new_job_fields = attrgetter(
+    "task", "queue", "priority", "owner", "notes", "delay", "at", "min_format"
+)
+_success_fields = attrgetter("token", "result", "keep")
 
 
 class RedisStore(Store):
     def __init__(self, url: str, *, namespace: str, timeout: float, migrate: bool) -> None:
-        address = parse(url)
-        self.description = address.description
+        config = parse_config(url)
+        self.description = config.description
         self.timeout = timeout
         # The braces put the whole namespace in one slot of a cluster.
         prefix = f"tarry:{{{namespace}}}:".encode()
         self._record_prefix = prefix + b"record:"
-        self._pool = Pool(address, prefix, timeout, migrate)
-        self._turns = Turns()
-        # Channels, unlike keys, are shared by all of a server's databases.
-        self._hints = Hints(self._pool, prefix + b"hints:%d" % address.db)
+        self._client = RedisClient(config, prefix, timeout, migrate)
+        self._names = QueueNames(self.read)
+        self._transactor = Transactor(self._client, self._names)
+        # All databases of a server share its channels, so the name includes the database.
+        self._notifier = RedisNotifier(self._client, prefix + b"hints:%d" % config.db)
 
     def insert(self, jobs: Sequence[NewJob]) -> None:
         if not jobs:
             return
-        if len(jobs) == 1 and not jobs[0].delay and jobs[0].at is None:
-            self._pool.run(scripts.INSERT_ONE, *rows.encode_ready(jobs[0]))
+        first = jobs[0]
+        if len(jobs) == 1 and not first.delay and first.at is None and first.min_format == 1:
+            self._client.run_script(scripts.INSERT_ONE, *rows.encode_ready(first))
             return
-        arguments = counted([job.id for job in jobs], [job.payload for job in jobs])
-        for fields, run in groupby(jobs, _likeness):
+        arguments = counted(
+            [job.id for job in jobs], [job.payload for job in jobs], rows.pause_records(jobs)
+        )
+        for fields, run in groupby(jobs, _new_job_fields):
             arguments += rows.encode_new(*fields), len(list(run))
-        self._pool.run(scripts.INSERT, *arguments)
+        self._client.run_script(scripts.INSERT, *arguments)
 
     def poll(self) -> Outlook:
-        now, ready, next_due = self._pool.run(scripts.POLL, _STEP)
+        now, queues, next_due = self._client.run_script(scripts.POLL, _STEP)
+        firsts: dict[str, tuple[float, float]] = {}
+        for stored, score, due in queues:
+            queue, min_format = self._names.resolve(stored.decode())
+            if min_format <= FORMAT:
+                first = float(score), float(due)
+                firsts[queue] = min(first, firsts.get(queue, first))
         return Outlook(
             float(now),
-            {queue.decode(): float(due) for queue, due in ready},
+            {queue: due for queue, (_, due) in firsts.items()},
             None if next_due is None else float(next_due),
         )
 
     def claim(self, queue: str, limit: int, token: str, unless: str) -> list[Claimed]:
         if limit <= 0:
             return []
-        ids, payloads, indexes, kinds = self._pool.run(
-            scripts.CLAIM, queue, min(limit, _MOST), rows.optional(token), unless
-        )
+        ids, payloads, indexes, kinds = self._client.run_script(
+            scripts.CLAIM, min(limit, _MAX_INT), rows.optional(token), unless,
+            *counted([queue, *marked_queues.claimable_names(queue)]),
+        )  # fmt: skip
         kinds = [(task.decode(), attempt, notes) for task, attempt, notes in kinds]
         jobs = zip(ids, payloads, map(kinds.__getitem__, indexes), strict=True)
-        # A job whose payload was evicted goes on to fail in plain sight, for want of arguments.
+        # A job whose payload was evicted is still returned. It then fails, where users can see it.
         return [
             Claimed(job_id.decode(), task, attempt, payload or b"", notes)
             for job_id, payload, (task, attempt, notes) in jobs
@@ -84,9 +104,9 @@ class RedisStore(Store):
         if not successes:
             return []
         arguments = counted([success.id for success in successes])
-        for (token, result, keep), run in groupby(successes, _outcome):
+        for (token, result, keep), run in groupby(successes, _success_fields):
             arguments += rows.optional(token), rows.optional(result), float(keep), len(list(run))
-        return [job_id.decode() for job_id in self._pool.run(scripts.FINISH, *arguments)]
+        return [job_id.decode() for job_id in self._client.run_script(scripts.FINISH, *arguments)]
 
     def transact(
         self,
@@ -96,31 +116,36 @@ class RedisStore(Store):
         records: Collection[str] = (),
         skip_locked: bool = False,
     ) -> T:
-        return transact(self._pool, self._turns, decide, jobs, records)
+        return self._transactor.run(decide, jobs, records)
 
     def get(self, ids: Collection[str]) -> dict[str, JobRow]:
-        return Snapshot(self._pool, list(ids), []).begin().jobs if ids else {}
+        return self._transactor.read(ids).jobs if ids else {}
 
     def find(self, where: JobFilter, limit: int, before: str | None = None) -> list[JobRow]:
         state = rows.STATE_CODES[where.state] if where.state else 0
         queue, task, owner = map(rows.optional, (where.queue, where.task, where.owner))
+        marked = marked_queues.stored_name(where.queue or "", 2)
         bound = b"+" if before is None else b"(" + before.encode()
         found: list[JobRow] = []
         deep: set[bytes] = set()
         step = min(limit, _STEP)
         while len(found) < limit:
-            lists = self._pool.run(
-                scripts.CANDIDATES, state, queue, task, owner, bound, step, _CANDIDATES,
+            lists = self._client.run_script(
+                scripts.CANDIDATES, state, queue, marked, task, owner, bound, step, _CANDIDATES,
                 *counted(deep),
             )  # fmt: skip
-            # Below the end of a list that was cut short, its index may hold ids not yet seen.
+            # An index that has more may hold unseen ids below the last id that it gave.
             floor, key = max(((ids[-1], key) for key, cut, ids in lists if cut), default=(b"", b""))
             deep.add(key)
             certain = sorted({i for _, _, ids in lists for i in ids if i >= floor}, reverse=True)
             if page := certain[:step]:
-                heads = self._pool.run(scripts.HEADS, owner, *counted(page))
-                pairs = zip(page, heads, strict=True)
-                jobs = (rows.decode(i.decode(), head, None) for i, head in pairs if head)
+                headers = self._client.run_script(scripts.HEADERS, owner, *counted(page))
+                pairs = zip(page, headers, strict=True)
+                jobs = (
+                    self._names.decode_job(i.decode(), header, None)
+                    for i, header in pairs
+                    if header
+                )
                 found += (job for job in jobs if _matches(job, where))
             if not floor and len(certain) <= step:
                 break
@@ -129,17 +154,20 @@ class RedisStore(Store):
 
     def count(self) -> dict[str, dict[State, int]]:
         counts: dict[str, dict[State, int]] = {}
-        for queue, name, size in self._pool.run(scripts.COUNT):
-            states, state = counts.setdefault(queue.decode(), {}), State(name.decode())
+        for stored, name, size in self._client.run_script(scripts.COUNT):
+            queue, _ = self._names.resolve(stored.decode())
+            states, state = counts.setdefault(queue, {}), State(name.decode())
             states[state] = states.get(state, 0) + size
         return counts
 
     def read(self, keys: Collection[str]) -> dict[str, bytes]:
         if not keys:
             return {}
-        records = self._pool.ask(b"MGET", *[self._record_prefix + key.encode() for key in keys])
+        records = self._client.execute(
+            b"MGET", *[self._record_prefix + key.encode() for key in keys]
+        )
         pairs = zip(keys, records, strict=True)
-        return {key: raw[rows.RECORD_HEAD_BYTES :] for key, raw in pairs if raw}
+        return {key: raw[rows.RECORD_HEADER_BYTES :] for key, raw in pairs if raw}
 
     def scan(
         self, prefix: str, limit: int, after: str | None = None, *, values: bool = True
@@ -149,10 +177,11 @@ class RedisStore(Store):
         found: list[Record] = []
         step = min(limit, _STEP)
         while len(found) < limit:
-            last, page = self._pool.run(scripts.SCAN, low, high, step, int(values))
+            last, page = self._client.run_script(scripts.SCAN, low, high, step, int(values))
             found += (
-                Record(key.decode(), raw[rows.RECORD_HEAD_BYTES :], rows.record_expiry(raw), size)
+                Record(key.decode(), raw[rows.RECORD_HEADER_BYTES :], rows.record_expiry(raw), size)
                 for key, raw, size in page
+                if not key.startswith(_HIDDEN_RECORDS)
             )
             if last is None:
                 break
@@ -160,25 +189,47 @@ class RedisStore(Store):
         return found[:limit]
 
     def purge(self, limit: int, at_most: int) -> Purged:
-        more, watched = self._pool.run(scripts.PURGE, min(limit, _MOST), at_most)
+        more, watched = self._client.run_script(
+            scripts.PURGE, min(limit, _MAX_INT), at_most, FORMAT
+        )
         return Purged(bool(more), [job_id.decode() for job_id in watched])
 
+    def memory_used(self) -> float:
+        try:
+            info = parse_info(self._client.execute(b"INFO", b"memory"))
+        except ConfigError:  # this user may not call INFO, so it can only tell full from not full
+            try:
+                self._client.run_script(scripts.CHECK_ROOM)
+            except OutOfMemory:
+                return 1.0
+            return 0.0
+        limit = int(info.get("maxmemory", 0))
+        used = int(info.get("used_memory", 0)) - int(info.get("mem_not_counted_for_evict", 0))
+        return used / limit if limit else 0.0
+
+    def succeeded_jobs(self, skip: int, limit: int) -> list[JobRow | None]:
+        ids, headers = self._client.run_script(scripts.SUCCEEDED, skip, skip + limit - 1)
+        return [
+            self._names.decode_job(job_id.decode(), header, None) if header else None
+            for job_id, header in zip(ids, headers, strict=True)
+        ]
+
     def now(self) -> float:
-        seconds, microseconds = self._pool.ask(b"TIME")
+        seconds, microseconds = self._client.execute(b"TIME")
         return int(seconds) + int(microseconds) / 1e6
 
     def publish(self, channel: str, message: str = "") -> None:
-        self._hints.publish(channel, message)
+        self._notifier.publish(channel, message)
 
     def listen(self, channel: str, hear: Callable[[str], None]) -> Callable[[], None]:
-        return self._hints.listen(channel, hear)
+        return self._notifier.listen(channel, hear)
 
     def migrate(self) -> tuple[int, int]:
-        return self._pool.run(scripts.MIGRATE, 1), scripts.FORMAT
+        return self._client.migrate(), scripts.BASE_FORMAT
 
     def close(self) -> None:
-        self._hints.close()
-        self._pool.close()
+        self._notifier.close()
+        self._client.close()
 
 
 def _matches(job: JobRow, where: JobFilter) -> bool:

@@ -1,137 +1,137 @@
-"""`transact`: load, decide, and commit if nothing has changed, or else start again."""
+"""`transact`: load, decide, and commit if nothing has changed. Otherwise start again."""
 
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Collection
+from itertools import groupby
 
 from tarry._errors import StoreUnavailable
 from tarry._stores.contract import Decide, T, Transaction
-from tarry._stores.redis import rows, scripts
-from tarry._stores.redis.pool import Pool
+from tarry._stores.redis import memory, rows, scripts
+from tarry._stores.redis.client import RedisClient
+from tarry._stores.redis.hot_keys import HotKeys
+from tarry._stores.redis.queue_names import QueueNames
 from tarry._stores.redis.scripts import Argument, counted
-from tarry._stores.redis.turns import Turns
-
-# A record within both of these is taken for a lease or a heartbeat, which a full server needs.
-_LEASE_BYTES = 4096
-_LEASE_SECONDS = 300.0
-_UPKEEP_BYTES = 65536  # of lasting records, that one transaction may add to a full server
+from tarry._stores.timeouts import call_timeout
 
 
-class Snapshot:
-    """Jobs and records as of one moment."""
+class _Snapshot:
+    """Jobs and records as they were at one moment."""
 
     def __init__(
-        self, pool: Pool, ids: list[str], keys: list[str], since: float | None = None
+        self, client: RedisClient, ids: list[str], keys: list[str], since: float | None = None
     ) -> None:
-        loaded = pool.run(scripts.LOAD, *counted(ids, keys), since=since)
-        now, heads, self.stamps, payloads, records = loaded
+        loaded = client.run_script(scripts.LOAD, *counted(ids, keys), since=since)
+        now, headers, self.revisions, payloads, records = loaded
         self.now = float(now)
-        self.heads: dict[str, bytes | None] = dict(zip(ids, heads, strict=True))
+        self.headers: dict[str, bytes | None] = dict(zip(ids, headers, strict=True))
         self.payloads: dict[str, bytes | None] = dict(zip(ids, payloads, strict=True))
         self.records: dict[str, bytes | None] = dict(zip(keys, records, strict=True))
 
-    def begin(self) -> Transaction:
+    def begin(self, names: QueueNames) -> Transaction:
         return Transaction(
             self.now,
-            {i: rows.decode(i, head, self.payloads[i]) for i, head in self.heads.items() if head},
-            {key: raw[rows.RECORD_HEAD_BYTES :] for key, raw in self.records.items() if raw},
+            {
+                i: names.decode_job(i, raw, self.payloads[i])
+                for i, raw in self.headers.items()
+                if raw
+            },
+            {key: raw[rows.RECORD_HEADER_BYTES :] for key, raw in self.records.items() if raw},
         )
 
-    def expectations(self) -> list[Argument]:
-        stamps = [stamp or b"" for stamp in self.stamps]
+    def expected_versions(self) -> list[Argument]:
+        revisions = [revision or b"" for revision in self.revisions]
         versions = [(raw or b"")[: rows.VERSION_BYTES] for raw in self.records.values()]
-        return counted(self.heads, stamps, self.records, versions)
+        return counted(self.headers, revisions, self.records, versions)
 
 
-def transact(
-    pool: Pool, turns: Turns, decide: Decide[T], jobs: Collection[str], records: Collection[str]
-) -> T:
-    ids, keys = list(dict.fromkeys(jobs)), list(dict.fromkeys(records))
-    version, arrived = os.urandom(rows.VERSION_BYTES), time.monotonic()
-    contested: list[str] = []
-    began, losses = 0.0, 0
-    hot, lined_up = turns.hot(ids, keys), False
-    with contextlib.ExitStack() as cleanup:
-        while True:
-            if hot and not lined_up:
-                turn, leave = turns.join(hot)
-                cleanup.callback(leave)
-                lined_up = True
-                while not turn.wait(pool.timeout / 8) and pool.silence(arrived) < pool.timeout / 4:
-                    pass
-            started = time.monotonic()
-            snapshot = Snapshot(pool, ids, keys, arrived)
-            began = began or snapshot.now - (started - arrived)
-            result = decide(tx := snapshot.begin())
-            if not (tx.added or tx.saved or tx.removed or tx.puts or tx.deletes or tx.wakes):
-                if contested:
-                    _release(pool, version, contested)
-                return result
-            # A reservation that its holder never ends delays others, so it lasts a few rounds only.
-            patience = min(2.0, 0.05 + 4 * (time.monotonic() - started)) if losses else 0.0
-            outcome, *obstacle = pool.run(
-                scripts.COMMIT_GROWING if _grows(snapshot, tx) else scripts.COMMIT,
-                version, began, patience, _share(tx), *counted(contested),
-                *snapshot.expectations(), *_writes(snapshot, tx, version),
-            )  # fmt: skip
-            if outcome == b"done":
-                return result
-            if outcome == b"full":
-                raise StoreUnavailable(
-                    f"{pool.description} is nearly out of memory, and keeps the rest for jobs: "
-                    "cache less, or raise maxmemory"
-                )
-            hot, losses = obstacle[0].decode(), losses + 1
-            if patience and hot not in contested:
-                contested.append(obstacle[0].decode())
-            if outcome == b"early":
-                time.sleep(min(0.0002 * losses, 0.01))
+class Transactor:
+    def __init__(self, client: RedisClient, names: QueueNames) -> None:
+        self._client = client
+        self._names = names
+        self._hot_keys = HotKeys()
+
+    def read(self, jobs: Collection[str]) -> Transaction:
+        return _Snapshot(self._client, list(jobs), []).begin(self._names)
+
+    def run(self, decide: Decide[T], jobs: Collection[str], records: Collection[str]) -> T:
+        client = self._client
+        ids, keys = list(dict.fromkeys(jobs)), list(dict.fromkeys(records))
+        version, arrived = os.urandom(rows.VERSION_BYTES), time.monotonic()
+        reserved: list[str] = []
+        began, conflicts = 0.0, 0
+        hot_key, queued = self._hot_keys.find(ids, keys), False
+        with contextlib.ExitStack() as cleanup:
+            while True:
+                if hot_key and not queued:
+                    self._wait(cleanup.enter_context(self._hot_keys.queue_for(hot_key)), arrived)
+                    queued = True
+                started = time.monotonic()
+                snapshot = _Snapshot(client, ids, keys, arrived)
+                began = began or snapshot.now - (started - arrived)  # on the server's clock
+                result = decide(tx := snapshot.begin(self._names))
+                if not (tx.added or tx.saved or tx.removed or tx.puts or tx.deletes or tx.wakes):
+                    if reserved:
+                        self._release(version, reserved)
+                    return result
+                # A reservation lasts only a few attempts, because its holder may die.
+                reserve_for = min(2.0, 0.05 + 4 * (time.monotonic() - started)) if conflicts else 0
+                is_new_work = memory.is_new_work(tx, snapshot.headers)
+                outcome, *conflict = client.run_script(
+                    scripts.COMMIT_NEW_WORK if is_new_work else scripts.COMMIT,
+                    version, began, reserve_for, *memory.cache_limit(tx, snapshot.records),
+                    *counted(reserved), *snapshot.expected_versions(),
+                    *_writes(snapshot, tx, version),
+                )  # fmt: skip
+                if outcome == b"done":
+                    return result
+                if outcome == b"full":
+                    raise StoreUnavailable(
+                        f"{client.description} is nearly out of memory, and keeps the rest for "
+                        "jobs: cache less, or raise maxmemory"
+                    )
+                hot_key, conflicts = conflict[0].decode(), conflicts + 1
+                if reserve_for and hot_key not in reserved:
+                    reserved.append(conflict[0].decode())
+                if outcome == b"reserved":
+                    time.sleep(min(0.0002 * conflicts, 0.01))
+
+    def _wait(self, is_first: threading.Event, arrived: float) -> None:
+        """Wait for the threads that came earlier, but not while the server is silent."""
+        timeout = call_timeout(self._client.timeout)
+        while not is_first.wait(timeout / 8):
+            if time.monotonic() - self._client.last_answer(arrived) >= timeout / 4:
+                return
+
+    def _release(self, version: bytes, reserved: list[str]) -> None:
+        """Commit nothing, which ends the reservations. If this fails, they expire."""
+        empty_lists: list[list[Argument]] = [[]] * 15
+        with contextlib.suppress(StoreUnavailable):
+            self._client.run_script(
+                scripts.COMMIT, version, 0, 0, 0, 0, *counted(reserved, *empty_lists)
+            )
 
 
-def _release(pool: Pool, version: bytes, contested: list[str]) -> None:
-    """Commit nothing, which ends the reservations. They lapse by themselves if this fails."""
-    with contextlib.suppress(StoreUnavailable):
-        pool.run(scripts.COMMIT, version, 0, 0, "", *counted(contested, *[()] * 12))
-
-
-def _advances_jobs(tx: Transaction) -> bool:
-    return bool(tx.saved or tx.removed or tx.wakes)
-
-
-def _grows(snapshot: Snapshot, tx: Transaction) -> bool:
-    """Whether a server that is out of memory should refuse this, as it does an insert."""
-    if _advances_jobs(tx):
-        return False
-    growth = sum(
-        len(value) - len(snapshot.records.get(key) or b"")
-        for key, (value, expires) in tx.puts.items()
-        if expires is None
-    )
-    return bool(tx.added) or growth > _UPKEEP_BYTES
-
-
-def _share(tx: Transaction) -> str:
-    """Which share of the server's memory `tx` must fit in, if it only puts expiring records."""
-    expiring = [(len(value), when) for value, when in tx.puts.values() if when is not None]
-    if not expiring or len(expiring) < len(tx.puts) or tx.jobs or _advances_jobs(tx):
-        return ""
-    brief = all(size <= _LEASE_BYTES and when <= tx.now + _LEASE_SECONDS for size, when in expiring)
-    return "lease" if brief else "cache"
-
-
-def _writes(snapshot: Snapshot, tx: Transaction, version: bytes) -> list[Argument]:
-    jobs = dict.fromkeys(tx.removed, (b"", b""))
-    for job_id, job in (tx.saved | tx.added).items():
-        if job_id in tx.jobs:
-            same = job_id not in tx.added and job.payload == snapshot.payloads.get(job_id)
-            jobs[job_id] = rows.encode(job), rows.optional(None if same else job.payload)
+def _writes(snapshot: _Snapshot, tx: Transaction, version: bytes) -> list[Argument]:
+    """The writes of `tx`, in the order in which lua/commit.lua reads them."""
+    # A stored job that is added again is deleted first.
+    jobs = {i: (b"", b"") for i in (*tx.removed, *tx.added) if snapshot.headers.get(i)}
+    for job_id, job in tx.saved.items():
+        same = job.payload == snapshot.payloads[job_id]
+        jobs[job_id] = rows.encode(job), rows.optional(None if same else job.payload)
     records: dict[str, tuple[bytes, Argument]] = dict.fromkeys(tx.deletes, (b"", b""))
     for key, (value, expires) in tx.puts.items():
-        deadline = b"" if expires is None else rows.last_millisecond(expires)
-        records[key] = rows.encode_record(version, value, expires), deadline
-    return counted(
-        jobs, [head for head, _ in jobs.values()], [payload for _, payload in jobs.values()],
+        expiry = b"" if expires is None else rows.last_millisecond(expires)
+        records[key] = rows.encode_record(version, value, expires), expiry
+    added = [job for job_id, job in tx.added.items() if job_id in tx.jobs]
+    arguments = counted(
+        jobs, [header for header, _ in jobs.values()], [payload for _, payload in jobs.values()],
         records, [raw for raw, _ in records.values()], [when for _, when in records.values()],
         tx.wakes, [min(count, 2**31 - 1) for count in tx.wakes.values()],
+        [job.id for job in added], [job.payload for job in added], rows.pause_records(added),
     )  # fmt: skip
+    for header, run in groupby(map(rows.encode, added)):
+        arguments += header, len(list(run))
+    return arguments

@@ -1,33 +1,36 @@
 -- Applies a transaction's writes if nothing that it read has changed. transaction.py builds ARGV.
--- Returns {'done'}, {'full'}, or {'stale' or 'early', name}, where a name is 'j' and a job's id
--- or 'r' and a record's key.
-local earlier, sign = receipt()
-if earlier then
-  return earlier
+-- Returns {'done'}, {'full'}, {'stale', name} or {'reserved', name}.
+-- A name is 'j' and a job's id, or 'r' and a record's key.
+local saved_reply, save_reply = deduplicate()
+if saved_reply then
+  return saved_reply
 end
 
-local version, since, patience, share = take(), tonumber(take()), tonumber(take()), take()
-local contested = take_list()
-local read_ids, stamps, read_keys, versions = take_list(), take_list(), take_list(), take_list()
-local ids, heads, payloads = take_list(), take_list(), take_list()
-local keys, values, deadlines = take_list(), take_list(), take_list()
-local gates, counts = take_list(), take_list()
+local version, began, reserve_for = take(), tonumber(take()), tonumber(take())
+local memory_share, growth = tonumber(take()), tonumber(take())
+local contended = take_list()
+local read_ids, revisions, read_keys, versions = take_list(), take_list(), take_list(), take_list()
+local ids, headers, payloads = take_list(), take_list(), take_list()
+local keys, values, expiries = take_list(), take_list(), take_list()
+local wait_queues, counts = take_list(), take_list()
+local new_ids, new_payloads, pause_records = take_list(), take_list(), take_list()
 
--- A transaction that keeps losing reserves what it lost on, for `patience` seconds, and younger
--- ones leave that alone meanwhile. The oldest never waits, so none starves and none deadlocks.
-local TURNS = P .. 'turns'
+-- A transaction that meets conflicts again and again reserves the names that it conflicted on.
+-- Younger transactions do not write them for `reserve_for` seconds. The oldest transaction never
+-- waits, so there is no starvation and no deadlock.
+local RESERVATIONS = P .. 'turns'
 
-local function held_by_elder(turn)
-  if turn then
-    local holder, began, lapses = unpack_struct('>c8dd', turn)
-    return holder ~= version and began < since and lapses > now
+local function is_held_by_older(reservation)
+  if reservation then
+    local holder, holder_began, expires = unpack_struct('>c8dd', reservation)
+    return holder ~= version and holder_began < began and expires > now
   end
 end
 
 local function find_stale()
-  local _, current = fetch_heads(read_ids)
-  for i, stamp in ipairs(current) do
-    if (stamp or '') ~= stamps[i] then
+  local _, current = fetch_headers(read_ids)
+  for i, revision in ipairs(current) do
+    if (revision or '') ~= revisions[i] then
       return 'j' .. read_ids[i]
     end
   end
@@ -39,7 +42,7 @@ local function find_stale()
 end
 
 local function find_reserved()
-  if call('EXISTS', TURNS) == 1 then
+  if call('EXISTS', RESERVATIONS) == 1 then
     local names = {}
     for _, id in ipairs(ids) do
       names[#names + 1] = 'j' .. id
@@ -47,8 +50,8 @@ local function find_reserved()
     for _, key in ipairs(keys) do
       names[#names + 1] = 'r' .. key
     end
-    for i, turn in ipairs(fetch(TURNS, names)) do
-      if held_by_elder(turn) then
+    for i, reservation in ipairs(get_fields(RESERVATIONS, names)) do
+      if is_held_by_older(reservation) then
         return names[i]
       end
     end
@@ -56,117 +59,106 @@ local function find_reserved()
 end
 
 local function reserve()
-  for i, turn in ipairs(fetch(TURNS, contested)) do
-    if not held_by_elder(turn) then
-      call('HSET', TURNS, contested[i], pack('>c8dd', version, since, now + patience))
+  for i, reservation in ipairs(get_fields(RESERVATIONS, contended)) do
+    if not is_held_by_older(reservation) then
+      call('HSET', RESERVATIONS, contended[i], pack('>c8dd', version, began, now + reserve_for))
     end
   end
-  call('EXPIRE', TURNS, 10)
+  call('EXPIRE', RESERVATIONS, 10)
 end
 
 local function release()
-  for i, turn in ipairs(fetch(TURNS, contested)) do
-    if turn and turn:sub(1, VERSION_BYTES) == version then
-      call('HDEL', TURNS, contested[i])
+  for i, reservation in ipairs(get_fields(RESERVATIONS, contended)) do
+    if reservation and reservation:sub(1, VERSION_BYTES) == version then
+      call('HDEL', RESERVATIONS, contended[i])
     end
   end
 end
 
--- Expiring records stop short of the memory limit, so that they never crowd jobs out. Leases
--- have to work on a full server too, unless making room for them would evict jobs.
-local function lacks_room()
-  local growth = 0
-  for i, key in ipairs(share ~= '' and keys or {}) do
-    if deadlines[i] ~= '' then
-      local size = call('STRLEN', RECORD .. key)
-      if size == 0 or share == 'cache' then
-        growth = growth + math.max(0, #values[i] - size)
-      end
-    end
-  end
+-- Whether `growth` more bytes would take the server over its share of maxmemory. See memory.py.
+local function exceeds_memory_share()
   local info = growth > 0 and redis.pcall('INFO', 'memory')
   if type(info) ~= 'string' then
     return false
   end
   local limit = tonumber(info:match('\nmaxmemory:(%d+)')) or 0
-  local used = growth + (tonumber(info:match('\nused_memory:(%d+)')) or 0)
-  if share == 'cache' then
-    return limit > 0 and used > 0.75 * limit
-  end
-  return limit > 0 and used > 0.9 * limit and info:find('maxmemory_policy:allkeys', 1, true)
+  local used = tonumber(info:match('\nused_memory:(%d+)')) or 0
+  return limit > 0 and used + growth > memory_share * limit
 end
 
--- An empty head removes the job, and an empty payload leaves the stored one.
-local function write_jobs()
-  local sequence = call('HINCRBY', META, 'sequence', exact(#ids)) - #ids
-  for i, stored in ipairs((fetch_heads(ids))) do
-    local old = stored and decode(ids[i], stored)
-    local job = heads[i] ~= '' and decode(ids[i], heads[i])
-    if job then
-      job.version, job.sequence = version, old and old.sequence or sequence + i
-    end
-    if old and job and payloads[i] == '' then
-      leave(old)
-      enter(job)
+-- An empty header deletes the job. An empty payload leaves the stored payload as it is.
+local function change_jobs()
+  for i, stored in ipairs((fetch_headers(ids))) do
+    local old = decode(ids[i], stored)
+    if headers[i] == '' then
+      delete_job(old)
     else
-      if old then
-        destroy(old)
-      end
-      if job then
-        create(job, payloads[i]:sub(2))
+      local job = decode(ids[i], headers[i])
+      job.version, job.sequence, job.group, job.extra = version, old.sequence, old.group, old.extra
+      unindex(old)
+      store_job(job)
+      if payloads[i] ~= '' then
+        buffer_write('HSET', PAYLOADS, job.id, payloads[i]:sub(2))
       end
     end
   end
+  flush()
 end
 
 -- An empty value deletes the record.
 local function write_records()
-  -- Sweeping here keeps the indexes small where only a cache uses the store and nothing purges.
-  sweep(#keys + 8)
+  -- This keeps the indexes small when only a cache uses the store, so that no worker purges it.
+  delete_expired(#keys + 8)
   for i, key in ipairs(keys) do
     if values[i] == '' then
       call('DEL', RECORD .. key)
-      later('ZREM', RECORDS, key)
-      later('ZREM', EXPIRING, key)
-    elseif deadlines[i] == '' then
+      buffer_write('ZREM', RECORDS, key)
+      buffer_write('ZREM', EXPIRING, key)
+    elseif expiries[i] == '' then
       call('SET', RECORD .. key, values[i])
-      later('ZADD', RECORDS, '0', key)
-      later('ZREM', EXPIRING, key)
+      buffer_write('ZADD', RECORDS, '0', key)
+      buffer_write('ZREM', EXPIRING, key)
     else
-      call('SET', RECORD .. key, values[i], 'PXAT', deadlines[i])
-      later('ZADD', RECORDS, '0', key)
-      later('ZADD', EXPIRING, exact(unpack_struct('>d', values[i], VERSION_BYTES + 1)), key)
+      local expires = unpack_struct('>d', values[i], VERSION_BYTES + 1)
+      call('SET', RECORD .. key, values[i], 'PXAT', expiries[i])
+      buffer_write('ZADD', RECORDS, '0', key)
+      buffer_write('ZADD', EXPIRING, number_text(expires), key)
     end
   end
 end
 
 local function run()
   local reserved = find_reserved()
-  local obstacle = reserved or find_stale()
-  if obstacle then
-    if patience > 0 then
-      contested[#contested + 1] = obstacle
+  local conflict = reserved or find_stale()
+  if conflict then
+    if reserve_for > 0 then
+      contended[#contended + 1] = conflict
       reserve()
     end
-    return { reserved and 'early' or 'stale', obstacle }
+    return { reserved and 'reserved' or 'stale', conflict }
   end
   release()
-  if lacks_room() then
+  if exceeds_memory_share() then
     return { 'full' }
   end
   if #ids > 0 then
-    write_jobs()
+    change_jobs()
+  end
+  if #new_ids > 0 then
+    add_jobs(new_ids, new_payloads, pause_records, function(job)
+      job.version = version
+    end)
   end
   if #keys > 0 then
     write_records()
   end
   flush()
-  for i, gate in ipairs(gates) do
-    make_ready(WAITING, pop(P .. 'gate:' .. gate, tonumber(counts[i])))
+  for i, name in ipairs(wait_queues) do
+    make_ready(WAITING, pop(P .. 'gate:' .. name, tonumber(counts[i])))
   end
   return { 'done' }
 end
 
-local outcome = run()
-sign(outcome)
-return outcome
+local reply = run()
+save_reply(reply)
+return reply

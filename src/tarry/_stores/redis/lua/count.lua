@@ -1,3 +1,4 @@
+-- Returns {queue, state, number of jobs} for each group and state.
 local counts = {}
 for state, name in ipairs(STATES) do
   each_group(state, function(group, _, size)

@@ -3,5 +3,5 @@ local ids, records = take_list(), take_list()
 for i, key in ipairs(records) do
   records[i] = call('GET', P .. 'record:' .. key)
 end
-local heads, stamps = fetch_heads(ids)
-return { exact(now), heads, stamps, fetch(PAYLOADS, ids), records }
+local headers, revisions = fetch_headers(ids)
+return { number_text(now), headers, revisions, get_fields(PAYLOADS, ids), records }

@@ -1,35 +1,33 @@
--- Comes before every script. KEYS[1] is the namespace's prefix, which every key starts with:
+-- Every script starts with this file. KEYS[1] is the namespace's prefix. The keys under it are:
 --
---   meta                   hash    "format", and "sequence", which numbers jobs as they are added
---   statuses, details,     hashes  a job's three parts, by id; see jobs.lua
+--   meta                   hash    "format"; "sequence", which numbers jobs; see also purge.lua
+--   statuses, details,     hashes  the three parts of each job, by id; see jobs.lua
 --   payloads
 --   ids:<state>:<group>    zset    ids in byte order, to find and count; a group is queue NUL task
 --   groups:<state>         set     the groups that may have jobs in that state
 --   owner:<owner>          zset    ids in byte order
---   queue:<queue>          zset    the line of ready jobs; see `place`
+--   queue:<queue>          zset    ready jobs in the order of claiming; see `queue_entry`
 --   queues                 set     the queues that may have ready jobs
---   gate:<gate>            zset    a line of waiting jobs
+--   gate:<name>            zset    a wait queue: blocked jobs, in the same order
 --   due:<state>            zset    scheduled or final ids, scored by `due`
---   record:<key>           string  version, expiry and value; expires by itself
+--   record:<key>           string  version, expiry and value; the server expires it
 --   records, expiring      zsets   record keys in byte order, and scored by expiry
---   receipts, turns        hashes  see `receipt` below, and commit.lua
+--   receipts               hash    the last reply to each sender; see `deduplicate`
+--   turns                  hash    reservations of contended keys; see commit.lua
 --
--- No key is named by the bare prefix. A cluster that is moving the slot therefore redirects every
--- script until the move is over, and none sees half of the data.
+-- Earlier releases read and write the same keys, so their names and encodings must not change.
+--
+-- The prefix itself is never a key. While a cluster moves the slot, it therefore redirects every
+-- script, and no script sees half of the data.
 local P, call, pack, unpack_struct = KEYS[1], redis.call, struct.pack, struct.unpack
 local META = P .. 'meta'
 local STATUSES, DETAILS, PAYLOADS = P .. 'statuses', P .. 'details', P .. 'payloads'
 
-local format = tonumber(call('HGET', META, 'format')) or 0
-if format > FORMAT then
-  return redis.error_reply('NEWERFORMAT ' .. format)
-end
-
 local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 
--- Lua prints 14 digits and Redis cuts returned numbers to integers; both would spoil a time.
-local function exact(number)
+-- Lua prints only 14 digits, and Redis cuts returned numbers to integers. A time needs more.
+local function number_text(number)
   return string.format('%.17g', number)
 end
 
@@ -57,7 +55,7 @@ local function call_with(command, key, values)
   end
 end
 
-local function fetch(hash, fields)
+local function get_fields(hash, fields)
   local values = {}
   for first = 1, #fields, CHUNK do
     local part = call('HMGET', hash, unpack(fields, first, math.min(first + CHUNK - 1, #fields)))
@@ -72,21 +70,23 @@ local function fetch(hash, fields)
   return values
 end
 
--- Each job's status and details joined into its head, and a stamp that every write changes:
--- state, attempt, sequence number and version. Both are false for a job that is not stored.
-local function fetch_heads(ids)
-  local heads, details, stamps = fetch(STATUSES, ids), fetch(DETAILS, ids), {}
-  for i, status in ipairs(heads) do
+-- Returns each job's header and revision. Both are false for a job that is not stored.
+-- A header is the status followed by the details. A revision changes with every write: it is the
+-- state, attempt, sequence number and version.
+local function fetch_headers(ids)
+  local headers, details, revisions = get_fields(STATUSES, ids), get_fields(DETAILS, ids), {}
+  for i, status in ipairs(headers) do
     local detail = status and details[i]
-    heads[i] = detail and status .. detail
-    stamps[i] = detail and status:sub(1, 5) .. detail:sub(1, 16)
+    headers[i] = detail and status .. detail
+    revisions[i] = detail and status:sub(1, 5) .. detail:sub(1, 16)
   end
-  return heads, stamps
+  return headers, revisions
 end
 
--- Each pooled connection numbers its requests, and the store keeps the outcome of the latest.
--- A request that is sent again, or that arrives after its successor, gets that and does nothing.
-local function receipt()
+-- Stops a request from being applied twice. Each sender numbers its requests, and the server keeps
+-- the reply to the latest one. Returns that reply for a request that was seen or is out of date.
+-- For a new request, returns nil and a function that saves its reply.
+local function deduplicate()
   local key, sender, number, keep = P .. 'receipts', take(), tonumber(take()), tonumber(take())
   local stored = call('HGET', key, sender)
   if stored then
@@ -95,6 +95,7 @@ local function receipt()
       return cmsgpack.unpack(stored:sub(rest))
     end
   else
+    -- Each new sender deletes a few expired ones, so the hash stays small.
     local sample = call('HRANDFIELD', key, 4, 'WITHVALUES')
     for i = 1, #sample, 2 do
       if unpack_struct('>d', sample[i + 1], 9) < now then
@@ -102,7 +103,7 @@ local function receipt()
       end
     end
   end
-  return nil, function(outcome)
-    call('HSET', key, sender, pack('>dd', number, now + keep) .. cmsgpack.pack(outcome))
+  return nil, function(reply)
+    call('HSET', key, sender, pack('>dd', number, now + keep) .. cmsgpack.pack(reply))
   end
 end

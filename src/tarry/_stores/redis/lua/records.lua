@@ -1,9 +1,10 @@
--- Records expire by themselves, but their entries in the two indexes have to be swept.
+-- The server expires a record, but not its entries in the two indexes. `delete_expired` does that.
 local RECORD, RECORDS, EXPIRING = P .. 'record:', P .. 'records', P .. 'expiring'
-local VERSION_BYTES, RECORD_HEAD_BYTES = 8, 16
+local VERSION_BYTES, RECORD_HEADER_BYTES = 8, 16
 
-local function sweep(limit)
-  local keys = call('ZRANGE', EXPIRING, '-inf', exact(now), 'BYSCORE', 'LIMIT', 0, exact(limit))
+local function delete_expired(limit)
+  local keys =
+    call('ZRANGE', EXPIRING, '-inf', number_text(now), 'BYSCORE', 'LIMIT', 0, number_text(limit))
   for _, key in ipairs(keys) do
     call('DEL', RECORD .. key)
   end
