@@ -1,36 +1,56 @@
 """Deleting jobs that have been kept long enough, and whatever belongs to them."""
 
+from collections.abc import Iterable, Sequence
+
 from tarry._jobs import lifecycle
 from tarry._jobs.change import Change, Entry
 from tarry._jobs.engine import Engine
-from tarry._stores.contract import FINAL
+from tarry._stores.contract import FINAL, FORMAT, JobRow
 
-_AT_ONCE = 2000
-_LONGEST_REPRIEVE = 3600
+_BATCH = 2000
+_LONGEST_POSTPONEMENT = 3600
 
 
 def prune(engine: Engine) -> bool:
-    """Prune a bounded amount, and say whether there is more to do."""
+    """Prune a bounded number of jobs. Return whether there is more to do."""
     store = engine.core.store
-    purged = store.purge(_AT_ONCE, engine.max_finished)
+    purged = store.purge(_BATCH, engine.max_finished)
     if not purged.watched:
         return purged.more
-    seen = {job_id: Entry(row) for job_id, row in store.get(purged.watched).items()}
-    pinned = set().union(*(feature.pinned(list(seen.values())) for feature in engine.features))
+    deleted = delete_unneeded(engine, store.get(purged.watched).values(), postpone=True)
+    return bool(deleted) and purged.more
 
-    def decide(change: Change) -> bool:
-        removed = False
-        for job_id, before in seen.items():
-            job = change.job(job_id)
-            if job is None or job.row != before.row or job.row.state not in FINAL:
+
+def delete_unneeded(engine: Engine, rows: Iterable[JobRow], *, postpone: bool = False) -> int:
+    """Delete the final jobs that no feature has pinned, and return their number.
+
+    A job that has changed since `rows` was read is left for a later call. With `postpone`, a pinned
+    job gets a later time of pruning, so that it does not hide the jobs after it.
+    """
+    jobs = [Entry(row) for row in rows if row.state in FINAL and row.min_format <= FORMAT]
+    if not jobs:
+        return 0
+    pinned = set().union(*(feature.pinned(jobs) for feature in engine.features))
+
+    def decide(change: Change, part: Sequence[JobRow]) -> int:
+        deleted = 0
+        for before in part:
+            job = change.job(before.id)
+            if job is None or not _is_unchanged(before, job.row):
                 continue
-            if job_id in pinned:
+            if before.id in pinned:
                 age = change.now - (job.row.finished_at or 0)
-                job.row.due = max(job.row.due, change.now) + min(1 + age / 4, _LONGEST_REPRIEVE)
+                job.row.due = max(job.row.due, change.now) + min(1 + age / 4, _LONGEST_POSTPONEMENT)
                 change.save(job)
             else:
                 lifecycle.remove(engine, change, job)
-                removed = True
-        return removed
+                deleted += 1
+        return deleted
 
-    return engine.change(decide, seen, skip_locked=True) and purged.more
+    chosen = [job.row for job in jobs if postpone or job.row.id not in pinned]
+    return sum(engine.change_each(chosen, decide, lambda row: [row.id]).results)
+
+
+def _is_unchanged(before: JobRow, now: JobRow) -> bool:
+    # Not `==`, because `before` may have been read without its payload.
+    return (before.state, before.due, before.notes) == (now.state, now.due, now.notes)
