@@ -1,8 +1,8 @@
 """The journal, arranged for the checks.
 
-Who owned a job, and when, comes from the claims and heartbeats that were seen from outside. Each of
-those took effect at some moment between being asked for and being answered, and the checks conclude
-only what holds for every such moment. So a slow machine causes no false alarm.
+The journalled claims and heartbeats show who owned a job, and when. Each of them took effect at
+some time between its request ("asked") and its reply ("time"). The checks report only what holds
+for every such time, so a slow machine causes no false alarm.
 """
 
 import bisect

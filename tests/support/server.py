@@ -99,9 +99,9 @@ class Server:
     def environment(self):
         return None
 
-    def run(self, argv, check=True):
+    def run(self, argv):
         done = subprocess.run(argv, cwd=self.path, user=self.user, capture_output=True, text=True)
-        assert done.returncode == 0 or not check, done.stdout + done.stderr
+        assert done.returncode == 0, done.stdout + done.stderr
 
     def create_data(self, argv, variant=()):
         """Make the folder "data" with `argv`. A test run does that once, and then copies it.

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import resource
+import shlex
 import sqlite3
 import time
 
@@ -73,14 +74,14 @@ def _limit_server_files(server, size):
     """Make every write fail that would make one of the server's files larger than `size`."""
 
     def set_limit(limit):
-        def apply(pid):
-            # As the server's user, because only that user may change the server's limits.
-            argv = [binary("prlimit", "util-linux"), f"--pid={pid}", f"--fsize={limit}:"]
-            server.run(argv, check=False)  # a child may have ended
-
-        apply(server.process.pid)  # first, because new children inherit it
-        for child in psutil.Process(server.process.pid).children():
-            apply(child.pid)
+        # As the server's user, because only that user may change the server's limits.
+        prlimit = [binary("prlimit", "util-linux"), f"--fsize={limit}:", "--pid"]
+        server.run([*prlimit, str(server.process.pid)])  # first, because new children inherit it
+        children = [str(child.pid) for child in psutil.Process(server.process.pid).children()]
+        # One shell does them all, which is faster. A child may have ended, so errors are ignored.
+        server.run(
+            ["sh", "-c", f'for pid; do {shlex.join(prlimit)} "$pid"; done; :', "sh", *children]
+        )
 
     set_limit(size)
     try:

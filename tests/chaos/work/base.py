@@ -80,7 +80,7 @@ def complete(name):
 
 
 class Request:
-    """One call that enqueues. All its jobs have its name as their owner."""
+    """One call of a producer that enqueues jobs. The jobs have its name as their `owner`."""
 
     def __init__(self, kind, size, **plan):
         self.name = new_name()
