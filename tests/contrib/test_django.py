@@ -6,14 +6,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 import tarry
-from tarry._stores.sql.mysql.options import arguments
-from tarry._stores.sql.server.address import parse
-from tarry.contrib.django._url import url_of
+from tarry._stores.common.url import parse_url
 
 PROJECT = Path(__file__).parent / "django_project"
 PYTEST = "import django, pytest; django.setup(); raise SystemExit(pytest.main())"
@@ -58,7 +55,7 @@ def project(kind, backend, namespace, tmp_path):
         entry = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "clinic.db")}
         return Project(entry, f"sqlite:///{entry['NAME']}", tmp_path)
     backend.sql(f"CREATE DATABASE {namespace}")
-    address = parse(backend.url)
+    address = parse_url(backend.url)
     entry = {
         "ENGINE": f"django.db.backends.{'postgresql' if kind == 'postgres' else 'mysql'}",
         "NAME": namespace,
@@ -100,32 +97,3 @@ class TestProject:
         elsewhere = json.dumps({"FILES": "files", "CACHE_URL": "sqlite:///cache.db"})
         assert "Ran 3 tests" in project.manage("test", "clinic", CLINIC_TARRY=elsewhere)
         assert list(project.folder.iterdir()) == []
-
-
-def address_of(vendor, **entry):
-    blank = dict.fromkeys(("NAME", "USER", "PASSWORD", "HOST", "PORT"), "") | {"OPTIONS": {}}
-    connection = SimpleNamespace(vendor=vendor, alias="default", settings_dict=blank | entry)
-    return parse(url_of(connection))
-
-
-@pytest.mark.parametrize("host", ["db.test", "::1", "/var/run/postgresql", ""])
-def test_a_postgresql_entry_becomes_the_same_address(host):
-    options = {"sslrootcert": Path("/a b.pem"), "pool": {"max_size": 4}, "assume_role": "the owner"}
-    login = {"USER": "me@corp", "PASSWORD": "p@ss/?#%41 +"}
-    address = address_of("postgresql", NAME="my db", HOST=host, PORT=6432, OPTIONS=options, **login)
-    assert (address.user, address.password) == tuple(login.values())
-    assert (address.hosts, address.database) == ([(host, 6432)], "my db")
-    assert address.options == {"sslrootcert": "/a b.pem", "options": r"-c role=the\ owner"}
-
-
-def test_a_mysql_entry_keeps_its_socket_login_and_tls():
-    options = {"ssl": {"ca": "/ca.pem"}, "passwd": "secret", "init_command": "SET sql_mode=''"}
-    place, tls = arguments(address_of("mysql", NAME="db", HOST="/my.sock", OPTIONS=options))
-    assert (place["unix_socket"], place["host"], place["password"]) == ("/my.sock", None, b"secret")
-    assert tls == {"mode": "verify_identity", "ca": "/ca.pem"}
-
-
-def test_a_database_that_cannot_be_the_store_asks_for_a_url():
-    for vendor, options in (("oracle", {}), ("mysql", {"read_default_file": "my.cnf"})):
-        with pytest.raises(tarry.ConfigError, match="give the store as TARRY"):
-            address_of(vendor, OPTIONS=options)

@@ -94,10 +94,9 @@ def test_sqlalchemy_urls_are_accepted(kind, url, namespace):
 
 
 def test_a_server_that_is_too_old_is_refused(kind, url, monkeypatch):
-    link = f"tarry._stores.sql.{kind}.link"
-    monkeypatch.setattr(
-        f"{link}._OLDEST", 99 if kind == "postgres" else {True: (99,), False: (99,)}
-    )
+    monkeypatch.setattr("tarry._stores.sql.postgres.link._OLDEST", 99)
+    monkeypatch.setattr("tarry._stores.sql.mysql.session._OLDEST_MARIADB", (99,))
+    monkeypatch.setattr("tarry._stores.sql.mysql.session._OLDEST_MYSQL", (99,))
     with opened(url) as store, pytest.raises(ConfigError, match="tarry needs"):
         store.now()
 
@@ -279,9 +278,9 @@ def test_an_interrupted_migration_is_completed(store, backend):
     ],
 )
 def test_mysql_versions_are_told_apart(version, refused):
-    from tarry._stores.sql.mysql.link import too_old
+    from tarry._stores.sql.mysql.session import refusal
 
-    assert bool(too_old(version)) == refused
+    assert bool(refusal(version)) == refused
 
 
 def test_a_large_batch_skips_the_ids_that_are_stored(store):

@@ -153,7 +153,7 @@ class SQLStore(Store):
     def _locate(self, borrowed: Borrowed) -> Program[tuple[Any, ...]]:
         if borrowed.dialect != self._sql.name:
             raise self._foreign_connection()
-        return joining.place(borrowed.dialect)
+        return joining.locate(borrowed)
 
     def _admit(self, place: tuple[Any, ...]) -> None:
         """Accept connections to `place` from now on, or raise if the store is elsewhere."""

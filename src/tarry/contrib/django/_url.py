@@ -15,12 +15,16 @@ _MYSQL_PLACE = {
     "database": "NAME", "db": "NAME", "user": "USER", "password": "PASSWORD", "passwd": "PASSWORD",
     "host": "HOST", "port": "PORT",
 }  # fmt: skip
+_MYSQL_TLS = {"verify_mode": "ssl_verify_cert", "ssl_mode": "ssl_mode", "sslmode": "ssl_mode"}
 
 
 def url_of(connection: Any) -> str:
     entry, vendor = connection.settings_dict, connection.vendor
     if vendor == "postgresql":
-        return _server_url("postgresql", entry, _postgres_options(entry["OPTIONS"]))
+        options = _postgres_options(entry["OPTIONS"])
+        if "," in str(entry["PORT"]):  # one port for each of several hosts
+            options["port"], entry = entry["PORT"], entry | {"PORT": ""}
+        return _server_url("postgresql", entry, options)
     if vendor == "mysql":
         if any(option.startswith("read_default") for option in entry["OPTIONS"]):
             raise _unusable(connection, "reads an option file")
@@ -52,11 +56,13 @@ def _postgres_options(given: dict[str, Any]) -> dict[str, Any]:
 def _mysql_url(entry: dict[str, Any]) -> str:
     given = entry["OPTIONS"]
     entry = entry | {key: given[name] for name, key in _MYSQL_PLACE.items() if name in given}
-    options = {n: value for n, value in given.items() if n.startswith("ssl") or n == "unix_socket"}
-    if isinstance(tls := options.get("ssl"), dict):
-        options["ssl"] = "true"
-        files = ("ca", "cert", "key", "check_hostname")
-        options |= {f"ssl_{name}": tls[name] for name in files if name in tls}
+    kept = ("ssl", "tls", "unix_socket")
+    options = {name: value for name, value in given.items() if name.startswith(kept)}
+    if isinstance(tls := options.pop("ssl", None), dict):
+        # Every key is passed on, so that the store refuses one that it cannot apply.
+        options |= {_MYSQL_TLS.get(key, f"ssl_{key}"): value for key, value in tls.items()}
+        tls = True
+    options["ssl"] = tls
     if entry["HOST"].startswith("/"):
         options["unix_socket"], entry["HOST"] = entry["HOST"], ""
     return _server_url("mysql", entry, options)

@@ -11,6 +11,8 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from tarry._stores.sql import mysql_text
+from tarry._stores.sql.borrowed import settings
+from tarry._stores.sql.borrowed.settings import SessionSetting
 from tarry._stores.sql.statements import Names, Program, Rows, Statement, numbered
 
 T = TypeVar("T")
@@ -18,13 +20,17 @@ T = TypeVar("T")
 
 class Borrowed(ABC):
     dialect: str
+    needs: tuple[SessionSetting, ...] = ()
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
+        self.overridden: dict[
+            SessionSetting, Any
+        ] = {}  # the caller's values of settings that must change
 
     @abstractmethod
     def autocommits(self) -> bool:
-        """Whether a transaction that began now would be nobody's to commit."""
+        """Whether tarry must commit a transaction that it begins now, as the caller will not."""
 
 
 class SyncBorrowed(Borrowed):
@@ -90,6 +96,7 @@ class MySQL(SyncBorrowed):
     """PyMySQL or mysqlclient."""
 
     dialect = "mysql"
+    needs = settings.MYSQL
 
     def __init__(self, connection: Any, package: str) -> None:
         super().__init__(connection)
@@ -107,13 +114,17 @@ class MySQL(SyncBorrowed):
 _ELEMENTS: dict[str, Callable[[Any], Any]] = {
     "text": str, "float8": float, "int8": int, "bytea": bytes, "bool": bool,
 }  # fmt: skip
+# With standard_conforming_strings off, psycopg escapes the bytes in an array once too often.
+_PSYCOPG_ELEMENTS = _ELEMENTS | {"bytea": lambda value: f"\\x{value.hex()}"}
 
 
-def _postgres(statement: Statement, names: Names) -> tuple[str, Sequence[Any]]:
+def _postgres(
+    statement: Statement, names: Names, convert: dict[str, Callable[[Any], Any]] = _ELEMENTS
+) -> tuple[str, Sequence[Any]]:
     """The text with $1 and so on, and parameters whose arrays each hold one plain type."""
     text, elements = numbered(statement.sql.format_map(names))
     return text, [
-        [None if item is None else _ELEMENTS[element](item) for item in value] if element else value
+        [None if item is None else convert[element](item) for item in value] if element else value
         for value, element in zip(statement.params, elements, strict=True)
     ]
 
@@ -134,6 +145,7 @@ def _load(cursor: Any) -> Rows:
 
 class Psycopg(SyncBorrowed):
     dialect = "postgres"
+    needs = (settings.ARRAY_NULLS,)
 
     def autocommits(self) -> bool:
         return _idle(self.connection)
@@ -143,7 +155,9 @@ class Psycopg(SyncBorrowed):
 
         with psycopg.RawCursor(self.connection) as cursor:
             # Unprepared, as a plan that was made for an empty table would outlive it.
-            cursor.execute(*_postgres(statement, names), prepare=False, binary=True)
+            cursor.execute(
+                *_postgres(statement, names, _PSYCOPG_ELEMENTS), prepare=False, binary=True
+            )
             if cursor.pgresult is None:  # in pipeline mode, which holds results back
                 self.connection.execute("SELECT 1").fetchall()
             return _load(cursor)
@@ -151,6 +165,7 @@ class Psycopg(SyncBorrowed):
 
 class AsyncPsycopg(AsyncBorrowed):
     dialect = "postgres"
+    needs = (settings.ARRAY_NULLS,)
 
     def autocommits(self) -> bool:
         return _idle(self.connection)
@@ -159,7 +174,9 @@ class AsyncPsycopg(AsyncBorrowed):
         import psycopg
 
         async with psycopg.AsyncRawCursor(self.connection) as cursor:
-            await cursor.execute(*_postgres(statement, names), prepare=False, binary=True)
+            await cursor.execute(
+                *_postgres(statement, names, _PSYCOPG_ELEMENTS), prepare=False, binary=True
+            )
             if cursor.pgresult is None:
                 await (await self.connection.execute("SELECT 1")).fetchall()
             return _load(cursor)
@@ -167,6 +184,7 @@ class AsyncPsycopg(AsyncBorrowed):
 
 class Psycopg2(SyncBorrowed):
     dialect = "postgres"
+    needs = (settings.ARRAY_NULLS, settings.FLOAT_DIGITS)
 
     def autocommits(self) -> bool:
         return _idle(self.connection)

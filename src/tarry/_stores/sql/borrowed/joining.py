@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from tarry._stores.sql.borrowed import settings
 from tarry._stores.sql.borrowed.drivers import Borrowed
 from tarry._stores.sql.schema import CREATE_VERSIONS
 from tarry._stores.sql.statements import Program, Statement
@@ -11,20 +12,43 @@ from tarry._stores.sql.statements import Program, Statement
 T = TypeVar("T")
 
 # What tells one database from another. None of these can fail, which would abort a transaction.
+# They are whole numbers and plain text, so that no setting changes how they are shown.
 _PLACE = {
-    "sqlite": "PRAGMA database_list",
-    "postgres": "SELECT current_database()::text, date_part('epoch', pg_postmaster_start_time())",
-    "mysql": "SELECT DATABASE(), @@hostname, @@port, @@datadir",
+    "postgres": (
+        "(SELECT oid::int8 FROM pg_catalog.pg_database WHERE datname = current_database())",
+        "(date_part('epoch', pg_postmaster_start_time()) * 1e6)::int8",
+    ),
+    "mysql": ("HEX(DATABASE())", "@@hostname", "@@port", "HEX(@@datadir)"),
 }
 _SAVE, _RELEASE = "SAVEPOINT tarry_step", "RELEASE SAVEPOINT tarry_step"
 _UNDO = "ROLLBACK TO SAVEPOINT tarry_step"
 
 
-def place(dialect: str) -> Program[tuple[Any, ...]]:
-    return tuple((yield Statement(_PLACE[dialect]))[0])
+def place(dialect: str, *more: str) -> Program[tuple[Any, ...]]:
+    """What identifies the connection's database, followed by the values of `more`."""
+    if dialect == "sqlite":
+        return tuple((yield Statement("PRAGMA database_list"))[0])
+    # LIMIT overrides MySQL's sql_select_limit.
+    return tuple((yield Statement(f"SELECT {', '.join((*_PLACE[dialect], *more))} LIMIT 1"))[0])
+
+
+def locate(borrowed: Borrowed) -> Program[tuple[Any, ...]]:
+    """`place` for a caller's connection. The same request finds the settings that must change."""
+    reads = [settings.expression(borrowed.dialect, setting) for setting in borrowed.needs]
+    row = yield from place(borrowed.dialect, *reads)
+    end = len(row) - len(reads)
+    found = zip(borrowed.needs, row[end:], strict=True)
+    borrowed.overridden = {setting: value for setting, value in found if setting.harms(value)}
+    return row[:end]
 
 
 def join(borrowed: Borrowed, program: Program[T]) -> Program[T]:
+    """Run `program` so that it commits whole or not at all. `locate` must have run first."""
+    if borrowed.overridden:
+        ours = {setting: setting.needed for setting in borrowed.overridden}
+        change = [settings.assign(borrowed.dialect, ours)]
+        restore = [settings.assign(borrowed.dialect, borrowed.overridden)]
+        program = _between(change, program, restore, restore)
     if borrowed.dialect == "sqlite":
         if borrowed.connection.in_transaction:
             locking = _after_taking_write_lock(program)
@@ -33,7 +57,9 @@ def join(borrowed: Borrowed, program: Program[T]) -> Program[T]:
         return (yield from _between(["BEGIN IMMEDIATE"], program, end, ["ROLLBACK"]))
     if borrowed.dialect == "mysql":
         if borrowed.autocommits() and not (yield from _mysql_has_begun()):
-            return (yield from _between(["BEGIN"], program, ["COMMIT"], ["ROLLBACK"]))
+            # Spelt out, so that neither sql_mode nor completion_type changes their meaning.
+            commit, rollback = (f"{end} AND NO CHAIN NO RELEASE" for end in ("COMMIT", "ROLLBACK"))
+            return (yield from _between(["START TRANSACTION"], program, [commit], [rollback]))
         return (yield from _between([_SAVE], program, [], [_UNDO]))
     if borrowed.autocommits():
         begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
@@ -51,7 +77,7 @@ def _between(
     except GeneratorExit:
         raise
     except BaseException:
-        with suppress(Exception):  # the first error is the one to tell
+        with suppress(Exception):  # the first error is the one to raise
             yield from _each(undo)
         raise
     return result

@@ -1,4 +1,4 @@
-"""From whatever was passed as `connection=` to an adapter for the driver's own connection."""
+"""Finding the driver's own connection in what was passed as `connection=`, and its adapter."""
 
 import sys
 from typing import Any
@@ -57,7 +57,7 @@ def unwrap(given: Any) -> SyncBorrowed:
         return adapter
     if adapter or _is(connection, _ASYNC_SESSIONS, _ASYNC_CONNECTION, _AIOSQLITE):
         raise ConfigError(
-            f"connection= is async ({_name(connection)}): await the async twin of this method, "
+            f"connection= is async ({_name(connection)}): await the async form of this method, "
             "such as aenqueue"
         )
     raise _unknown(connection)
@@ -76,7 +76,7 @@ async def aunwrap(given: Any) -> AsyncBorrowed | Any:
         return adapter
     if adapter or _is(connection, _SESSIONS, _CONNECTION, _DJANGO, _DJANGO_PROXY):
         raise ConfigError(
-            f"connection= is sync ({_name(connection)}): call the sync twin of this method, "
+            f"connection= is sync ({_name(connection)}): call the sync form of this method, "
             "such as enqueue"
         )
     raise _unknown(connection)

@@ -1,7 +1,5 @@
 """A connection to MySQL or MariaDB. Statements sent together go as one multi-statement query."""
 
-import math
-import re
 import ssl
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,56 +11,53 @@ from pymysql.constants import CLIENT
 
 from tarry._errors import StoreUnavailable, TooLarge
 from tarry._stores.common.pool import ServerFull
+from tarry._stores.common.url import URL
+from tarry._stores.contract import RecordLocked
+from tarry._stores.sql.mysql import session
+from tarry._stores.sql.mysql.driver import PyMySQLConnection
+from tarry._stores.sql.mysql.options import MySQLOptions
+from tarry._stores.sql.mysql.tls import TLSMode
 from tarry._stores.sql.mysql_text import fetch, render
-from tarry._stores.sql.server.address import Address
 from tarry._stores.sql.server.batches import split
 from tarry._stores.sql.server.link import ABANDONED_AFTER, Conflict, Link, Lost, Silent, time_left
 from tarry._stores.sql.statements import Names, Rows, Statement
+from tarry._stores.timeouts import call_timeout
 
 _CONFLICTS = (1062, 1213)  # a duplicate key, a deadlock
-# Access, database, tables, privileges, authentication, binary log format, TLS
-_HOPELESS = (1044, 1045, 1049, 1102, 1130, 1142, 1143, 1146, 1251, 1665, 1698, 2026, 2059, 3159)
-# Shutting down, killed, timed out; or read-only, when its name may now lead to a new primary
-_GONE = (1053, 1158, 1159, 1160, 1161, 1290, 1836, 1927, 4031)
-_FULL = (1040, 1203, 1226)  # max_connections, max_user_connections, a limit of the account
+_LOCK_TIMEOUTS = (1205, 1969, 3024)
+_SERVER_FULL = (1040, 1203, 1226)  # max_connections, max_user_connections, a limit of the account
+_MISCONFIGURED = (
+    1044, 1045, 1130, 1251, 1698, 2059,  # access and authentication
+    1820, 1862, 3118, 4151,  # an expired password, a locked account
+    1049, 1102, 1142, 1143, 1146,  # the database, tables and privileges
+    1665,  # the binary log's format
+    2026, 3159,  # TLS
+)  # fmt: skip
+_DISCONNECTED = (1053, 1158, 1159, 1160, 1161, 1184, 1927, 4031)  # shut down, killed, timed out
+# After these it connects again, because the name may now lead to a new primary.
+_READ_ONLY = (1290, 1792, 1836)
 _PACKET = 1 << 20
-_OLDEST = {True: (10, 6), False: (8, 0, 1)}  # by whether it is MariaDB
 
 # wait_timeout is the one limit on an idle transaction that both servers have.
 _BEGIN = [f"SET wait_timeout = {ABANDONED_AFTER}", "BEGIN"]
-_RELAX = "SET wait_timeout = 28800"
-
-
-def too_old(version: str) -> str | None:
-    """What is wrong with a server that reports `version`, if anything."""
-    mariadb = "mariadb" in version.lower()
-    numbers = tuple(map(int, re.findall(r"\d+", version.removeprefix("5.5.5-"))[:3]))
-    if numbers >= _OLDEST[mariadb]:
-        return None
-    return f"its version is {version}; tarry needs MySQL 8 or MariaDB 10.6, or later"
-
-
-class _Connection(pymysql.connections.Connection):
-    def _create_ssl_ctx(self, sslp: object) -> ssl.SSLContext:
-        if isinstance(sslp, ssl.SSLContext):
-            return sslp
-        # TLS is only preferred. PyMySQL would check nothing either, yet load every system
-        # certificate first, which takes far longer than connecting.
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        return context
+_RESTORE_TIMEOUT = f"SET wait_timeout = {session.IDLE_TIMEOUT}"
 
 
 class MySQLLink(Link):
-    def __init__(
-        self, address: Address, arguments: dict[str, Any], names: Names, timeout: float
-    ) -> None:
-        self._address, self._names, self._timeout = address, names, timeout
+    def __init__(self, url: URL, options: MySQLOptions, names: Names, timeout: float) -> None:
+        super().__init__()
+        self._url, self._names, self._timeout = url, names, timeout
         try:
-            self._connection: Any = _Connection(
-                **arguments,
+            context = options.tls.context() if options.tls.mode >= TLSMode.REQUIRED else None
+        except OSError as error:
+            raise url.error(f"its TLS files or ciphers cannot be loaded: {error}") from None
+        try:
+            self._connection: Any = PyMySQLConnection(
+                **options.arguments,
+                ssl=context,
+                ssl_disabled=options.tls.mode is TLSMode.DISABLED,
                 charset="utf8mb4",
-                autocommit=True,
+                autocommit=None,  # set below; the driver trusts a flag that can be out of date
                 client_flag=CLIENT.MULTI_STATEMENTS,
                 connect_timeout=timeout,
                 read_timeout=timeout,
@@ -71,43 +66,34 @@ class MySQLLink(Link):
         except (pymysql.Error, OSError) as error:
             cause = getattr(error, "original_exception", error)
             if isinstance(cause, ssl.SSLCertVerificationError):
-                raise address.unusable(cause) from None
-            if error.args and error.args[0] in _FULL:
+                raise url.error(cause) from None
+            if error.args and error.args[0] in _SERVER_FULL:
                 raise ServerFull(error.args[-1]) from None
             raise self._failure(error) from None
         except RuntimeError as error:  # the password needs a package that is missing
-            raise address.unusable(error) from None
+            raise url.error(error) from None
         try:
-            self._set_up(encrypted="ssl" in arguments)
+            self._set_up(options.arguments["database"], monotonic() + timeout)
         except BaseException:
             self.close()
             raise
 
-    def _set_up(self, encrypted: bool) -> None:
+    def _set_up(self, database: str, deadline: float) -> None:
         version = self._connection.get_server_info()
-        if reason := too_old(version):
-            raise self._address.unusable(reason)
-        if encrypted and not isinstance(self._connection._sock, ssl.SSLSocket):
-            raise self._address.unusable("the server does not offer TLS")
-        settings = {
-            "sql_mode": "'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION'",
-            "sql_select_limit": 2**63 - 1,
-            "innodb_lock_wait_timeout": math.ceil(self._timeout) + 1,
-            "lock_wait_timeout": math.ceil(self._timeout) + 1,
-            "net_read_timeout": ABANDONED_AFTER,
-            "net_write_timeout": ABANDONED_AFTER,
-        }
-        # Each would otherwise stop looking up a long list of keys one by one.
-        if "mariadb" in version.lower():
-            settings["in_predicate_conversion_threshold"] = 0
-        else:
-            settings["range_optimizer_max_mem_size"] = 0
-        texts = [
-            f"SET {', '.join(f'{name} = {value}' for name, value in settings.items())}",
-            "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",  # which locks no gaps
-            "SELECT @@max_allowed_packet",
-        ]
-        self._largest: int = self._query(texts, monotonic() + self._timeout)[-1][0][0]
+        if reason := session.refusal(version):
+            raise self._url.error(reason)
+        describe = "SELECT @@timestamp, DATABASE(), @@max_allowed_packet, @@version_comment"
+        texts = [*session.settings_statements(version, self._timeout), describe, describe]
+        *_, [(earlier, *_)], [(now, current, largest, comment)] = self._query(texts, deadline)
+        self._largest: int = largest
+        # A proxy or a setting can replace the version that the server greets with.
+        if reason := session.refusal(f"{version} {comment}"):
+            raise self._url.error(reason)
+        # init_connect can also stop the session's clock, or select another database.
+        if now == earlier:
+            self._query(["SET timestamp = DEFAULT"], deadline)
+        if current != database:
+            self._query([f"USE `{database.replace('`', '``')}`"], deadline)
 
     def exchange(
         self, batch: Sequence[Statement], deadline: float, begin: bool = False, commit: bool = False
@@ -117,26 +103,25 @@ class MySQLLink(Link):
         if (size := max(map(len, texts), default=0)) >= self._largest - 100:
             raise TooLarge(
                 f"a statement of {size} bytes is over max_allowed_packet ({self._largest}) at "
-                f"{self._address.description}: raise that setting"
+                f"{self._url.description}: raise that setting"
             )
         self.in_transaction |= begin
         answers: list[Rows] = []
-        texts += ["COMMIT", _RELAX] if commit else []
+        texts += ["COMMIT", _RESTORE_TIMEOUT] if commit else []
         for packet in split(texts, lambda text: len(text) + 1, min(_PACKET, self._largest - 100)):
             answers += self._query(packet, deadline)
-            deadline = monotonic() + self._timeout
+            deadline = monotonic() + call_timeout(self._timeout)
         self.in_transaction &= not commit
         return answers[len(head) : len(head) + len(batch)]
 
     def rollback(self, deadline: float) -> None:
         if self.in_transaction:
-            self._query(["ROLLBACK", "DO RELEASE_ALL_LOCKS()", _RELAX], deadline)
+            self._query(["ROLLBACK", "DO RELEASE_ALL_LOCKS()", _RESTORE_TIMEOUT], deadline)
             self.in_transaction = False
 
     def _query(self, texts: list[str], deadline: float) -> list[Rows]:
         connection = self._connection
-        # PyMySQL has no public way to change its timeouts.
-        connection._read_timeout = connection._write_timeout = time_left(deadline)
+        connection.set_timeout(time_left(deadline))
         try:
             cursor = connection.cursor()
             cursor.execute(";".join(texts))
@@ -154,18 +139,20 @@ class MySQLLink(Link):
         code, reason = error.args if len(error.args) == 2 else (0, error)
         if code in _CONFLICTS:
             return Conflict(reason)
-        if code in _HOPELESS:
-            return self._address.unusable(reason)
-        if code < 1000 or 2000 <= code < 3000 or code in _GONE:
+        if code in _LOCK_TIMEOUTS:
+            return RecordLocked(f"{self._url.description}: another transaction holds a lock")
+        if code in _MISCONFIGURED:
+            return self._url.error(reason)
+        if code < 1000 or 2000 <= code < 3000 or code in _DISCONNECTED or code in _READ_ONLY:
             return Lost(reason)
         if code == 1064:  # its message quotes the statement, and so perhaps a job's arguments
             reason = "it does not understand a statement"
-        return StoreUnavailable(f"{self._address.description} failed: {reason}")
+        return StoreUnavailable(f"{self._url.description} failed: {reason}")
 
     def fileno(self) -> int:
-        return int(self._connection._sock.fileno())
+        return int(self._connection.fileno())
 
-    def close(self) -> None:
+    def _disconnect(self) -> None:
         with suppress(pymysql.Error):
-            self._connection._write_timeout = 0.1
+            self._connection.set_timeout(0.1)
             self._connection.close()

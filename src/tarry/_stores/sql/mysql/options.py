@@ -1,75 +1,81 @@
-"""From a URL to PyMySQL's arguments."""
+"""From a URL to PyMySQL's arguments.
 
-import ssl
+An application often shares its URL with tarry, so the URL may have options of another client.
+Those that only tune that client are dropped. Those about TLS are translated.
+Any other unknown option is refused, so an option about TLS is never ignored.
+"""
+
+from dataclasses import dataclass, field
 from typing import Any
 
-from tarry._stores.sql.server.address import Address
+from tarry._stores.common.url import URL
+from tarry._stores.sql.mysql.tls import TLSSettings, pop_tls
+from tarry._stores.sql.server.options import CLIENT_OPTIONS, plain_name
 
-# The store chooses these itself, but a URL that an application shares with tarry may have them.
-_IGNORED = (
-    "charset", "collation", "use_unicode", "binary_prefix", "autocommit", "local_infile",
-    "connect_timeout", "read_timeout", "write_timeout",
-)  # fmt: skip
-_MODES = ("disabled", "preferred", "required", "verify_ca", "verify_identity")
-_SWITCHES = {"true": True, "1": True, "yes": True, "on": True}
-_SWITCHES |= {"false": False, "0": False, "no": False, "off": False}
+_DROPPED = CLIENT_OPTIONS | {
+    # PyMySQL, mysqlclient and Connector/Python
+    "collation", "useunicode", "binaryprefix", "localinfile", "connecttimeout", "readtimeout",
+    "writetimeout", "connectiontimeout", "initcommand", "sqlmode", "programname", "authplugin",
+    "usepure", "buffered", "raiseonwarnings",
+    # JDBC
+    "characterencoding", "servertimezone", "connectiontimezone", "autoreconnect", "useaffectedrows",
+    "allowpublickeyretrieval", "allowmultiqueries", "rewritebatchedstatements", "cacheprepstmts",
+    "useserverprepstmts", "zerodatetimebehavior", "uselegacydatetimecode", "tinyint1isbit",
+    # Go, Node and Rails
+    "parsetime", "loc", "multistatements", "interpolateparams", "multiplestatements", "strict",
+}  # fmt: skip
+_RENAMED = {
+    "socket": "unixsocket",
+    "socketpath": "unixsocket",
+    "username": "user",
+    "passwd": "password",
+    "db": "database",
+}
 
 
-def arguments(address: Address) -> tuple[dict[str, Any], dict[str, str]]:
-    """Where and as whom to connect, and the TLS settings for `tls`."""
-    options = {name.lower().replace("-", "_"): value for name, value in address.options.items()}
-    if len(address.hosts) > 1:
-        raise address.unusable("it must name one host")
-    if not address.database:
-        raise address.unusable("it names no database: end it with /NAME")
+@dataclass(frozen=True)
+class MySQLOptions:
+    arguments: dict[str, Any] = field(repr=False)  # where to connect, and as whom
+    tls: TLSSettings
 
-    def switch(name: str) -> bool | None:
-        value = options.pop(name, None)
-        if value is not None and value.lower() not in _SWITCHES:
-            raise address.unusable(f"{name} must be true or false")
-        return None if value is None else _SWITCHES[value.lower()]
 
-    files = {n: options.pop(f"ssl_{n}") for n in ("ca", "cert", "key") if f"ssl_{n}" in options}
-    wanted, disabled, verify = switch("ssl"), switch("ssl_disabled"), switch("ssl_verify_cert")
-    names = {switch("ssl_verify_identity"), switch("ssl_check_hostname")}
-    if disabled or wanted is False:
-        mode = "disabled"
-    elif True in names or verify or (verify is None and "ca" in files):
-        mode = "verify_ca" if False in names else "verify_identity"
-    else:
-        mode = "required" if wanted or files else "preferred"
-    mode = options.pop("ssl_mode", mode).lower().replace("-", "_")
-    if mode not in _MODES:
-        raise address.unusable(f"ssl_mode must be one of {', '.join(_MODES)}")
+def read_options(url: URL) -> MySQLOptions:
+    """Translate a URL. Raises `ConfigError` for an option that cannot be honoured."""
+    written = {plain_name(name): name for name, _ in url.pairs}
+    options = {_RENAMED.get(plain_name(n), plain_name(n)): value for n, value in url.pairs}
+    if written.get("sslcert") == "sslcert" and not options.keys() & {"sslkey", "sslca"}:
+        options["sslca"] = options.pop("sslcert")  # for Prisma it is the certificate to trust
+    if len(url.hosts) > 1 or sum(name == "host" for name, _ in url.pairs) > 1:
+        raise url.error("it must name one host")
 
-    (host, port), socket = address.hosts[0], options.pop("unix_socket", None)
-    if unknown := sorted(options.keys() - _IGNORED):
-        raise address.unusable(f"it has an unknown option, {unknown[0]}")
-    return {
+    host, port = url.hosts[0]
+    host, database = options.pop("host", host), url.path.rstrip("/")
+    if database.startswith("/") and not host:  # django-environ: mysql:////socket/name
+        host, _, database = database.rpartition("/")
+    socket = options.pop("unixsocket", "").strip("()")
+    if host.startswith("/"):
+        host, socket = "", socket or host
+    port = url.number(options, "port", port or 3306)
+    if port > 65535:
+        raise url.error("port must be 65535 or less")
+    arguments = {
         "host": host or None,
-        "port": port or 3306,
-        "unix_socket": socket,
-        "user": address.user or None,
-        "password": address.password.encode(),  # PyMySQL would take text for Latin-1
-        "database": address.database,
-    }, {"mode": mode, **files}
-
-
-def tls(settings: dict[str, str], address: Address) -> dict[str, Any]:
-    mode = settings["mode"]
-    if mode in ("disabled", "preferred"):
-        return {"ssl_disabled": mode == "disabled"}
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = mode == "verify_identity"
-    try:
-        if mode == "required":
-            context.verify_mode = ssl.CERT_NONE
-        elif "ca" in settings:
-            context.load_verify_locations(settings["ca"])
-        else:
-            context.load_default_certs()
-        if "cert" in settings:
-            context.load_cert_chain(settings["cert"], settings.get("key"))
-    except OSError as error:
-        raise address.unusable(f"its TLS files cannot be loaded: {error}") from None
-    return {"ssl": context}
+        "port": port,
+        "unix_socket": socket or None,
+        "user": options.pop("user", url.user) or None,
+        # As bytes, because PyMySQL would encode text as Latin-1.
+        "password": options.pop("password", url.password or "").encode(),
+        "database": options.pop("database", database),
+    }
+    if not arguments["database"]:
+        raise url.error("it names no database: end it with /NAME")
+    tls = pop_tls(url, options)
+    if unknown := sorted(options.keys() - _DROPPED - {"port"}):
+        name = written.get(unknown[0], unknown[0])
+        if any(word in unknown[0] for word in ("ssl", "tls", "cert")):
+            raise url.error(
+                f"tarry cannot apply the TLS option {name}. "
+                "Use ssl_mode, and PEM files as ssl_ca, ssl_cert and ssl_key"
+            )
+        raise url.error(f"it has an unknown option, {name}")
+    return MySQLOptions(arguments, tls)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from tarry._stores.common.notifier import Callback, Notifier
-from tarry._stores.sql.mysql import options
+from tarry._stores.common.url import parse_url
 from tarry._stores.sql.mysql.dialect import MySQLDialect
 from tarry._stores.sql.mysql.link import MySQLLink
-from tarry._stores.sql.server.address import parse
+from tarry._stores.sql.mysql.options import read_options
 from tarry._stores.sql.server.store import ServerStore
 from tarry._stores.sql.statements import Names
 
@@ -15,15 +15,14 @@ class MySQLStore(ServerStore):
     pushes = False
 
     def __init__(self, url: str, *, namespace: str, timeout: float, migrate: bool) -> None:
-        address, prefix = parse(url), Names(namespace, "`").prefix
-        super().__init__(MySQLDialect(prefix, timeout), address, namespace, timeout, migrate)
-        self._arguments, self._tls = options.arguments(address)
+        parsed, prefix = parse_url(url), Names(namespace, "`").prefix
+        super().__init__(MySQLDialect(prefix, timeout), parsed, namespace, timeout, migrate)
+        self._options = read_options(parsed)
         self._guest_sql = MySQLDialect(prefix, timeout, locks_gaps=True)  # at REPEATABLE READ
         self._notifier = Notifier()
 
     def _connect(self) -> MySQLLink:
-        arguments = self._arguments | options.tls(self._tls, self._address)
-        return MySQLLink(self._address, arguments, self._names, self.timeout)
+        return MySQLLink(self._url, self._options, self._names, self.timeout)
 
     def publish(self, channel: str, message: str = "") -> None:
         self._notifier.publish(channel, message)

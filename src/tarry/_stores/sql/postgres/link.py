@@ -3,125 +3,97 @@
 That layer lets every wait have a deadline, and lets several statements share a round trip.
 """
 
-import math
+import re
 from collections.abc import Sequence
 from time import monotonic
 
 import psycopg
 from psycopg import pq
 from psycopg.adapt import Transformer
-from psycopg.conninfo import make_conninfo
 from psycopg.pq.abc import PGresult
 
 from tarry._errors import StoreUnavailable
+from tarry._forking import run_blocking
 from tarry._stores.common.pool import ServerFull
+from tarry._stores.common.url import URL
+from tarry._stores.contract import RecordLocked
 from tarry._stores.sql.postgres import wire
-from tarry._stores.sql.server.address import Address
-from tarry._stores.sql.server.link import ABANDONED_AFTER, Conflict, Link, Lost, ready, time_left
+from tarry._stores.sql.postgres.options import PostgresOptions
+from tarry._stores.sql.postgres.session import settings_statement
+from tarry._stores.sql.server.link import Conflict, Link, Lost, ready, time_left
 from tarry._stores.sql.statements import Names, Rows, Statement, numbered
+from tarry._stores.timeouts import call_timeout
 
 _OLDEST = 13
-# Options that only other drivers know, found in URLs that an application shares with tarry.
-_FOREIGN = (
-    "prepared_statement_cache_size", "statement_cache_size", "prepare_threshold", "pgbouncer",
-    "async_fallback", "command_timeout",
-)  # fmt: skip
-# libpq gives no error code for a failure to connect.
-_HOPELESS = (
-    "authentication failed", "no password supplied", "does not exist", "no such database",
-    "no such user", "pg_hba.conf", "not permitted to log in", "permission denied for database",
-    "does not support SSL", "certificate", "invalid sslmode", "invalid integer value",
-    "unsupported startup parameter", "invalid port number",
-)  # fmt: skip
-_FULL = (
-    "too many clients", "too many connections", "connection slots are reserved",
-    "no more connections allowed", "max client connections reached", "max clients reached",
-)  # fmt: skip
-_UNPLANNED = ("seqscan", "bitmapscan", "sort", "hashjoin", "mergejoin")
+# libpq gives no error code for a failure to connect, so these match its message.
+_SERVER_FULL = re.compile(
+    "too many clients|too many connections|connection slots are reserved"
+    "|no more connections allowed|max client connections reached|max clients reached",  # poolers
+    re.IGNORECASE,
+)
+_MISCONFIGURED = re.compile(
+    "authentication failed|no password supplied|does not exist|no such database|no such user"
+    "|pg_hba.conf|not permitted to log in|permission denied for database|does not support SSL"
+    r"|certificate|channel binding|invalid \S+ value|invalid port number|could not match"
+    "|unsupported startup parameter|unrecognized configuration parameter"
+    "|invalid value for parameter|invalid command-line argument"
+)
 
 _BEGIN = Statement("BEGIN ISOLATION LEVEL READ COMMITTED")
 _COMMIT = Statement("COMMIT")
+_DESCRIBE = Statement(
+    "SELECT pg_backend_pid(), current_setting('server_encoding'), "
+    "COALESCE(current_schema()::text, '')"
+)
 _SYNC, _ROWS = pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.TUPLES_OK
 _FAILED = pq.ExecStatus.FATAL_ERROR
-
-
-def conninfo(address: Address, timeout: float) -> str:
-    given = {
-        "user": address.user,
-        "password": address.password,
-        "dbname": address.database,
-        "host": ",".join(host for host, _ in address.hosts),
-        "port": ",".join(str(port or "") for _, port in address.hosts),
-    }
-    options = {name: value for name, value in address.options.items() if name not in _FOREIGN}
-    if ssl := options.pop("ssl", "").lower():  # asyncpg's name
-        options.setdefault("sslmode", {"true": "require", "false": "disable"}.get(ssl, ssl))
-    defaults = {
-        "connect_timeout": str(math.ceil(timeout / len(address.hosts))),
-        "fallback_application_name": "tarry",
-        "keepalives_idle": "30",
-    }
-    if len(address.hosts) > 1:
-        defaults["target_session_attrs"] = "read-write"
-    settings = defaults | {k: v for k, v in given.items() if v} | options
-    try:
-        return make_conninfo("", **settings | {"client_encoding": "UTF8"})
-    except psycopg.ProgrammingError as error:
-        raise address.unusable(str(error).strip()) from None
-
-
-def _settings(timeout: float, local: bool) -> Statement:
-    settings = {f"enable_{step}": "off" for step in _UNPLANNED} | {
-        "jit": "off",  # a step that is off but unavoidable looks costly enough to compile
-        "max_parallel_workers_per_gather": "0",
-        "lock_timeout": str(math.ceil(timeout * 1000)),
-        "idle_in_transaction_session_timeout": f"{ABANDONED_AFTER}s",
-        "tcp_user_timeout": f"{ABANDONED_AFTER}s",  # for a client that stops reading its rows
-    }
-    if not local:
-        settings["plan_cache_mode"] = "force_generic_plan"
-        settings["default_transaction_isolation"] = "read committed"
-    calls = (f"set_config('{name}', '{value}', {local})" for name, value in settings.items())
-    return Statement(f"SELECT {', '.join(calls)}")
 
 
 class PostgresLink(Link):
     """Behind a pooler it keeps nothing in the session: no setting, no prepared statement."""
 
-    def __init__(self, address: Address, conninfo: str, names: Names, timeout: float) -> None:
-        self._address, self._names, self._timeout = address, names, timeout
+    def __init__(self, url: URL, options: PostgresOptions, names: Names, timeout: float) -> None:
+        super().__init__()
+        self._url, self._names, self._timeout = url, names, timeout
         try:
-            self._connection = psycopg.connect(conninfo, autocommit=True)
+            self._connection = run_blocking(
+                lambda: psycopg.connect(options.conninfo, autocommit=True)
+            )
         except psycopg.Error as error:
             reason = " ".join(str(error).split())
-            if any(words in reason.lower() for words in _FULL):
+            if _SERVER_FULL.search(reason):
                 raise ServerFull(reason) from None
-            if any(words in reason for words in _HOPELESS):
-                raise address.unusable(reason) from None
+            if _MISCONFIGURED.search(reason):
+                raise url.error(reason) from None
             raise Lost(reason) from None
         self._pg = self._connection.pgconn
         self._loader = Transformer()
         self._texts: dict[str, tuple[bytes, list[str]]] = {}
         self._prepared: dict[str, bytes] = {}
-        self._local_settings = _settings(timeout, local=True)
-        self.direct = False
+        self.direct = False  # whether it reaches the server without a pooler
         try:
-            self._set_up(monotonic() + timeout)
-        except BaseException:
+            self._set_up(options, monotonic() + timeout)
+        except BaseException as error:
             self.close()
+            # A pooler accepts its client first, and learns only later that the server is full.
+            if isinstance(error, Lost) and _SERVER_FULL.search(str(error)):
+                raise ServerFull(error) from None
             raise
 
-    def _set_up(self, deadline: float) -> None:
+    def _set_up(self, options: PostgresOptions, deadline: float) -> None:
         if (version := self._pg.server_version // 10000) < _OLDEST:
-            raise self._address.unusable(f"it is PostgreSQL {version}; tarry needs {_OLDEST}+")
+            raise self._url.error(f"it is PostgreSQL {version}; tarry needs {_OLDEST} or later")
         self._pg.enter_pipeline_mode()
-        ask = Statement("SELECT pg_backend_pid(), current_setting('server_encoding')")
-        pid, encoding = self._round_trip([ask], deadline)[0][0]
+        self._local_settings = settings_statement(options, self._timeout, version, local=True)
+        pid, encoding, schema = self.exchange([_DESCRIBE], deadline)[0][0]
         if encoding not in ("UTF8", "SQL_ASCII"):
-            raise self._address.unusable(f"its encoding is {encoding}; tarry needs UTF8")
-        # A pooler greets its client with a made-up process id.
+            raise self._url.error(f"its encoding is {encoding}; tarry needs UTF8")
+        if schema.startswith("pg_temp"):
+            raise self._url.error("its search_path starts with pg_temp, whose tables do not last")
+        # A pooler tells its client a process id that is not the server's.
         if pid == self._pg.backend_pid:
-            self._round_trip([_settings(self._timeout, local=False)], deadline)
+            settings = settings_statement(options, self._timeout, version, local=False)
+            self.exchange([settings], deadline)
             self.direct = True
 
     def exchange(
@@ -171,7 +143,7 @@ class PostgresLink(Link):
             self.close()
             raise Lost(" ".join(str(error).split())) from None
         except BaseException:
-            self.close()  # in mid-conversation it is of no more use
+            self.close()  # it may have a request half sent, or an answer half read
             raise
 
         answers: list[Rows] = []
@@ -213,7 +185,7 @@ class PostgresLink(Link):
         while not ready(self._pg.socket, time_left(deadline), write):
             pass
         self._pg.consume_input()
-        return monotonic() + self._timeout
+        return monotonic() + call_timeout(self._timeout)  # progress shows that the server is alive
 
     def _failure(self, result: PGresult) -> Exception:
         def field(which: pq.DiagnosticField) -> str:
@@ -223,12 +195,14 @@ class PostgresLink(Link):
         code, reason = field(pq.DiagnosticField.SQLSTATE), field(pq.DiagnosticField.MESSAGE_PRIMARY)
         if code in ("40001", "40P01", "23505"):
             return Conflict(reason)
-        # A server that has become read-only is left, in case its name now leads to a new primary.
+        if code == "55P03":
+            return RecordLocked(f"{self._url.description}: another transaction holds a lock")
+        # After 25006 (read-only) it connects again, because the name may now lead to a new primary.
         if code in ("", "25006") or field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) != "ERROR":
             return Lost(reason or "the server closed the connection")
         if code in ("42501", "42P01", "42P07", "3F000"):  # privileges, tables, schemas
-            return self._address.unusable(reason)
-        return StoreUnavailable(f"{self._address.description} failed: {reason}")
+            return self._url.error(reason)
+        return StoreUnavailable(f"{self._url.description} failed: {reason}")
 
     def notifications(self) -> list[bytes]:
         """The payloads that have arrived."""
@@ -244,5 +218,5 @@ class PostgresLink(Link):
         except psycopg.OperationalError as error:
             raise Lost(str(error)) from None
 
-    def close(self) -> None:
+    def _disconnect(self) -> None:
         self._connection.close()

@@ -5,19 +5,20 @@ from contextlib import suppress
 
 from tarry._errors import TarryError
 from tarry._stores.common.notifier import Callback
+from tarry._stores.common.url import parse_url
 from tarry._stores.sql.postgres.dialect import PostgresDialect
-from tarry._stores.sql.postgres.link import PostgresLink, conninfo
+from tarry._stores.sql.postgres.link import PostgresLink
 from tarry._stores.sql.postgres.notifier import PostgresNotifier
-from tarry._stores.sql.server.address import parse
+from tarry._stores.sql.postgres.options import read_options
 from tarry._stores.sql.server.store import ServerStore
 from tarry._stores.sql.statements import Names, Rows, Statement, only
 
 
 class PostgresStore(ServerStore):
     def __init__(self, url: str, *, namespace: str, timeout: float, migrate: bool) -> None:
-        address, prefix = parse(url), Names(namespace, '"').prefix
-        super().__init__(PostgresDialect(prefix), address, namespace, timeout, migrate)
-        self._conninfo = conninfo(address, timeout)
+        parsed, prefix = parse_url(url), Names(namespace, '"').prefix
+        super().__init__(PostgresDialect(prefix), parsed, namespace, timeout, migrate)
+        self._options = read_options(parsed, timeout)
         self._notifier = PostgresNotifier(
             f"{prefix}hints", self._ask, self._connect, lambda: self._pool.starved, timeout
         )
@@ -25,9 +26,9 @@ class PostgresStore(ServerStore):
         self._direct: bool | None = None
 
     def _connect(self) -> PostgresLink:
-        link = PostgresLink(self._address, self._conninfo, self._names, self.timeout)
-        self._direct = link.direct
-        return link
+        connection = PostgresLink(self._url, self._options, self._names, self.timeout)
+        self._direct = connection.direct
+        return connection
 
     def _ask(self, statement: Statement) -> Rows:
         return self._query(lambda: only(statement))
@@ -41,7 +42,7 @@ class PostgresStore(ServerStore):
 
     @property
     def pushes(self) -> bool:  # type: ignore[override]
-        """False behind a pooler. Only a connection can tell, so the first look may open one."""
+        """False behind a pooler. Only a connection can tell, so the first use may open one."""
         if self._direct is None:
             with suppress(TarryError):
                 self._query(self._sql.now)

@@ -1,5 +1,6 @@
-"""One of the store's own connections, and the ways in which it can fail."""
+"""A connection that the store owns, and the ways in which it can fail."""
 
+import os
 import select
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -12,20 +13,21 @@ ABANDONED_AFTER = 5
 
 
 class Conflict(Exception):
-    """The transaction met another and was not committed. Running it again may well work."""
+    """The transaction clashed with another and was not committed. It can be run again."""
 
 
 class Lost(Exception):
-    """The connection is gone, with no word on the statements last sent."""
+    """The connection is gone. The statements that were last sent may or may not have run."""
 
 
 class Silent(Lost):
-    """The deadline passed."""
+    """The server did not answer by the deadline."""
 
 
 class Link(ABC):
-    in_transaction = False
-    last_used = 0.0
+    def __init__(self) -> None:
+        self.in_transaction = False
+        self._pid = os.getpid()
 
     @abstractmethod
     def exchange(
@@ -40,10 +42,14 @@ class Link(ABC):
     def fileno(self) -> int: ...
 
     @abstractmethod
-    def close(self) -> None: ...
+    def _disconnect(self) -> None: ...
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:  # in a forked child, this would end the parent's session
+            self._disconnect()
 
     def dropped(self) -> bool:
-        """Whether the server hung up, which is all that it says unasked."""
+        """Whether the server has closed the connection. It sends nothing else between requests."""
         return ready(self.fileno(), 0.0)
 
 
@@ -57,6 +63,7 @@ def ready(fd: int, timeout: float, write: bool = False) -> bool:
 
 
 def time_left(deadline: float) -> float:
+    """The seconds until the deadline. Raises `Silent` if there are none."""
     if (left := deadline - monotonic()) <= 0:
         raise Silent
     return left

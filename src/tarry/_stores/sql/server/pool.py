@@ -35,6 +35,3 @@ class SQLPool(ConnectionPool[Link]):
                 self.close_idle()  # the others have been idle for even longer
                 return False
         return True
-
-
-Pool = SQLPool

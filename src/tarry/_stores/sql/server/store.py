@@ -9,12 +9,13 @@ from time import monotonic, sleep
 from typing import Any, TypeVar
 
 from tarry._errors import StoreUnavailable, TarryError
+from tarry._stores.common.url import URL
 from tarry._stores.contract import NewJob
 from tarry._stores.sql.borrowed import joining
 from tarry._stores.sql.dialect import Dialect
-from tarry._stores.sql.server.address import Address
 from tarry._stores.sql.server.link import Conflict, Link, Lost, Silent
-from tarry._stores.sql.server.pool import Pool
+from tarry._stores.sql.server.options import pool_size
+from tarry._stores.sql.server.pool import SQLPool
 from tarry._stores.sql.statements import Names, Program, Rows, Statement, run
 from tarry._stores.sql.store import SQLStore
 
@@ -67,12 +68,12 @@ class _Attempt:
 
 class ServerStore(SQLStore):
     def __init__(
-        self, dialect: Dialect, address: Address, namespace: str, timeout: float, migrate: bool
+        self, dialect: Dialect, url: URL, namespace: str, timeout: float, migrate: bool
     ) -> None:
         super().__init__(dialect, namespace, timeout, migrate)
-        self.description = address.description
-        self._address = address
-        self._pool = Pool(self._connect, address.pool_size)
+        self.description = url.description
+        self._url = url
+        self._pool = SQLPool(self._connect, pool_size(url))
         self._scheduling = itertools.count(1)
 
     @abstractmethod
