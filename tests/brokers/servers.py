@@ -26,7 +26,7 @@ ssl_options.keyfile = {self.key}
 ssl_options.verify = verify_peer
 ssl_options.fail_if_no_peer_cert = true
 default_user = tester
-default_pass = p@ss/word
+default_pass = p@ss/w+rd
 """
 _CERTIFY = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
 
@@ -58,7 +58,7 @@ class RabbitMQ(Pausable):
         # On a crowded machine, a node with several takes minutes to boot.
         self._schedulers = schedulers
         self.tls_port, self._mapper_port, self._node_port = (free_port() for _ in range(3))
-        self.url = f"amqp://tester:p%40ss%2Fword@{HOST}:{self.port}"
+        self.url = f"amqp://tester:p%40ss%2Fw+rd@{HOST}:{self.port}"
         self.consumer_timeout, self._mapper = consumer_timeout, None
         # What is on the PATH is a wrapper, which would switch to the machine's own folders.
         wrapper = Path(binary("rabbitmq-server", "rabbitmq-server"))
@@ -147,13 +147,13 @@ class Kafka:
     def __init__(self, url):
         self.url = url
 
-    def settings(self):
+    def client_settings(self):
         parts = urlsplit(self.url)
         return {"bootstrap.servers": parts.netloc, "log_level": 0, **dict(parse_qsl(parts.query))}
 
     def produce(self, name, bodies):
         errors = []
-        producer = confluent_kafka.Producer(self.settings() | {"message.max.bytes": 8 << 20})
+        producer = confluent_kafka.Producer(self.client_settings() | {"message.max.bytes": 8 << 20})
         for body in bodies:
             producer.produce(name, body, partition=0, on_delivery=lambda e, _: errors.append(e))
         producer.flush(60)

@@ -1,7 +1,12 @@
 import asyncio
 import json
 import uuid
+from unittest import mock
 
+import pytest
+
+import tarry
+from tarry._brokers.intake import Intake
 from tests.support.waiting import until
 
 
@@ -33,3 +38,19 @@ def backlog(app):
 def settle(worker):
     """Wait until the broker is empty and nothing is ready or running, as --burst does."""
     until(worker._supervisor.has_drained, 90)
+
+
+def new_intake(app):
+    """The part of a worker that receives messages, for a test to step by hand."""
+    feature = app._engine.broker
+    return Intake(feature._broker, app._core.store, feature._importer, ["default"])
+
+
+def refusing_store(app):
+    """The store answers reads and heartbeats, and refuses new jobs, as a full Redis does."""
+    return mock.patch.object(app._core.store, "insert", side_effect=tarry.StoreUnavailable("full"))
+
+
+def step_until_refused(intake):
+    with pytest.raises(tarry.StoreUnavailable, match="full"):
+        until(lambda: intake.step() and False, 60)

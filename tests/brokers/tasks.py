@@ -3,7 +3,7 @@
 import os
 
 import tarry
-from tarry._brokers.arrivals import Arrivals
+from tarry._brokers.importer import MessageImporter
 from tarry._brokers.intake import Intake
 from tests.support.cluster import note, wait_at
 
@@ -17,7 +17,7 @@ def echo(number: int, padding: str = "") -> int:
 
 
 def stop_after(step):
-    store, take, stored = Arrivals.store, Intake._take, []
+    store, take, stored = MessageImporter.store, Intake._move_batch, []
 
     def reached(this):
         if this == step:
@@ -38,7 +38,7 @@ def stop_after(step):
             reached("acknowledge")
         return pause
 
-    Arrivals.store, Intake._take = storing, taking
+    MessageImporter.store, Intake._move_batch = storing, taking
 
 
 if step := os.environ.get("TEST_STOP_AFTER"):

@@ -1,6 +1,7 @@
 """What holds on every broker."""
 
 import asyncio
+import contextlib
 import contextvars
 import json
 import os
@@ -18,7 +19,16 @@ import tarry
 from tarry._brokers import intake
 from tarry._brokers.contract import BATCH
 from tarry._jobs.pruning import prune
-from tests.brokers.support import backlog, flood, message, settle, with_option
+from tests.brokers.support import (
+    backlog,
+    flood,
+    message,
+    new_intake,
+    refusing_store,
+    settle,
+    step_until_refused,
+    with_option,
+)
 from tests.support.cluster import Cluster
 from tests.support.jobs import reaches, totals
 from tests.support.server import HOST, free_port
@@ -93,7 +103,7 @@ def test_a_plain_clients_messages_run_and_bad_ones_block_nothing(app, server, na
 
 
 def test_a_backlog_stays_at_the_broker_while_workers_are_busy(app, monkeypatch):
-    monkeypatch.setattr(intake, "_STRETCH", 10)
+    monkeypatch.setattr(intake, "_GROUP_SIZE", 10)
     gate, ran, total = threading.Event(), [], 2 * BATCH + 200
 
     @app.task(via="broker", queue="slow")
@@ -164,23 +174,25 @@ def test_workers_that_come_and_go_share_the_jobs_and_run_each_once(connect, serv
     assert sorted(one.ran + two.ran) == list(range(150))
 
 
-def test_messages_stay_with_the_broker_while_the_store_refuses_them(app, monkeypatch):
-    store, refusals = app._core.store, []
-
-    def refuse(jobs):
-        refusals.append(jobs)
-        raise tarry.StoreUnavailable("full")
-
+def test_a_refused_batch_is_retried_without_a_new_delivery(app, monkeypatch, caplog):
     job = app.echo.enqueue(1)
-    # RabbitMQ 4 would by default drop a message after 20 deliveries.
-    enough = 1 if app._engine.broker._url.startswith("kafka") else 25
-    with monkeypatch.context() as patch:
-        patch.setattr(store, "insert", refuse)
-        dispatcher = app._engine.broker
-        taker = intake.Intake(dispatcher._broker, store, dispatcher._arrivals, ["default"])
-        while len(refusals) < enough:
-            with pytest.raises(tarry.StoreUnavailable, match="full"):
-                until(lambda: taker.step() and False, 60)
+    with contextlib.closing(new_intake(app)) as worker:
+        with refusing_store(app):
+            step_until_refused(worker)
+            monkeypatch.setattr(app._engine.broker._broker, "consumer", pytest.fail)
+            for _ in range(30):
+                step_until_refused(worker)
+            monkeypatch.undo()
+        until(lambda: backlog(app) == 1)  # so the job is safe if this worker is killed
+        worker.step()
+    assert app.job(job.id).status().state == "ready"
+    assert caplog.text.count("The store refused 1 messages") == 1
+
+
+def test_messages_stay_at_the_broker_when_a_worker_stops_during_an_outage(app):
+    job = app.echo.enqueue(1)
+    with refusing_store(app), contextlib.closing(new_intake(app)) as worker:
+        step_until_refused(worker)
     with app.worker():
         assert job.result(60) == 1
 

@@ -4,9 +4,12 @@ import confluent_kafka
 import pytest
 
 import tarry
+from tests.brokers.refusing_kafka import RefusingKafka
 from tests.brokers.support import backlog, message, settle, with_option
 from tests.support.server import HOST, free_port
 from tests.support.waiting import until
+
+SASL = "security.protocol=sasl_plaintext&sasl.mechanism=PLAIN&sasl.username=me"
 
 
 def test_settings_reach_the_client(connect, kafka):
@@ -19,7 +22,7 @@ def test_settings_reach_the_client(connect, kafka):
 def test_the_newer_group_protocol_works_with_a_transactional_producer(connect, kafka, name):
     url = kafka.url.partition("session.timeout.ms")[0].rstrip("?&")
     app = connect(with_option(url, "group.protocol=consumer"))
-    producer = confluent_kafka.Producer(kafka.settings() | {"transactional.id": name})
+    producer = confluent_kafka.Producer(kafka.client_settings() | {"transactional.id": name})
     producer.init_transactions(60)
     producer.begin_transaction()
     producer.produce(name, message(args={"number": 1}))
@@ -47,19 +50,47 @@ def test_a_worker_says_once_that_the_cluster_is_out_of_reach(connect, caplog):
     assert len([r for r in caplog.records if r.levelname != "INFO"]) == 1
 
 
-def test_a_login_means_sasl_over_tls(connect, monkeypatch):
-    made = []
-    monkeypatch.setattr("tarry._brokers.kafka.clients.Producer", made.append)
-    url = "kafka://me:p%40s@s@a:1, b:2/?sasl.mechanism=SCRAM-SHA-512&ssl.ca.location=/ca.pem"
-    connect(url)._engine.broker._broker.clients.producer()
-    expected = {
-        "bootstrap.servers": "a:1,b:2",
-        "security.protocol": "SASL_SSL",
-        "sasl.mechanism": "SCRAM-SHA-512",
-        "sasl.username": "me",
-        "sasl.password": "p@s@s",
-        "ssl.ca.location": "/ca.pem",
-        "enable.idempotence": True,
-        "acks": "all",
-    }
-    assert expected.items() <= made[0].items()
+def test_a_worker_starts_with_a_message_limit_above_its_batch_size(connect, kafka):
+    app = connect(with_option(kafka.url, "message.max.bytes=200000000"))
+    with app.worker():
+        assert app.echo.enqueue(1).result(60) == 1
+
+
+@pytest.fixture
+def refusing():
+    with RefusingKafka() as server:
+        server.url = f"kafka://{HOST}:{server.port}?{SASL}"
+        yield server
+
+
+@pytest.mark.slow
+def test_a_wrong_password_is_a_config_error(connect, refusing, caplog):
+    app = connect(f"{refusing.url}&sasl.password=hunter2")
+    for _ in range(2):
+        with pytest.raises(tarry.ConfigError, match="Invalid username or password") as error:
+            app.echo.enqueue(1)
+    with app.worker():
+        until(lambda: "refused: SASL authentication error" in caplog.text)
+    assert "hunter2" not in caplog.text + str(error.value)
+    with pytest.raises(tarry.ConfigError, match="Invalid username or password"):
+        backlog(connect(f"{refusing.url}&sasl.password=hunter2", timeout=1))
+
+
+@pytest.mark.slow
+def test_a_connection_that_breaks_during_the_login_is_an_outage(connect, refusing):
+    refusing.hangs_up = True
+    with pytest.raises(tarry.BrokerUnavailable):
+        connect(f"{refusing.url}&sasl.password=a+b/c", timeout=1).echo.enqueue(1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["login", "option"])
+def test_a_password_with_a_plus_logs_in_and_a_missing_topic_is_named(
+    connect, refusing, name, place
+):
+    url = f"{refusing.url}&sasl.password=a+b/c"
+    if place == "login":
+        url = refusing.url.replace("//", "//me:a+b/c@")
+    app = connect(url, timeout=4)
+    with pytest.raises(tarry.BrokerUnavailable, match=f"topic {name} does not exist"):
+        app.echo.enqueue(1)

@@ -33,15 +33,15 @@ def make(connect, monkeypatch):
 
     def make(**options):
         app = connect(f"amqp://{HOST}:{free_port()}", "memory://", **options)
-        app.sent, dispatcher = [], app._engine.broker
+        app.sent, feature = [], app._engine.broker
 
         def publish(queue, message_id, body, may_block):
             app.sent.append(body)
             (future := Future()).set_result(None)
             return future
 
-        monkeypatch.setattr(dispatcher._broker, "publish", publish)
-        app.deliver = lambda *bodies: dispatcher._arrivals.store([("default", b) for b in bodies])
+        monkeypatch.setattr(feature._broker, "publish", publish)
+        app.deliver = lambda *bodies: feature._importer.store([("default", b) for b in bodies])
         return app
 
     return make
@@ -232,6 +232,18 @@ def test_the_tasks_options_hold_for_other_producers(app):
     assert totals(app) == {"succeeded": 2, "failed": 1}
 
 
+def test_another_producers_dict_is_not_taken_for_a_file(app):
+    @app.task(name="once", unique=True)
+    def once(data: dict) -> None:
+        app.ran.append(data)
+
+    data = {"$file": str(uuid.uuid4()), "name": "a", "size": 1}
+    bodies = [message("once", args={"data": data}).replace(b": ", b":") for _ in range(2)]
+    app.deliver(*bodies)
+    drain(app)
+    assert app.ran == [data]
+
+
 def test_another_producer_can_delay_a_job(app):
     when = datetime.now(UTC) + timedelta(hours=1)
     (job,) = app.deliver(message(args={"number": 1}, run_at=when.isoformat()))
@@ -275,7 +287,7 @@ def test_the_testing_tools_keep_away_from_the_broker(app):
 
 
 def test_jobs_enqueued_straight_to_the_store_do_not_shut_the_brokers_out(app):
-    store, window = app._core.store, intake.Window()
+    store, window = app._core.store, intake.IntakeWindow()
 
     def insert(count):
         jobs = [NewJob(str(uuid.uuid4()), "echo", "default", 0, b"") for _ in range(count)]
@@ -283,34 +295,12 @@ def test_jobs_enqueued_straight_to_the_store_do_not_shut_the_brokers_out(app):
         return jobs
 
     for job in insert(1500):
-        assert window.has_room(store)
+        assert window.has_space(store)
         window.add(job)
     insert(3000)
-    assert not window.has_room(store)
+    assert not window.has_space(store)
     store.claim("default", 250, "token", "nothing")
-    assert window.has_room(store)
-
-
-@pytest.mark.parametrize(
-    ("url", "why"),
-    [
-        ("redis://:hunter2@127.0.0.1", "must start with amqp://"),
-        ("amqp://me:hunter2@127.0.0.1:port", "host:port"),
-        ("amqp://me:hunter2", "host:port"),
-        ("amqp://me:hunter2@127.0.0.1:1?heartbeet=1", "heartbeet"),
-        ("amqp://127.0.0.1:1?cacertfile=ca.pem", "need amqps://"),
-        ("amqps://127.0.0.1:1?cacertfile=missing.pem", "No such file"),
-        ("kafka://", "kafka://host:port"),
-        ("kafka://127.0.0.1:1/topic", "kafka://host:port"),
-        ("kafka://127.0.0.1:1?sasl.pasword=hunter2", "sasl.pasword"),
-        ("kafka://127.0.0.1:1?acks=0", "sets acks itself"),
-        ("kafka://127.0.0.1:1?enable.auto.offset.store=true", "could be lost"),
-    ],
-)
-def test_a_url_that_cannot_work_is_refused_without_its_password(connect, url, why):
-    with pytest.raises(tarry.ConfigError, match=why) as error:
-        connect(url).echo.enqueue(1)
-    assert "hunter2" not in str(error.value)
+    assert window.has_space(store)
 
 
 def test_a_missing_driver_names_its_extra(connect, monkeypatch):

@@ -11,10 +11,20 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import tarry
-from tarry._brokers.rabbitmq.link import Link
-from tests.brokers.support import backlog, flood, message, settle
+from tarry._brokers.rabbitmq import consumer as rabbit_consumer
+from tarry._brokers.rabbitmq.connection import AmqpConnection
+from tests.brokers.support import (
+    backlog,
+    flood,
+    message,
+    new_intake,
+    refusing_store,
+    settle,
+    step_until_refused,
+)
 from tests.support.jobs import totals
 from tests.support.proxy import Proxy
+from tests.support.server import HOST, free_port
 from tests.support.waiting import until
 
 
@@ -130,6 +140,53 @@ def test_an_operators_own_queue_is_used_and_its_refusal_raises(app, rabbitmq, na
         assert job.result(60) == 1
 
 
+def declare_with_delivery_limit(rabbitmq, name, limit):
+    with rabbitmq.channel() as channel:
+        arguments = {"x-queue-type": "quorum", "x-delivery-limit": limit}
+        channel.queue_declare(name, durable=True, arguments=arguments)
+
+
+def test_a_delivery_limit_loses_no_job_when_workers_restart_during_an_outage(app, rabbitmq, name):
+    declare_with_delivery_limit(rabbitmq, name, 2)
+    flood(app.echo, range(20))
+    with refusing_store(app):
+        for _ in range(8):
+            with contextlib.closing(new_intake(app)) as worker:
+                step_until_refused(worker)
+    with app.worker():
+        until(lambda: len(app.ran) == 20)
+    assert sorted(app.ran) == list(range(20))
+
+
+def test_a_delivery_limit_loses_no_job_that_busy_workers_keep_returning(
+    app, rabbitmq, name, monkeypatch
+):
+    declare_with_delivery_limit(rabbitmq, name, 6)
+    monkeypatch.setattr(rabbit_consumer, "_UNSUBSCRIBE_AFTER", 0)
+    job = app.echo.enqueue(1)
+    with contextlib.closing(app._engine.broker._broker.consumer(["default"])) as consumer:
+        for _ in range(15):
+            consumer._subscribe(["default"])
+            prefetched = consumer._subscriptions["default"].prefetched
+            until(lambda held=prefetched: consumer._connection.poll(0.01) or held)
+            consumer.receive([], 0)
+    with app.worker():
+        assert job.result(60) == 1
+
+
+def test_a_silent_connection_is_closed_by_force_and_a_failure_names_its_cause(
+    connect, rabbitmq, proxy, caplog
+):
+    """This covers everything in pika_internals.py."""
+    consumer = connect(proxy.route(rabbitmq.url))._engine.broker._broker.consumer([])
+    proxy.silence()
+    consumer._connection.close(0)
+    assert consumer._connection._connection.is_closed
+    with pytest.raises(tarry.BrokerUnavailable, match="unavailable: ConnectionRefusedError"):
+        connect(f"amqp://{HOST}:{free_port()}").echo.enqueue(1)
+    assert not [record for record in caplog.records if record.name.startswith("pika")]
+
+
 def test_a_memory_alarm_makes_enqueue_raise_while_workers_drain(app, connect, rabbitmq):
     hurried = connect(rabbitmq.url, timeout=2)
     job = app.echo.enqueue(1)
@@ -182,7 +239,7 @@ def test_a_batch_of_large_messages_is_bounded_in_bytes(app, rabbitmq, name):
 
 @pytest.mark.parametrize("wrong", ["password", "vhost"])
 def test_a_wrong_login_is_named_and_not_shown(connect, rabbitmq, wrong):
-    url = rabbitmq.url.replace("word@", "hunter2@") if wrong == "password" else rabbitmq.url + "/no"
+    url = rabbitmq.url.replace("w+rd@", "hunter2@") if wrong == "password" else rabbitmq.url + "/no"
     with pytest.raises(tarry.ConfigError, match=r"ACCESS_REFUSED|vhost no not found") as error:
         connect(url).echo.enqueue(1)
     assert "hunter2" not in str(error.value)
@@ -190,7 +247,10 @@ def test_a_wrong_login_is_named_and_not_shown(connect, rabbitmq, wrong):
 
 def test_urls_work_as_people_write_them(connect, rabbitmq):
     place = rabbitmq.url.rpartition("@")[2]
-    urls = [f" AMQP://tester:p@ss/word@{place}\n", *(rabbitmq.url + v for v in ("/", "//", "/%2F"))]
+    urls = [f" AMQP://tester:p@ss/w+rd@{place}\n", *(rabbitmq.url + v for v in ("/", "//", "/%2F"))]
+    down = f"{HOST}:{free_port()}"
+    urls += [f"py{rabbitmq.url}//", f"amqp://{down};{rabbitmq.url}"]
+    urls += [rabbitmq.url.replace(place, f"{down},{place}")]
     for url in urls:
         (app := connect(url)).echo.enqueue(1)
     until(lambda: backlog(app) == len(urls))
@@ -203,6 +263,11 @@ def test_tls_checks_the_server_and_presents_a_client_certificate(connect, rabbit
     identity = f"certfile={rabbitmq.certificate}&keyfile={rabbitmq.key}"
     with pytest.raises(tarry.ConfigError, match="CERTIFICATE_VERIFY_FAILED"):
         connect(f"{url}?{identity}").echo.enqueue(1)
+    celery = f"ssl_certfile={rabbitmq.certificate}&ssl_keyfile={rabbitmq.key}"
+    celery = f"{url.replace('amqps', 'pyamqp')}?{celery}&ssl_ca_certs={rabbitmq.authority}"
+    connect(celery).echo.enqueue(0)
+    with pytest.raises(tarry.ConfigError, match="CERTIFICATE_VERIFY_FAILED"):
+        connect(f"{celery}&server_name_indication=another.test").echo.enqueue(0)
     app = connect(f"{url}?{identity}&cacertfile={rabbitmq.authority}")
     with app.worker():
         assert app.echo.enqueue(1, "x" * 100_000).result(60) == 1
@@ -242,7 +307,7 @@ def test_threads_and_coroutines_share_one_connection_which_survives_idleness(
 
 def test_an_interrupted_enqueue_leaves_the_app_usable(app, monkeypatch):
     app.echo.enqueue(1)
-    turn, caller = Link.turn, threading.current_thread()
+    turn, caller = AmqpConnection.poll, threading.current_thread()
 
     def interrupted(link, wait):
         if threading.current_thread() is caller:
@@ -250,7 +315,7 @@ def test_an_interrupted_enqueue_leaves_the_app_usable(app, monkeypatch):
             raise KeyboardInterrupt
         turn(link, wait)
 
-    monkeypatch.setattr(Link, "turn", interrupted)
+    monkeypatch.setattr(AmqpConnection, "poll", interrupted)
     with pytest.raises(KeyboardInterrupt):
         until(lambda: not app.echo.enqueue(2))
     job = app.echo.enqueue(3)

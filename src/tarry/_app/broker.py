@@ -10,9 +10,10 @@ class BrokerMethods(AppBase):
     def _set_up_broker(self, url: str | None) -> None:
         if not (url and url.strip()):
             return
-        from tarry._brokers.arrivals import Arrivals  # most apps have no broker
-        from tarry._brokers.dispatcher import Dispatcher
+        # Imported here, because most apps have no broker.
+        from tarry._brokers.feature import BrokerFeature
+        from tarry._brokers.importer import MessageImporter
 
-        arrivals = Arrivals(self._engine, self.files.save)
-        self._engine.broker = dispatcher = Dispatcher(self._engine, url.strip(), arrivals)
-        self._engine.features.append(dispatcher)
+        importer = MessageImporter(self._engine, self.files.save)
+        self._engine.broker = feature = BrokerFeature(self._engine, url.strip(), importer)
+        self._engine.features.append(feature)

@@ -1,24 +1,29 @@
-"""Brokers, chosen by URL. Drivers are imported only when their broker is opened."""
+"""Brokers, chosen by URL. A driver is imported only when its broker is opened."""
 
 import importlib
 
 from tarry._brokers.contract import Broker
 from tarry._errors import ConfigError
+from tarry._stores.common.url import scheme_of
 
-_RABBITMQ = ("rabbitmq", "RabbitMQ")
-_KINDS = {"amqp": _RABBITMQ, "amqps": _RABBITMQ, "kafka": ("kafka", "Kafka")}
+# The names of the module and of its class. The extra to install has the same name as the module.
+RABBITMQ = ("rabbitmq", "RabbitMQ")
+KAFKA = ("kafka", "Kafka")
+_DRIVERS = {
+    **dict.fromkeys(["amqp", "amqps", "pyamqp", "pyamqps", "librabbitmq"], RABBITMQ),
+    "kafka": KAFKA,
+}
 
 
-def kind_of(url: str) -> tuple[str, str]:
-    """The module, which is also the extra to install, and the class."""
-    scheme, separator, _ = url.partition("://")
-    if not separator or scheme.lower() not in _KINDS:
+def driver_for(url: str) -> tuple[str, str]:
+    scheme, suffix = scheme_of(url)
+    if scheme not in _DRIVERS or suffix not in ("", "ssl"):
         raise ConfigError("a broker's URL must start with amqp://, amqps:// or kafka://")
-    return _KINDS[scheme.lower()]
+    return _DRIVERS[scheme]
 
 
 def open_broker(url: str, namespace: str, timeout: float) -> Broker:
-    extra, name = kind_of(url)
+    extra, name = driver_for(url)
     try:
         module = importlib.import_module(f"{__name__}.{extra}")
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""A job as a broker's message. envelope.schema.json states the same for other languages."""
+"""A job as a broker's message. envelope.schema.json describes it for other languages."""
 
 import re
 from datetime import datetime
@@ -18,7 +18,7 @@ VERSION = 1
 MAX_MESSAGE = 3 << 20
 
 _Instant = Annotated[datetime, msgspec.Meta(tz=True)]
-_USUAL_ID = re.compile("[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}").fullmatch
+_is_canonical_uuid = re.compile("[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}").fullmatch
 _ABSENT = msgspec.Raw(b"null")
 
 
@@ -28,7 +28,7 @@ class Envelope(msgspec.Struct, omit_defaults=True, gc=False):
     task: str
     args: msgspec.Raw = _ABSENT
     context: msgspec.Raw = _ABSENT
-    sealed: bytes | None = None  # both of them, encrypted
+    sealed: bytes | None = None  # args and context, encrypted
     priority: int | None = None
     owner: str | int | None = None
     run_at: _Instant | None = None
@@ -55,7 +55,7 @@ _decode = msgspec.json.Decoder(Envelope).decode
 
 
 def load(body: bytes) -> Envelope:
-    """Raises `InvalidArgument` or `TooLarge`, whose text never quotes the arguments."""
+    """Parse a message. Raises `InvalidArgument` or `TooLarge`, which never quote the arguments."""
     if len(body) > MAX_MESSAGE:
         raise TooLarge(f"it has {len(body):,} bytes, and the limit is 3 MiB")
     try:
@@ -66,7 +66,7 @@ def load(body: bytes) -> Envelope:
         raise TooLarge("it is nested too deeply") from None
     except msgspec.DecodeError as error:
         raise InvalidArgument(str(error)) from None
-    if not _USUAL_ID(envelope.id):
+    if not _is_canonical_uuid(envelope.id):
         try:
             envelope.id = str(msgspec.convert(envelope.id, UUID))
         except msgspec.ValidationError:
@@ -87,7 +87,7 @@ def _parse(text: str) -> Envelope:
     try:
         envelope = _decode(text)
     except msgspec.ValidationError:
-        # Another version may have any other fields, so it is the better thing to report.
+        # Another version may have other fields, so report a wrong version first.
         _check_version(msgspec.json.decode(text, type=_Versioned).version)
         raise
     _check_version(envelope.version)

@@ -1,104 +1,141 @@
 """A worker's thread that moves messages into the store, as fast as their jobs are claimed."""
 
+import logging
 import queue as queues
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
 from time import monotonic
 
-from tarry._brokers.arrivals import Arrivals
-from tarry._brokers.contract import Broker, Consumer
+from tarry._brokers.contract import Broker, BrokerConsumer, BrokerMessage
+from tarry._brokers.importer import MessageImporter
 from tarry._jobs.queues import PAUSED
 from tarry._stores.contract import NewJob, State, Store
 
-_STRETCH = 250  # jobs from one marker to the next
-_STRETCHES = 6  # taken in and not yet claimed: enough to keep the largest claims full
-_WAIT = 0.1
-_ATTEND = 0.5  # how often a consumer is called while no queue has room
-_PAUSES_EVERY = 0.5
+log = logging.getLogger("tarry")
+
+_GROUP_SIZE = 250  # a window watches one job out of this many
+_MAX_GROUPS = 6  # stored and not yet claimed: enough to fill the largest claims
+_RECEIVE_WAIT = 0.1
+_KEEP_ALIVE_INTERVAL = 0.5  # between calls to the consumer while every window is full
+_PAUSE_CHECK_INTERVAL = 0.5
+# Another worker may store and run a refused message. The store remembers that for a day, so our
+# copy must be given up well before then, or its job could run twice.
+_MAX_HOLD = 3600.0
 
 
-class Window:
-    """Whether the jobs that this worker took in from one queue are being claimed.
+class IntakeWindow:
+    """Limits how many unclaimed jobs this worker has moved from one queue into the store.
 
-    It follows one job in each stretch. Counting ready jobs would cost more, and a steady backlog
-    of jobs enqueued straight to the store would then shut the broker's out for good.
+    It watches one job of each group: the one that will be claimed last. It does not count ready
+    jobs. That would cost more, and a steady backlog of jobs that were enqueued directly would then
+    keep the broker's jobs out for ever.
     """
 
     def __init__(self) -> None:
-        self._markers: deque[str] = deque()
-        self._last: NewJob | None = None  # in line, within the current stretch
+        self._watched: deque[str] = deque()
+        self._last: NewJob | None = None  # of the current group
         self._count = 0
 
     def add(self, job: NewJob) -> None:
         if self._last is None or job.priority <= self._last.priority:
             self._last = job
         self._count += 1
-        if self._count == _STRETCH:
-            self._markers.append(self._last.id)
+        if self._count == _GROUP_SIZE:
+            self._watched.append(self._last.id)
             self._last, self._count = None, 0
 
-    def has_room(self, store: Store) -> bool:
-        if len(self._markers) >= _STRETCHES:
-            rows = store.get(self._markers).values()
-            self._markers = deque(row.id for row in rows if row.state is State.READY)
-        return len(self._markers) < _STRETCHES
+    def has_space(self, store: Store) -> bool:
+        if len(self._watched) >= _MAX_GROUPS:
+            rows = store.get(self._watched).values()
+            self._watched = deque(row.id for row in rows if row.state is State.READY)
+        return len(self._watched) < _MAX_GROUPS
 
 
 class Intake:
+    """Receives a batch, stores it, and only then acknowledges it.
+
+    If the store refuses a batch, the intake keeps a copy, disconnects, and retries the store with
+    that copy. The broker still has the messages, so a worker that stops now loses nothing. The
+    intake does not receive again until the store accepts the copy, because RabbitMQ deletes a
+    message that was delivered too often. Staying connected would not be safe either: both brokers
+    take messages back from a consumer that holds them for too long.
+    """
+
     def __init__(
-        self, broker: Broker, store: Store, arrivals: Arrivals, served: Sequence[str]
+        self, broker: Broker, store: Store, importer: MessageImporter, served: Sequence[str]
     ) -> None:
-        self._broker, self._store, self._arrivals = broker, store, arrivals
-        self._windows = {queue: Window() for queue in served}
-        self._consumer: Consumer | None = None
+        self._broker, self._store, self._importer = broker, store, importer
+        self._windows = {queue: IntakeWindow() for queue in served}
+        self._consumer: BrokerConsumer | None = None
         self._unpaused: list[str] = []
-        self._pauses_due = self._attended_at = self._had_room_at = 0.0
-        self._questions: queues.SimpleQueue[Future[bool]] = queues.SimpleQueue()
+        self._refused: list[BrokerMessage] = []
+        self._next_pause_check = self._received_at = self._had_space_at = 0.0
+        self._drain_checks: queues.SimpleQueue[Future[bool]] = queues.SimpleQueue()
 
     def step(self) -> float:
         try:
-            pause = self._take()
-            if not self._questions.empty():
+            self._retry_refused()
+            pause = self._move_batch()
+            if not self._drain_checks.empty():
                 drained = self._connected().is_drained(self._unpaused)
-                self._questions.get().set_result(drained)
+                self._drain_checks.get().set_result(drained)
         except Exception as error:
-            self.close()  # so that other workers get what this one could not store
-            self._pauses_due = 0  # and it hears from the store before it takes any more
-            if not self._questions.empty():
-                self._questions.get().set_exception(error)
+            self.close()  # other workers may be able to store what this one could not
+            self._next_pause_check = 0  # so the store must answer before the next receive
+            if not self._drain_checks.empty():
+                self._drain_checks.get().set_exception(error)
             raise
         return pause
 
-    def _take(self) -> float:
+    def _retry_refused(self) -> None:
+        if self._refused and monotonic() - self._received_at < _MAX_HOLD:
+            self._import(self._refused)
+            log.info("The store has now accepted the %d messages", len(self._refused))
+        self._refused = []
+
+    def _move_batch(self) -> float:
         now, store = monotonic(), self._store
-        if now >= self._pauses_due:
+        if now >= self._next_pause_check:
             paused = store.read([PAUSED + queue for queue in self._windows])
             self._unpaused = [queue for queue in self._windows if PAUSED + queue not in paused]
-            self._pauses_due = now + _PAUSES_EVERY
-        wanted = [queue for queue in self._unpaused if self._windows[queue].has_room(store)]
+            self._next_pause_check = now + _PAUSE_CHECK_INTERVAL
+        wanted = [queue for queue in self._unpaused if self._windows[queue].has_space(store)]
         if len(wanted) == len(self._unpaused):
-            self._had_room_at = now
-        # A queue that has only just filled up will soon have room again.
-        soon = min(0.002 + (now - self._had_room_at) / 4, _WAIT) if self._unpaused else _WAIT
-        if not wanted and now - self._attended_at < _ATTEND:
-            return soon
-        consumer, self._attended_at = self._connected(), now
-        messages = consumer.receive(wanted, _WAIT if wanted == self._unpaused else soon)
-        for job in self._arrivals.store(messages):
-            self._windows[job.queue].add(job)
+            self._had_space_at = now
+        # A window that has only just filled will soon have space again, so look again soon.
+        full_for = now - self._had_space_at
+        wait = min(0.002 + full_for / 4, _RECEIVE_WAIT) if self._unpaused else _RECEIVE_WAIT
+        if not wanted and now - self._received_at < _KEEP_ALIVE_INTERVAL:
+            return wait
+        consumer, self._received_at = self._connected(), now
+        messages = consumer.receive(wanted, _RECEIVE_WAIT if wanted == self._unpaused else wait)
+        try:
+            self._import(messages)
+        except Exception as error:
+            self._refused = messages
+            log.warning(
+                "The store refused %d messages from %s: %s. They stay at the broker. "
+                "This worker receives no more until the store accepts them.",
+                len(messages), self._broker.description, error,
+            )  # fmt: skip
+            raise
         consumer.acknowledge()
         return 0
 
-    def _connected(self) -> Consumer:
+    def _import(self, messages: list[BrokerMessage]) -> None:
+        for job in self._importer.store(messages):
+            self._windows[job.queue].add(job)
+
+    def _connected(self) -> BrokerConsumer:
         if self._consumer is None:
             self._consumer = self._broker.consumer(self._windows)
         return self._consumer
 
     def has_drained(self) -> bool:
-        """Asked from another thread. If so, all that the broker had is in the store."""
+        """True if everything that the broker had is in the store. Call it from another thread."""
         answer: Future[bool] = Future()
-        self._questions.put(answer)
+        self._drain_checks.put(answer)
         return answer.result()
 
     def close(self) -> None:

@@ -1,9 +1,8 @@
 """Kafka behind the broker contract."""
 
-import contextlib
-import logging
+import ctypes
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from concurrent.futures import Future
 from functools import partial
 from time import monotonic
@@ -11,177 +10,120 @@ from time import monotonic
 import confluent_kafka as kafka
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
-from tarry._brokers.contract import BATCH, Broker, Consumer, Message, promise
-from tarry._brokers.kafka.clients import Clients, abandon
-from tarry._errors import ConfigError, TarryError, TooLarge
-from tarry._forking import reset_after_fork
-
-log = logging.getLogger("tarry")
-
-_REFUSALS = {
-    KafkaError._AUTHENTICATION,
-    KafkaError.TOPIC_AUTHORIZATION_FAILED,
-    KafkaError.GROUP_AUTHORIZATION_FAILED,
-    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
-}
+from tarry._brokers.contract import Broker, BrokerConsumer, uncancellable_future
+from tarry._brokers.kafka.consumer import KafkaConsumer
+from tarry._brokers.kafka.errors import KafkaErrors
+from tarry._brokers.kafka.settings import KafkaSettings
+from tarry._errors import TarryError
+from tarry._forking import reset_after_fork, run_blocking, start_thread
 
 
 class Kafka(Broker):
     def __init__(self, url: str, namespace: str, timeout: float) -> None:
         super().__init__(namespace, timeout)
-        self.clients = Clients(url, self.prefix.rstrip("."), timeout)
-        self.description = f"kafka://{self.clients.hosts}"
+        self.settings = KafkaSettings(url, self.prefix.rstrip("."), timeout)
+        self.description = f"kafka://{self.settings.hosts}"
         self._producer: kafka.Producer | None = None
-        self._observer: kafka.Consumer | None = None  # reads the group's offsets, without joining
+        self._lag_reader: kafka.Consumer | None = None  # reads the group's offsets, never joins it
         self.after_fork()
         reset_after_fork(self)
 
     def after_fork(self) -> None:
-        for client in (self._producer, self._observer):
+        for client in (self._producer, self._lag_reader):
             if client is not None:
-                abandon(client)
-        self._producer = self._observer = None
-        self._producing, self._observing = threading.Lock(), threading.Lock()
-
-    def error(self, cause: KafkaError) -> TarryError:
-        if cause.code() in _REFUSALS:
-            return ConfigError(f"the broker {self.description} refused: {cause.str()}")
-        if cause.code() == KafkaError.MSG_SIZE_TOO_LARGE:
-            return TooLarge(f"the call is larger than the broker {self.description} allows")
-        trouble = self.clients.trouble
-        return self.unavailable(f"{cause.str()} ({trouble})" if trouble else cause.str())
-
-    @contextlib.contextmanager
-    def translated(self) -> Iterator[None]:
-        try:
-            yield
-        except KafkaException as error:
-            raise self.error(error.args[0]) from None
+                # Never free an inherited client: that would wait for the parent's threads.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
+        self._producer = self._lag_reader = None
+        self._producer_lock, self._lag_lock = threading.Lock(), threading.Lock()
+        self._producer_errors, self._lag_errors = KafkaErrors(self), KafkaErrors(self)
 
     def publish(self, queue: str, message_id: str, body: bytes, may_block: bool) -> Future[None]:
-        future = promise()
-        report = partial(self._on_report, future)
-        with self._producing, self.translated():
+        future, topic = uncancellable_future(), self.prefix + queue
+        with self._producer_lock:
             if self._producer is None:
-                self._producer = self.clients.producer()
-                poll = partial(self._poll, self._producer)
-                threading.Thread(target=poll, name="tarry publisher", daemon=True).start()
+                self._producer_errors = errors = KafkaErrors(self)
+                self._producer = self.settings.producer(errors.record)
+                start_thread("tarry publisher", partial(self._poll, self._producer, errors))
+            report = partial(_on_report, future, self._producer_errors, topic)
             try:
-                self._producer.produce(self.prefix + queue, body, message_id, on_delivery=report)
+                with self._producer_errors.translated(topic):
+                    self._producer.produce(topic, body, message_id, on_delivery=report)
             except BufferError:
-                raise self.unavailable("too many messages await confirmation") from None
+                raise self.unavailable("too many messages are waiting for confirmation") from None
         return future
 
-    def _on_report(self, future: Future[None], error: KafkaError | None, _message: object) -> None:
-        if error:
-            future.set_exception(self.error(error))
-        else:
-            self.clients.trouble = ""
-            future.set_result(None)
+    def unconfirmed(self, queue: str, reason: str = "") -> TarryError:
+        errors = self._producer_errors
+        return errors.refusal() or super().unconfirmed(queue, reason or errors.latest)
 
-    def _poll(self, producer: kafka.Producer) -> None:
-        """Hear delivery reports, until the producer has been replaced and has none to come."""
+    def _poll(self, producer: kafka.Producer, errors: KafkaErrors) -> None:
+        """Handle delivery reports, until the producer has been replaced and has no more to come."""
         while self._producer is producer or len(producer):
             try:
-                producer.poll(0.1)
-            except KafkaException:  # only a fatal error is raised, after which it takes no message
-                with self._producing:
-                    if self._producer is producer:
-                        self._producer = None
-                producer.purge(blocking=False)
+                run_blocking(producer.poll, 0.1)
+                usable = not errors.refusal()
+            except KafkaException as error:  # only a fatal error is raised
+                errors.record(error.args[0])
+                usable = False
+            if not usable:
+                self._discard(producer)
 
-    def consumer(self, queues: Collection[str]) -> Consumer:
-        return KafkaConsumer(self, queues)
+    def _discard(self, producer: kafka.Producer) -> None:
+        """Fail the producer's messages now. The next publish makes a new producer."""
+        with self._producer_lock:
+            producer.purge(blocking=False)
+            if self._producer is producer:
+                self._producer = None
+
+    def consumer(self, queues: Collection[str]) -> BrokerConsumer:
+        return KafkaConsumer(self, self.settings, queues)
 
     def backlog(self, queues: Collection[str]) -> dict[str, int]:
         deadline = monotonic() + self.timeout
-        with self._observing, self.translated():
-            if self._observer is None:
-                self._observer = self.clients.consumer(member=False)
+        with self._lag_lock, self._lag_errors.translated():
+            if self._lag_reader is None:
+                self._lag_reader = self.settings.consumer(self._lag_errors.record, member=False)
+            reader = self._lag_reader
             try:
-                return {q: _lag(self._observer, self.prefix + q, deadline) for q in queues}
+                lags = {q: run_blocking(_lag, reader, self.prefix + q, deadline) for q in queues}
             finally:
-                self._observer.poll(0)  # its errors and log lines pile up otherwise
+                reader.poll(0)  # this calls the error callback, and empties the client's log queue
+            self._lag_errors.clear()
+            return lags
 
     def close(self) -> None:
-        with self._producing:
+        with self._producer_lock:
             producer, self._producer = self._producer, None
         if producer is not None:
-            producer.flush(self.timeout)
-        with self._observing:
-            observer, self._observer = self._observer, None
-        if observer is not None:
-            observer.close()
+            run_blocking(producer.flush, self.timeout)
+        with self._lag_lock:
+            reader, self._lag_reader = self._lag_reader, None
+        if reader is not None:
+            run_blocking(reader.close)
 
 
-def _lag(observer: kafka.Consumer, topic: str, deadline: float) -> int:
-    def left() -> float:
+def _on_report(
+    future: Future[None], errors: KafkaErrors, topic: str, error: KafkaError | None, _: object
+) -> None:
+    if error:
+        future.set_exception(errors.translate(error, topic))
+    else:
+        errors.clear()
+        future.set_result(None)
+
+
+def _lag(reader: kafka.Consumer, topic: str, deadline: float) -> int:
+    """Count the messages of a topic that the group has not committed."""
+
+    def time_left() -> float:
         return max(deadline - monotonic(), 0.001)
 
-    found = observer.list_topics(topic, left()).topics[topic]
+    found = reader.list_topics(topic, time_left()).topics[topic]
     if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
         raise KafkaException(found.error)
     partitions = [TopicPartition(topic, number) for number in found.partitions]
     lag = 0
-    for committed in observer.committed(partitions, left()) if partitions else ():
-        first, end = observer.get_watermark_offsets(committed, left())
+    for committed in reader.committed(partitions, time_left()) if partitions else ():
+        first, end = reader.get_watermark_offsets(committed, time_left())
         lag += max(end - max(committed.offset, first), 0)
     return lag
-
-
-class KafkaConsumer(Consumer):
-    def __init__(self, broker: Kafka, queues: Collection[str]) -> None:
-        self._broker = broker
-        self._queues = {broker.prefix + queue: queue for queue in queues}
-        self._wanted: set[str] | None = None  # None while partitions have yet to be told
-        self._said = ""
-        self._client = broker.clients.consumer(member=True)
-        with broker.translated():
-            self._client.subscribe(list(self._queues), on_assign=self._on_assign)
-
-    def _on_assign(self, _client: object, _partitions: object) -> None:
-        self._wanted = None
-
-    def receive(self, queues: Collection[str], wait: float) -> list[Message]:
-        client, messages = self._client, []
-        with self._broker.translated():
-            self._pause_all_but(set(queues))
-            first = client.poll(wait)
-            for event in [first, *client.consume(BATCH - 1, 0)] if first is not None else ():
-                if (error := event.error()) is None:
-                    messages.append((self._queues[event.topic() or ""], event.value() or b""))
-                elif error.fatal():
-                    raise KafkaException(error)
-                else:
-                    self._warn(error.str())
-        if messages:
-            self._broker.clients.trouble = self._said = ""
-        else:
-            self._warn(self._broker.clients.trouble)
-        return messages
-
-    def _warn(self, trouble: str) -> None:
-        """librdkafka keeps trying by itself, so there is nothing to do but to say so."""
-        if trouble and not self._said:
-            log.warning("The broker %s has trouble: %s", self._broker.description, trouble)
-            self._said = trouble
-
-    def _pause_all_but(self, queues: set[str]) -> None:
-        if queues != self._wanted:
-            self._wanted, assigned = queues, self._client.assignment()
-            self._client.pause([p for p in assigned if self._queues[p.topic] not in queues])
-            self._client.resume([p for p in assigned if self._queues[p.topic] in queues])
-
-    def acknowledge(self) -> None:
-        # By position, which also passes the markers that transactional producers leave.
-        with self._broker.translated():
-            reached = self._client.position(self._client.assignment())
-            if offsets := [partition for partition in reached if partition.offset >= 0]:
-                self._client.store_offsets(offsets=offsets)
-
-    def is_drained(self, queues: Collection[str]) -> bool:
-        return not any(self._broker.backlog(queues).values())
-
-    def close(self) -> None:
-        with contextlib.suppress(KafkaException):
-            self._client.close()

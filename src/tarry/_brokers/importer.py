@@ -1,4 +1,4 @@
-"""Turning messages into stored jobs, each once however often it is delivered."""
+"""Turning messages into stored jobs. A message makes one job, however often it is delivered."""
 
 import contextvars
 import hashlib
@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tarry._brokers import envelope
-from tarry._brokers.contract import Message
+from tarry._brokers.contract import BrokerMessage
 from tarry._brokers.envelope import Envelope
 from tarry._core.ids import new_id
 from tarry._errors import FileGone, InvalidArgument, TooLarge
@@ -25,32 +25,33 @@ from tarry._jobs.shared_insert import insert
 from tarry._jobs.signals import Abort
 from tarry._stores.contract import NewJob
 
-REDELIVERY = KEEP  # for how long a second delivery is recognised
+DEDUP_PERIOD = KEEP  # for this long, a second delivery is recognised and dropped
 UNREADABLE = "tarry.unreadable_message"
 
-_RECEIPT = "received/"  # stands for a message that left no job under its own id
-_LONGEST_TEXT = 128 << 10  # even if every byte needs escaping, it fits in the arguments
-_PLAIN_NOTES = Notes(min_keep=REDELIVERY).dump()
+# The record of a message that may leave no job with its id, such as a duplicate of a unique job.
+_DEDUP_PREFIX = "received/"
+_MAX_TEXT_BYTES = 128 << 10  # even if every byte needs escaping, it fits in the arguments
+_PLAIN_NOTES = Notes(min_keep=DEDUP_PERIOD).dump()
 
 
-class Arrivals:
+class MessageImporter:
     def __init__(self, engine: Engine, save_file: Callable[[bytes, str], File]) -> None:
         self._engine, self._save_file = engine, save_file
         self._unreadable = engine.define(self.unreadable_message, {"name": UNREADABLE})
 
-    def store(self, messages: Sequence[Message]) -> list[NewJob]:
-        """Durably store a job for each message. Returns the jobs, new or not."""
+    def store(self, messages: Sequence[BrokerMessage]) -> list[NewJob]:
+        """Durably store a job for each message. Returns the jobs, including duplicates."""
         jobs: list[NewJob] = []
         plain: list[NewJob] = []
         for queue, body in messages:
             try:
                 message = envelope.load(body)
             except (InvalidArgument, TooLarge):
-                jobs.append(self._set_aside(queue, body))
+                jobs.append(self._store_unreadable(queue, body))
                 continue
             task = self._engine.tasks.get(message.task)
             jobs.append(job := self._job(queue, message, task))
-            if not (task and self._enter(job, task, body)):
+            if not (task and self._store_with_hooks(job, task, body)):
                 plain.append(job)
         if plain:
             insert(self._engine.core.store, plain)
@@ -61,7 +62,7 @@ class Arrivals:
         if message.expires_at or (task and task.noted):
             expiry = message.expires_at.timestamp() if message.expires_at else None
             keep, hidden = (task.keep, task.policy.hidden) if task else (None, [])
-            notes = Notes(expiry, keep=keep, min_keep=REDELIVERY, hidden=hidden).dump()
+            notes = Notes(expiry, keep=keep, min_keep=DEDUP_PERIOD, hidden=hidden).dump()
         if priority is None:
             priority = task.policy.priority if task else 0
         return NewJob(
@@ -75,16 +76,19 @@ class Arrivals:
             at=message.run_at.timestamp() if message.run_at else None,
         )
 
-    def _enter(self, job: NewJob, task: Definition, body: bytes) -> bool:
-        """Store a job that features must see arrive, as other producers may send. Else False."""
+    def _store_with_hooks(self, job: NewJob, task: Definition, body: bytes) -> bool:
+        """Store a job that is unique, is debounced or has a file. Returns False for any other job.
+
+        tarry enqueues such jobs directly, but other producers may send them through the broker.
+        """
         if not (task.policy.unique or task.policy.debounce or files.MARKER in body):
             return False
         try:
             call = contextvars.Context().run(self._call, job, task)
-        except Exception:  # running it meets the same error, and reports it where users look
+        except Exception:  # the job will fail with the same error, and users will see it there
             return False
         try:
-            self._enter_once(call, job.id, job.id)
+            self._store_once(call, job.id, job.id)
         except FileGone:
             return False
         return True
@@ -95,31 +99,32 @@ class Arrivals:
         engine.core.carried.restore(stored.context or {})  # they are part of unique keys
         expiry = Notes.load(job.notes).expires_at
         place = Placement(job.queue, job.priority, at=job.at, expires_at=expiry, owner=job.owner)
-        call: Call[Any] = Call(engine, task.name, task, bytes(stored.args), place)
+        args = task.signature.normalize(bytes(stored.args))
+        call: Call[Any] = Call(engine, task.name, task, args, place)
         call._payload = job.payload
         return call
 
-    def _enter_once(self, call: Call[Any], job_id: str, name: str) -> None:
-        receipt = _RECEIPT + name
+    def _store_once(self, call: Call[Any], job_id: str, name: str) -> None:
+        dedup_key = _DEDUP_PREFIX + name
 
         def decide(change: Change) -> None:
-            if change.job(job_id) is None and change.record(receipt) is None:
-                enter(self._engine, change, call, job_id, partial(keep_for, REDELIVERY))
-                change.tx.put(receipt, b"", change.now + REDELIVERY)
+            if change.job(job_id) is None and change.record(dedup_key) is None:
+                enter(self._engine, change, call, job_id, partial(keep_for, DEDUP_PERIOD))
+                change.tx.put(dedup_key, b"", change.now + DEDUP_PERIOD)
 
-        self._engine.change(decide, [job_id], [receipt])
+        self._engine.change(decide, [job_id], [dedup_key])
 
-    def _set_aside(self, queue: str, body: bytes) -> NewJob:
-        """Make a job that holds the message. Running it fails, and says why."""
-        task, kept = self._unreadable, self._keep(body)
+    def _store_unreadable(self, queue: str, body: bytes) -> NewJob:
+        """Make a job that holds an unreadable message. The job fails, and its error says why."""
+        task, kept = self._unreadable, self._body_as_arguments(body)
         args = task.signature.encode((queue,), kept)
         call: Call[Any] = Call(self._engine, task.name, task, args, Placement(queue))
         job_id, digest = new_id(), hashlib.sha256(body).hexdigest()
-        self._enter_once(call, job_id, f"{queue}/{digest}")
+        self._store_once(call, job_id, f"{queue}/{digest}")
         return call._job(job_id)
 
-    def _keep(self, body: bytes) -> dict[str, Any]:
-        text = body[:_LONGEST_TEXT].decode(errors="replace")
+    def _body_as_arguments(self, body: bytes) -> dict[str, Any]:
+        text = body[:_MAX_TEXT_BYTES].decode(errors="replace")
         if text.encode() == body:
             return {"text": text}
         try:
@@ -130,7 +135,7 @@ class Arrivals:
     def unreadable_message(
         self, queue: str, text: str = "", file: File | None = None, cut_from: int = 0
     ) -> str:
-        """Fails for as long as the message can't be read, so a replay after an upgrade works."""
+        """Fail if the message can't be read. If it can, as after an upgrade, store its job."""
         if cut_from:
             raise Abort(
                 f"a message in the broker's queue {queue} cannot be read. Only its start is kept, "

@@ -1,4 +1,4 @@
-"""An app's use of its broker: enqueueing by a publish, and giving workers an intake."""
+"""How an app uses its broker: producers publish jobs, and each worker runs an intake."""
 
 import logging
 import threading
@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tarry._brokers import envelope, kind_of, open_broker
-from tarry._brokers.arrivals import REDELIVERY, Arrivals, keep_for
+from tarry._brokers import driver_for, envelope, open_broker
 from tarry._brokers.contract import Broker, check_queue
+from tarry._brokers.importer import DEDUP_PERIOD, MessageImporter, keep_for
 from tarry._brokers.intake import Intake
 from tarry._core.checks import moment
 from tarry._errors import JobNotFound
-from tarry._forking import reset_after_fork
+from tarry._forking import reset_after_fork, reset_if_patched
 from tarry._jobs import payload
 from tarry._jobs.calls import Call
 from tarry._jobs.change import Change, Entry
@@ -28,13 +28,14 @@ R = TypeVar("R", covariant=True)
 
 log = logging.getLogger("tarry")
 
-# Larger calls go straight to the store: even in base64, this fits Kafka's default limit of 1 MB.
-LARGEST_CALL = 512 << 10
-_LATE = 0.25  # past the timeout, in which the broker's own, more telling error can arrive
+# Larger calls go directly to the store. Even in base64, this size fits Kafka's default of 1 MB.
+MAX_CALL_BYTES = 512 << 10
+# Added to the timeout, so that the driver's own error can arrive first. It says more than ours.
+_ERROR_GRACE = 0.25
 
 
-class SentJob(Job[R]):
-    """The enqueuer's handle. Until a worker takes the job in, it is all that knows of it."""
+class PublishedJob(Job[R]):
+    """The handle that `enqueue` returns. It answers for the job until a worker has stored it."""
 
     __slots__ = ("_call", "_sent_at")
 
@@ -51,30 +52,30 @@ class SentJob(Job[R]):
             if call is None:
                 raise
             return call._job(self.id).row(self._sent_at)
-        self._call = None  # from now on, missing means pruned
+        self._call = None  # from now on, a missing job has been pruned
         return row
 
     def _take_in(self, change: Change) -> None:
-        if time() - self._sent_at < REDELIVERY:  # or it may have run and been pruned unseen
-            self._overtake(change)
+        if time() - self._sent_at < DEDUP_PERIOD:  # later, it may have run and been pruned
+            self._store_early(change)
 
     def _entry(self, change: Change) -> Entry:
-        self._overtake(change)
+        self._store_early(change)
         return super()._entry(change)
 
-    def _overtake(self, change: Change) -> None:
-        """Store the job ahead of its message, which is then dropped as a second delivery."""
+    def _store_early(self, change: Change) -> None:
+        """Store the job before its message arrives. The message is then dropped as a duplicate."""
         if (call := self._call) and change.job(self.id) is None:
             job = Entry(call._job(self.id).row(change.now))
-            job.notes.limits = []  # worked out when it is claimed, as for any message
-            keep_for(KEEP_FAILED, job)  # the message may be far back in a long line
+            job.notes.limits = []  # they are computed at the claim, as for any message
+            keep_for(KEEP_FAILED, job)  # the message may be at the back of a long queue
             change.add(job)
 
 
-class Dispatcher(Feature):
-    def __init__(self, engine: Engine, url: str, arrivals: Arrivals) -> None:
-        kind_of(url)
-        self._engine, self._url, self._arrivals = engine, url, arrivals
+class BrokerFeature(Feature):
+    def __init__(self, engine: Engine, url: str, importer: MessageImporter) -> None:
+        driver_for(url)
+        self._engine, self._url, self._importer = engine, url, importer
         self._opened: Broker | None = None
         self.after_fork()
         reset_after_fork(self)
@@ -85,6 +86,7 @@ class Dispatcher(Feature):
 
     @property
     def _broker(self) -> Broker:
+        reset_if_patched()
         if self._opened is None:
             with self._opening:
                 core = self._engine.core
@@ -92,7 +94,7 @@ class Dispatcher(Feature):
         return self._opened
 
     def _queues(self) -> list[str]:
-        """A broker cannot be asked what queues it has, so these are the ones that tasks name."""
+        """The queues that tasks name. A broker cannot be asked for a list of its queues."""
         if self._engine.core.stand_in:
             return []
         policies = [task.policy for task in self._engine.tasks.values()]
@@ -101,26 +103,27 @@ class Dispatcher(Feature):
     def accepts(self, call: Call[Any]) -> bool:
         queue = call._place.queue
         served = (call._task and queue == call._task.policy.queue) or queue in self._queues()
-        return served and len(call._payload) <= LARGEST_CALL
+        return served and len(call._payload) <= MAX_CALL_BYTES
 
     def send(self, call: Call[Any], job_id: str) -> Job[Any]:
-        deadline = monotonic() + self._broker.timeout + _LATE
+        deadline = monotonic() + self._broker.timeout + _ERROR_GRACE
         try:
             self._publish(call, job_id, may_block=True).result(deadline - monotonic())
         except TimeoutError:
-            raise self._broker.unconfirmed() from None
-        return SentJob(call, job_id)
+            raise self._broker.unconfirmed(call._place.queue) from None
+        return PublishedJob(call, job_id)
 
     async def asend(self, call: Call[Any], job_id: str) -> Job[Any]:
         import asyncio
 
+        reset_if_patched()
         broker = self._opened or await asyncio.to_thread(lambda: self._broker)  # a slow import
         try:
-            async with asyncio.timeout(broker.timeout + _LATE):
+            async with asyncio.timeout(broker.timeout + _ERROR_GRACE):
                 await asyncio.wrap_future(self._publish(call, job_id, may_block=False))
         except TimeoutError:
-            raise self._broker.unconfirmed() from None
-        return SentJob(call, job_id)
+            raise self._broker.unconfirmed(call._place.queue) from None
+        return PublishedJob(call, job_id)
 
     def _publish(self, call: Call[Any], job_id: str, may_block: bool) -> Future[None]:
         core, place = self._engine.core, call._place
@@ -147,9 +150,9 @@ class Dispatcher(Feature):
         served = [queue for queue in self._queues() if queue in (worker.queues or [queue])]
         if not (served and worker.intake):
             return []
-        intake = Intake(self._broker, self._engine.core.store, self._arrivals, served)
+        intake = Intake(self._broker, self._engine.core.store, self._importer, served)
         self._intakes[worker.id] = intake
-        log.info("Taking in %s from %s", ", ".join(served), self._broker.description)
+        log.info("Receiving the queues %s from %s", ", ".join(served), self._broker.description)
 
         def close() -> None:
             del self._intakes[worker.id]
