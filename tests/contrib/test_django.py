@@ -51,6 +51,9 @@ class Project:
 
 @pytest.fixture
 def project(kind, backend, namespace, tmp_path):
+    if kind == "mysql":
+        how = "apt-get install libmariadb-dev pkg-config, then pip install mysqlclient"
+        pytest.importorskip("MySQLdb", reason=f"mysqlclient is missing: {how}")
     if kind == "sqlite":
         entry = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(tmp_path / "clinic.db")}
         return Project(entry, f"sqlite:///{entry['NAME']}", tmp_path)
@@ -76,18 +79,19 @@ def test_jobs_live_in_the_projects_database_and_its_transactions(project):
 @pytest.mark.stores("sqlite")
 class TestProject:
     def test_requests_and_the_tasks_api(self, project):
-        project.check("web", "tasks_api")
+        project.check("web", "tasks_api", "internals")
 
     def test_the_command_runs_a_worker_that_finds_every_task(self, project):
         with contextlib.closing(tarry.App(project.url, namespace="clinic")) as app:
             found = app.send("clinic.tasks.awho")
             imported = app.send("clinic.letters.parse", {"args": ["[1]"], "kwargs": {}})
+            other = app.send("clinic.letters.parse@patient", {"args": ["2"], "kwargs": {}})
             project.manage(
                 *("tarry", "worker", "--burst", "-p", "1", "--settings=clinic.settings"),
                 DJANGO_SETTINGS_MODULE="overridden",
                 CLINIC_TARRY='{"namespace": "clinic"}',
             )
-            assert (found.result(0), imported.result(0)) == (None, [1])
+            assert (found.result(0), imported.result(0), other.result(0)) == (None, [1], 2)
 
     def test_a_mistyped_setting_is_named(self, project):
         output = project.manage("check", status=1, CLINIC_TARRY='{"URI": "memory://"}')

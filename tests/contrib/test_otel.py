@@ -1,4 +1,6 @@
+import asyncio
 import contextlib
+import json
 
 import pytest
 from opentelemetry import baggage, context
@@ -10,6 +12,8 @@ from opentelemetry.trace import SpanKind, StatusCode
 import tarry
 from tarry.contrib.otel import instrument
 from tarry.testing import drain
+from tests.support.jobs import reaches
+from tests.support.waiting import until
 
 
 class Traced:
@@ -76,6 +80,37 @@ def test_each_attempt_has_a_span_and_only_failures_are_errors():
     assert "no paper" in spans[1].events[0].attributes["exception.stacktrace"]
     assert traced.spans("create print") == []  # nothing was being traced
     assert not spans[0].links
+
+
+def test_spans_name_the_queue_and_the_errors_module():
+    traced = Traced()
+    parse = traced.app.task(lambda: json.loads(""), name="parse", queue="mail", attempts=1)
+    with traced.span("request"):
+        parse.enqueue()
+    drain(traced.app)
+    [created], [run] = traced.spans("create parse"), traced.spans("process parse")
+    assert {span.attributes["messaging.destination.name"] for span in (created, run)} == {"mail"}
+    assert run.attributes["error.type"] == "json.decoder.JSONDecodeError"
+    assert run.events[0].attributes["exception.type"] == "json.decoder.JSONDecodeError"
+
+
+def test_a_cancelled_attempt_is_not_an_error_and_names_its_worker():
+    traced, started = Traced(), []
+
+    @traced.app.task(name="wait")
+    async def wait() -> None:
+        started.append(True)
+        await asyncio.Event().wait()
+
+    job = wait.enqueue()
+    with traced.app.worker():
+        until(lambda: started)
+        worker = job.status().worker
+        job.cancel()
+        reaches(job, "cancelled")
+    [run] = until(lambda: traced.spans("process wait"))
+    assert (run.status.status_code, run.attributes["tarry.cancelled"]) == (StatusCode.UNSET, True)
+    assert run.attributes["messaging.client.id"] == worker
 
 
 def test_no_span_shows_arguments():

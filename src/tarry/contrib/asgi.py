@@ -12,8 +12,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tarry._app import App
-from tarry.contrib import _owned
-from tarry.contrib._owned import Answer, Owner
+from tarry.contrib import _job_views
+from tarry.contrib._job_views import JsonReply, Owner
 
 __all__ = ["CarryMiddleware", "carry", "job_download", "job_events", "job_status"]
 
@@ -29,9 +29,20 @@ def _set(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 
 
 def carry(variable: ContextVar[Any], source: Callable[..., Any]) -> Callable[..., Any]:
-    """A FastAPI dependency that gives the value of the dependency `source`, and sets `variable`.
+    """Wrap a FastAPI dependency, so that its value is also set in a context variable.
 
-    A sync dependency cannot do that itself: it runs in a copy of the request's context.
+    A sync dependency cannot set the variable itself, because FastAPI runs it in a copy of the
+    request's context. Register the variable with `app.carry` too.
+
+    Args:
+        variable: The variable to set until the request ends. It stays unset if the value is None.
+        source: The dependency that gives the value.
+
+    Returns:
+        A dependency that gives the same value as `source`.
+
+    Example:
+        User = Annotated[int, Depends(carry(current_user, logged_in))]
     """
     from fastapi import Depends
 
@@ -43,7 +54,18 @@ def carry(variable: ContextVar[Any], source: Callable[..., Any]) -> Callable[...
 
 
 class CarryMiddleware:
-    """Sets `variable` for each request to what `source`, sync or async, gives for it."""
+    """ASGI middleware that sets a context variable for each request.
+
+    Register the variable with `app.carry` too, so that the request's jobs get its value.
+
+    Args:
+        app: The ASGI app to wrap.
+        variable: The variable to set until the request ends. It stays unset if the value is None.
+        source: A function, sync or async, that takes the request and returns the value.
+
+    Example:
+        Middleware(CarryMiddleware, current_user, lambda request: request.session.get("user"))
+    """
 
     def __init__(
         self, app: ASGIApp, variable: ContextVar[Any], source: Callable[[HTTPConnection], Any]
@@ -51,6 +73,7 @@ class CarryMiddleware:
         self._app, self._variable, self._source = app, variable, source
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve one ASGI connection, with the variable set."""
         value = None
         if scope["type"] != "lifespan":
             request = HTTPConnection(scope)
@@ -62,27 +85,65 @@ class CarryMiddleware:
             await self._app(scope, receive, send)
 
 
-def _json(answer: Answer) -> Response:
-    return Response(answer.body, answer.status, _owned.HEADERS, "application/json")
+def _json(reply: JsonReply) -> Response:
+    return Response(reply.body, reply.status, _job_views.HEADERS, "application/json")
 
 
 async def job_status(app: App, job_id: str, *, owner: Owner, show_result: bool = False) -> Response:
-    """The job's state and progress as JSON. Someone else's job looks like no job: 404."""
-    return _json(await app._core.offload(_owned.status, app, job_id, owner, show_result))
+    """Respond with a job's state and progress, as JSON.
+
+    Args:
+        app: The app that has the job.
+        job_id: The job's id.
+        owner: Who is asking. This must be the `owner` that the job was enqueued with.
+        show_result: If true, the JSON includes the job's result.
+
+    Returns:
+        The response. Its status is 404 if the job doesn't exist or has another owner, and 503 if
+        the store is down.
+
+    Example:
+        @api.get("/exports/{id}")
+        async def status(id: str, user: User):
+            return await job_status(app, id, owner=user)
+    """
+    return _json(await app._core.offload(_job_views.status, app, job_id, owner, show_result))
 
 
 async def job_events(app: App, job_id: str, *, owner: Owner, show_result: bool = False) -> Response:
-    """What `job_status` gives, as a server-sent event at each change until the job ends."""
-    question = (app, job_id, owner, show_result)
-    if (first := await app._core.offload(_owned.status, *question)).status != 200:
+    """Stream the JSON of `job_status` as server-sent events, one for each change.
+
+    The stream ends when the job ends.
+
+    Args:
+        app: The app that has the job.
+        job_id: The job's id.
+        owner: Who is asking. This must be the `owner` that the job was enqueued with.
+        show_result: If true, the JSON includes the job's result.
+
+    Returns:
+        The streaming response, or the same 404 or 503 as `job_status`.
+    """
+    query = (app, job_id, owner, show_result)
+    if (first := await app._core.offload(_job_views.status, *query)).status != 200:
         return _json(first)
-    events = _owned.aevents(first, *question)
-    return StreamingResponse(events, 200, _owned.STREAM_HEADERS, "text/event-stream")
+    events = _job_views.aevents(first, *query)
+    return StreamingResponse(events, 200, _job_views.STREAM_HEADERS, "text/event-stream")
 
 
 async def job_download(app: App, job_id: str, *, owner: Owner) -> Response:
-    """The `File` that the job returned, streamed as an attachment. 409 until the job has ended."""
-    file = await app._core.offload(_owned.download, app, job_id, owner)
-    if isinstance(file, Answer):
+    """Stream the `File` that a job returned, as an attachment.
+
+    Args:
+        app: The app that has the job.
+        job_id: The job's id.
+        owner: Who is asking. This must be the `owner` that the job was enqueued with.
+
+    Returns:
+        The response. Its status is 409 until the job has ended, and 503 if the store is down. It
+        is 404 if the job doesn't exist, has another owner, or has no file.
+    """
+    file = await app._core.offload(_job_views.download, app, job_id, owner)
+    if isinstance(file, JsonReply):
         return _json(file)
-    return StreamingResponse(file.achunks(), headers=_owned.download_headers(file))
+    return StreamingResponse(file.achunks(), headers=_job_views.download_headers(file))

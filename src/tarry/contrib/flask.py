@@ -7,14 +7,26 @@ from typing import Any
 from flask import Blueprint, Flask, Response, current_app, request
 
 from tarry._app import App
-from tarry.contrib import _owned
-from tarry.contrib._owned import Answer, Owner
+from tarry.contrib import _job_views
+from tarry.contrib._job_views import JsonReply, Owner
 
 __all__ = ["carry", "job_download", "job_events", "job_status"]
 
 
 def carry(site: Flask | Blueprint, variable: ContextVar[Any], source: Callable[[], Any]) -> None:
-    """Set `variable` for each request to what `source` gives. Call it after your login hooks."""
+    """Set a context variable for each request.
+
+    Call this after you register the hooks that log the user in. Register the variable with
+    `app.carry` too, so that the request's jobs get its value.
+
+    Args:
+        site: The Flask app or blueprint.
+        variable: The variable to set until the request ends. It stays unset if the value is None.
+        source: A function, sync or async, that takes no arguments and returns the value.
+
+    Example:
+        carry(site, current_user, lambda: session.get("user"))
+    """
     key = f"tarry.token.{id(variable)}"
 
     @site.before_request
@@ -24,32 +36,70 @@ def carry(site: Flask | Blueprint, variable: ContextVar[Any], source: Callable[[
 
     @site.teardown_request
     def leave(_: BaseException | None) -> None:
-        # The server's thread, and with it the context, goes on to someone else's request.
+        # The server will use this thread and its context for another user's request.
         if token := request.environ.pop(key, None):
             variable.reset(token)
 
 
-def _json(answer: Answer) -> Response:
-    return Response(answer.body, answer.status, _owned.HEADERS, "application/json")
+def _json(reply: JsonReply) -> Response:
+    return Response(reply.body, reply.status, _job_views.HEADERS, "application/json")
 
 
 def job_status(app: App, job_id: str, *, owner: Owner, show_result: bool = False) -> Response:
-    """The job's state and progress as JSON. Someone else's job looks like no job: 404."""
-    return _json(_owned.status(app, job_id, owner, show_result))
+    """Respond with a job's state and progress, as JSON.
+
+    Args:
+        app: The app that has the job.
+        job_id: The job's id.
+        owner: Who is asking. This must be the `owner` that the job was enqueued with.
+        show_result: If true, the JSON includes the job's result.
+
+    Returns:
+        The response. Its status is 404 if the job doesn't exist or has another owner, and 503 if
+        the store is down.
+
+    Example:
+        @site.get("/exports/<id>")
+        def status(id):
+            return job_status(app, id, owner=current_user.get(None))
+    """
+    return _json(_job_views.status(app, job_id, owner, show_result))
 
 
 def job_events(app: App, job_id: str, *, owner: Owner, show_result: bool = False) -> Response:
-    """What `job_status` gives, as a server-sent event at each change until the job ends."""
-    question = (app, job_id, owner, show_result)
-    if (first := _owned.status(*question)).status != 200:
+    """Stream the JSON of `job_status` as server-sent events, one for each change.
+
+    The stream ends when the job ends. Under WSGI, an open stream holds one of the server's threads.
+
+    Args:
+        app: The app that has the job.
+        job_id: The job's id.
+        owner: Who is asking. This must be the `owner` that the job was enqueued with.
+        show_result: If true, the JSON includes the job's result.
+
+    Returns:
+        The streaming response, or the same 404 or 503 as `job_status`.
+    """
+    query = (app, job_id, owner, show_result)
+    if (first := _job_views.status(*query)).status != 200:
         return _json(first)
-    events = _owned.events(first, *question)
-    return Response(events, 200, _owned.STREAM_HEADERS, "text/event-stream")
+    events = _job_views.events(first, *query)
+    return Response(events, 200, _job_views.STREAM_HEADERS, "text/event-stream")
 
 
 def job_download(app: App, job_id: str, *, owner: Owner) -> Response:
-    """The `File` that the job returned, streamed as an attachment. 409 until the job has ended."""
-    file = _owned.download(app, job_id, owner)
-    if isinstance(file, Answer):
+    """Stream the `File` that a job returned, as an attachment.
+
+    Args:
+        app: The app that has the job.
+        job_id: The job's id.
+        owner: Who is asking. This must be the `owner` that the job was enqueued with.
+
+    Returns:
+        The response. Its status is 409 until the job has ended, and 503 if the store is down. It
+        is 404 if the job doesn't exist, has another owner, or has no file.
+    """
+    file = _job_views.download(app, job_id, owner)
+    if isinstance(file, JsonReply):
         return _json(file)
-    return Response(file.chunks(), headers=_owned.download_headers(file))
+    return Response(file.chunks(), headers=_job_views.download_headers(file))

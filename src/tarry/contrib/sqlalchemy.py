@@ -14,7 +14,7 @@ from tarry._app import App
 from tarry._errors import ConfigError, InvalidArgument
 from tarry._jobs.calls import Call
 from tarry._jobs.run import CURRENT, Run
-from tarry.contrib._committing import submission
+from tarry.contrib._after_commit import submission
 
 if TYPE_CHECKING:  # importing it needs greenlet, which users of sync sessions may lack
     from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session
@@ -27,9 +27,22 @@ def enqueue_after_commit(
     /,
     *calls: Call[Any],
 ) -> None:
-    """Enqueue calls once the session commits. A rollback drops them, also that of a savepoint.
+    """Enqueue calls when a session commits.
 
-    This is for a database other than the store's. On the store's own, use `connection=`.
+    Use this when the session's database is not the store. If it is the store, `connection=` is
+    safer. A rollback drops the calls, and a savepoint's rollback drops those made inside it. If
+    the store is down, `commit()` raises `StoreUnavailable` and the data stays committed.
+
+    Args:
+        session: A sync or async session, which may be scoped. Don't await this function.
+        *calls: Calls from a task's `prepare()`.
+
+    Raises:
+        InvalidArgument: `session` is not a session, or a call is not valid or has `connection=`.
+
+    Example:
+        with sessions.begin() as session:
+            enqueue_after_commit(session, confirm.prepare(booking))
     """
     given: Any = session() if hasattr(session, "session_factory") else session  # type: ignore[operator]
     plain = getattr(given, "sync_session", given)
@@ -39,13 +52,13 @@ def enqueue_after_commit(
         )
     if not calls:
         return
-    if _Pending not in plain.info:
-        plain.info[_Pending] = _Pending(plain)
-    plain.info[_Pending].add(plain, calls, is_async=plain is not given)
+    if _PendingCalls not in plain.info:
+        plain.info[_PendingCalls] = _PendingCalls(plain)
+    plain.info[_PendingCalls].add(plain, calls, is_async=plain is not given)
 
 
-class _Pending:
-    """One session's calls, each held by the transaction or savepoint that decides its fate."""
+class _PendingCalls:
+    """One session's calls, grouped by the transaction or savepoint in which they were made."""
 
     def __init__(self, session: Session) -> None:
         self._calls: dict[SessionTransaction, list[Call[Any]]] = {}
@@ -90,17 +103,37 @@ def reference_models(
     app: App, base: type, sessions: "Callable[[], AsyncSession]"
 ) -> "Callable[[], AsyncIterator[AsyncSession]]": ...
 def reference_models(app: App, base: type, sessions: Callable[[], Any]) -> Callable[[], Any]:
-    """Store the models under `base` as their primary keys, and load them afresh from `sessions`.
+    """Let tasks take SQLAlchemy models as arguments.
 
-    A job gets them detached. The provider that this returns, for `tarry.Depends`, gives a session
-    to which they belong. It closes that session and never commits it.
+    A model is stored as its primary key. The job loads it again, and gets it detached.
+
+    Args:
+        app: The app whose tasks take the models.
+        base: The declarative base. Every model under it counts, including those defined later.
+        sessions: A `sessionmaker` or `async_sessionmaker`. With an async one, the tasks that take
+            models must be `async def`.
+
+    Returns:
+        A provider for `tarry.Depends`. It gives a session that the job's models belong to. It
+        closes that session, and never commits it.
+
+    Raises:
+        ConfigError: `sessions` is not callable.
+
+    Example:
+        get_session = reference_models(app, Base, sessions)
+
+        @app.task
+        def confirm(booking: Booking, session: Session = tarry.Depends(get_session)) -> None:
+            booking.confirmed = True
+            session.commit()
     """
-    loader = _Loader(getattr(sessions, "session_factory", sessions))
+    loader = _ModelLoader(getattr(sessions, "session_factory", sessions))
 
     def register(mapper: Mapper[Any], model: type) -> None:
-        app.reference(model, dump=_key, load=loader.of(mapper))
+        app.reference(model, dump=_primary_key, load=loader.for_mapper(mapper))
 
-    for model in _family(base):
+    for model in _class_tree(base):
         mapper: Mapper[Any] | None = inspect(model, raiseerr=False)
         if mapper:
             register(mapper, model)
@@ -108,15 +141,15 @@ def reference_models(app: App, base: type, sessions: Callable[[], Any]) -> Calla
     return loader.async_session if loader.is_async else loader.session
 
 
-def _family(base: type[Any]) -> Iterator[type]:
+def _class_tree(base: type[Any]) -> Iterator[type]:
     yield base
     for subclass in base.__subclasses__():
-        yield from _family(subclass)
+        yield from _class_tree(subclass)
 
 
-def _key(instance: Any) -> Any:
+def _primary_key(instance: Any) -> Any:
     state = inspect(instance)
-    key = state.identity  # unlike the attributes, known without a query after a commit
+    key = state.identity  # after a commit, reading the attributes would make a query
     if key is None and state.pending:
         key = state.mapper.primary_key_from_instance(instance)
     if key is None or any(part is None for part in key):
@@ -125,7 +158,7 @@ def _key(instance: Any) -> Any:
     return parts if len(parts) > 1 else parts[0]
 
 
-def _get(session: Session, mapper: Mapper[Any], key: Any) -> Any:
+def _load_by_key(session: Session, mapper: Mapper[Any], key: Any) -> Any:
     parts = list(key) if isinstance(key, tuple) else [key]
     if len(parts) != len(mapper.primary_key):
         return None
@@ -134,11 +167,11 @@ def _get(session: Session, mapper: Mapper[Any], key: Any) -> Any:
             parts[index] = members.__members__.get(parts[index], parts[index])
     instance = session.get(mapper, tuple(parts))
     if instance is not None and type(instance) is not mapper.class_:
-        session.refresh(instance)  # a subclass's own columns could not be loaded once detached
+        session.refresh(instance)  # a subclass's columns cannot be loaded after it is detached
     return instance
 
 
-class _Loader:
+class _ModelLoader:
     def __init__(self, sessions: Callable[[], Any]) -> None:
         if not callable(sessions):
             raise ConfigError(
@@ -149,20 +182,20 @@ class _Loader:
         self._loaded: WeakKeyDictionary[Run, list[Any]] = WeakKeyDictionary()
         self.is_async = hasattr(sessions(), "sync_session")  # a new session holds no connection
 
-    def of(self, mapper: Mapper[Any]) -> Callable[[Any], Any]:
+    def for_mapper(self, mapper: Mapper[Any]) -> Callable[[Any], Any]:
         def load(key: Any) -> Any:
             with self._sessions() as session:
-                return self._remember(_get(session, mapper, key))
+                return self._remember(_load_by_key(session, mapper, key))
 
         async def aload(key: Any) -> Any:
             if (run := CURRENT.get(None)) and not run._task.is_async:
-                # It would run on a loop of its own, where the pool's connections don't work.
+                # The load would run on a new event loop, where the pool's connections don't work.
                 raise InvalidArgument(
                     f"{mapper.class_.__name__} is loaded by an async session, "
                     f"so {run.task} must be `async def`"
                 )
             async with self._sessions() as session:
-                return self._remember(await session.run_sync(_get, mapper, key))
+                return self._remember(await session.run_sync(_load_by_key, mapper, key))
 
         return aload if self.is_async else load
 

@@ -55,6 +55,21 @@ def test_a_rollback_drops_jobs_however_they_were_enqueued(app):
     assert [status for status in app.jobs() if not status.ended] == []
 
 
+def test_a_transaction_can_refresh_the_result_that_it_enqueued(app):
+    with transaction.atomic():
+        kept = letters.parse.enqueue("1")
+        with rolled_back():
+            dropped = letters.parse.enqueue("2")
+            dropped.refresh()
+        assert letters.parse.get_result(kept.id).args == ["1"]
+        with pytest.raises(letters.exceptions.TaskResultDoesNotExist):
+            dropped.refresh()
+    drain(app)
+    with transaction.atomic():
+        kept.refresh()
+    assert kept.return_value == 1
+
+
 def test_a_savepoint_decides_about_its_own_jobs(app):
     with transaction.atomic():
         kept = tasks.greet.enqueue(Patient.objects.create(name="Cy"))

@@ -40,6 +40,7 @@ def test_a_deferred_task_waits_and_a_cancelled_one_has_failed(app):
     assert abs(app.job(result.id).status().run_at - later) < timedelta(milliseconds=1)
     fetched = letters.parse.get_result(result.id)
     assert (fetched.status, fetched.task.priority, fetched.task.queue_name) == ("READY", -3, "slow")
+    assert fetched.task.run_after == later
     app.job(result.id).cancel()
     result.refresh()
     assert (result.status, result.errors[0].exception_class) == ("FAILED", tarry.JobCancelled)
@@ -60,6 +61,25 @@ def test_a_backends_options_give_retries_which_the_context_counts(app):
     result.refresh()
     assert (result.return_value, result.attempts) == (result.id, 3)
     assert [error.exception_class for error in result.errors] == [OSError, OSError]
+    assert result.enqueued_at <= result.started_at < result.last_attempted_at
+
+
+def test_a_task_on_another_backend_gets_that_backends_options_and_queues(app):
+    patient = letters.parse.using(backend="patient").enqueue("{")
+    hasty = letters.persist.using(backend="default", queue_name="only on default").enqueue()
+    drain(app, retry_now=True)
+    patient, hasty = letters.parse.get_result(patient.id), letters.persist.get_result(hasty.id)
+    assert (patient.attempts, patient.backend, patient.task.backend) == (3, "patient", "patient")
+    assert (hasty.attempts, hasty.backend) == (1, "default")
+    assert [error.exception_class for error in hasty.errors] == [OSError]
+
+
+def test_overrides_are_not_passed_on_to_the_jobs_that_a_job_enqueues(app):
+    result = letters.forward.using(backend="patient", run_after=timezone.now()).enqueue("1")
+    drain(app)
+    result.refresh()
+    inner = letters.parse.get_result(result.return_value)
+    assert (inner.backend, inner.task.run_after) == ("default", None)
 
 
 def test_djangos_signals_are_sent(app):
@@ -79,10 +99,13 @@ def test_djangos_signals_are_sent(app):
             (signals.task_started, "RUNNING", 0),
             (signals.task_finished, status, errors),
         ]
+    letters.leave.enqueue()
+    drain(app)
+    assert heard[-1] == (signals.task_finished, "FAILED", 1)
 
 
 def test_what_is_not_this_tasks_result_is_refused(app):
-    for id in ("nonsense", app.send("clinic.tasks.awho").id):
+    for id in ("nonsense", "", 7, app.send("clinic.tasks.awho").id):
         with pytest.raises(exceptions.TaskResultDoesNotExist):
             letters.parse.get_result(id)
     with pytest.raises(exceptions.TaskResultMismatch):

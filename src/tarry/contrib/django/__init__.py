@@ -21,7 +21,8 @@ __all__ = [
     "job_status",
 ]
 
-app: App  # made from the settings when it is first asked for
+app: App
+"""The project's `tarry.App`. It is made from `settings.TARRY` on first use."""
 
 if not TYPE_CHECKING:
 

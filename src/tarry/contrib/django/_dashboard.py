@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from asgiref.sync import async_to_sync, iscoroutinefunction
+from django.contrib.auth.decorators import login_not_required
 from django.db.transaction import non_atomic_requests
 from django.http import HttpResponse
 from django.urls import include, path
@@ -14,19 +15,30 @@ from tarry import web
 from tarry.contrib.django._setup import project_app
 from tarry.contrib.django._user import user_of
 
-_PART = 1 << 16
+_READ_SIZE = 1 << 16
 
 
 def dashboard(*, auth: str | Mapping[str, Any] | Callable[[Any], Any]) -> Any:
-    """The dashboard and the HTTP API, as in `path("tarry/", dashboard(auth=role_of))`.
+    """Make the URL patterns of the dashboard and the HTTP API. This needs the extra `web`.
 
-    `auth` is a function from Django's request to "read", "write" or None, or else tokens.
+    Args:
+        auth: A function, sync or async, that takes Django's request and returns "read", "write"
+            or None. It may instead be tokens, as for `tarry.web.asgi`.
+
+    Returns:
+        Patterns to give to `path()`. The first page has the URL name "tarry-dashboard".
+
+    Example:
+        def role_of(request):
+            return "write" if request.user.is_superuser else None
+
+        urlpatterns = [path("tarry/", dashboard(auth=role_of))]
     """
 
     async def granted(request: Any) -> Any:
         return request.scope["tarry.grant"]
 
-    @cache  # at the first visit, so that no management command waits for Starlette's import
+    @cache  # made at the first visit, so that management commands don't import Starlette
     def site() -> Any:
         return web.asgi(project_app(), auth=granted if callable(auth) else auth)
 
@@ -39,10 +51,10 @@ def dashboard(*, auth: str | Mapping[str, Any] | Callable[[Any], Any]) -> Any:
             if isinstance(grant, str) and (user := user_of(request)):
                 grant = (grant, user.get_username())  # for the audit log
             scope["tarry.grant"] = grant
-        return async_to_sync(_answer)(site(), scope, request)
+        return async_to_sync(_call_asgi)(site(), scope, request)
 
     if not callable(auth):
-        view.login_required = False  # a token's holder needs no account
+        view = login_not_required(view)  # a client with a token needs no account
     return include(
         [path("", view, {"rest": ""}, name="tarry-dashboard"), path("<path:rest>", view)]
     )
@@ -64,12 +76,12 @@ def _scope(request: Any, rest: str) -> dict[str, Any]:
     }
 
 
-async def _answer(site: Any, scope: dict[str, Any], request: Any) -> HttpResponse:
+async def _call_asgi(site: Any, scope: dict[str, Any], request: Any) -> HttpResponse:
     response = HttpResponse()
     del response["Content-Type"]
 
     async def receive() -> dict[str, Any]:
-        part = request.read(_PART)  # it may block, but under WSGI this loop serves nobody else
+        part = request.read(_READ_SIZE)  # this may block, but under WSGI the loop has no other work
         return {"type": "http.request", "body": part, "more_body": bool(part)}
 
     async def send(message: dict[str, Any]) -> None:

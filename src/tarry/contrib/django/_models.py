@@ -1,4 +1,4 @@
-"""Model instances as arguments: stored as their primary keys, and loaded afresh."""
+"""Model instances as arguments: stored as their primary keys, and loaded again by the job."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,7 @@ from tarry._jobs.run import CURRENT
 
 def reference_models(app: App) -> None:
     for model in apps.get_models(include_auto_created=True):
-        if model not in app._core.codec.registry:  # the project's own choice stands
+        if model not in app._core.codec.registry:  # keep the project's own registration
             app.reference(model, dump=_key, load=_loader(model))
 
 
@@ -28,7 +28,7 @@ def _key(instance: Any) -> Any:
 
 def _loader(model: Any) -> Callable[[Any], Any]:
     def fetch(key: Any) -> Any:
-        # Not from a replica, which may not have the row yet, and past any manager's filter.
+        # A replica may not have the row yet, and a custom manager may filter it out.
         return model._base_manager.using(router.db_for_write(model)).filter(pk=key).first()
 
     def load(key: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import sys
 from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
@@ -18,25 +17,24 @@ from tarry._stores.contract import Store
 from tarry._stores.sql.sqlite.store import StandInStore
 from tarry.contrib.django import _user
 from tarry.contrib.django._connections import JobConnections, open_transaction
+from tarry.contrib.django._django_internals import is_test_run
 from tarry.contrib.django._url import url_of
 
-_OWN = ("DATABASE", "IMPORTS")
+_DJANGO_ONLY_KEYS = ("DATABASE", "IMPORTS")
 
 
 class _ProjectCore(Core):
-    """Django's tests get a store in memory, as they get an outbox, so no real worker hears them.
+    """Uses a store in memory during Django's tests, so that no real worker runs their jobs.
 
-    The test runner starts after the app is made, so each use has to look.
+    The test runner starts after the app is made, so each use checks again.
     """
 
     _stand_in: Store | None
 
     @property
     def stand_in(self) -> Store | None:
-        if self._stand_in is None:
-            state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
-            if hasattr(state, "saved_data"):  # left by setup_test_environment()
-                self._stand_in = StandInStore(self.namespace)
+        if self._stand_in is None and is_test_run():
+            self._stand_in = StandInStore(self.namespace)
         return self._stand_in
 
     @stand_in.setter
@@ -57,7 +55,7 @@ def options() -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise ConfigError(f"settings.TARRY must be a dict, not {type(given).__name__}")
     found = {str(key).upper(): value for key, value in given.items()}
-    known = [*_OWN, *map(str.upper, inspect.signature(App).parameters)]
+    known = [*_DJANGO_ONLY_KEYS, *map(str.upper, inspect.signature(App).parameters)]
     if unknown := found.keys() - known:
         raise ConfigError(f"settings.TARRY has no {min(unknown)!r}; there are {', '.join(known)}")
     return found
@@ -70,8 +68,8 @@ def project_app() -> App:
     if alias is None and not url:
         alias = DEFAULT_DB_ALIAS
     if alias is not None and alias not in connections:
-        raise ConfigError(f"settings.TARRY names the DATABASE {alias!r}, which DATABASES lacks")
-    arguments = {key.lower(): value for key, value in given.items() if key not in _OWN}
+        raise ConfigError(f"settings.TARRY names the DATABASE {alias!r}, which is not in DATABASES")
+    arguments = {key.lower(): value for key, value in given.items() if key not in _DJANGO_ONLY_KEYS}
     arguments["url"] = url or url_of(connections[alias])
     app = _ProjectApp(**arguments)
 
@@ -86,6 +84,6 @@ def project_app() -> App:
 
 
 def _migrate(core: Core, alias: str, using: str, **_: object) -> None:
-    """Not left to first use, which on SQLite may come while a request holds the write lock."""
+    """Make the tables now. On SQLite, first use may come while a request holds the write lock."""
     if using == alias:
         core.store.migrate()

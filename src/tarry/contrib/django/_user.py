@@ -11,7 +11,8 @@ from django.contrib import auth
 from tarry._core.carried import UNSET, Carried
 from tarry._errors import ConfigError
 
-# In a job, the user's key. In a view, the request, since a view may log someone in or out.
+# In a job this holds the user's key. In a view it holds the request, because a view may log
+# someone in or out.
 _user: ContextVar[Any] = ContextVar("django.user")
 
 
@@ -19,7 +20,7 @@ def carry(carried: Carried) -> None:
     carried.add(_user, str, keyed=True, source=_key)
 
 
-def _key(_: str | None) -> Any:
+def _key(*_: str | None) -> Any:
     if isinstance(key := _user.get(None), str):
         return key
     user = current_user()
@@ -27,7 +28,14 @@ def _key(_: str | None) -> Any:
 
 
 def current_user() -> Any:
-    """The user of this request, or of the one that enqueued this job. None if there is none."""
+    """Return the user of this request, or of the request that enqueued this job.
+
+    This needs `CarryUserMiddleware`. In a job, each call makes one query.
+
+    Returns:
+        The user. It is None if the user is anonymous or has been deleted, or if there was no
+        request.
+    """
     source = _user.get(None)
     if isinstance(source, str):
         return auth.get_user_model()._default_manager.filter(pk=source).first()
@@ -35,7 +43,10 @@ def current_user() -> Any:
 
 
 async def acurrent_user() -> Any:
-    """`current_user`, for async code."""
+    """Return the user of this request, or of the request that enqueued this job.
+
+    This is the async form of `current_user`. It returns None if there is no such user.
+    """
     return await sync_to_async(current_user)()
 
 
@@ -45,7 +56,13 @@ def user_of(request: Any) -> Any:
 
 
 class CarryUserMiddleware:
-    """Makes `current_user()` work in each request, and in the jobs that it enqueues."""
+    """Middleware that makes `current_user()` work in a request and in the jobs that it enqueues.
+
+    Put it in `MIDDLEWARE` after `AuthenticationMiddleware`. It loads the user on every request.
+
+    Args:
+        get_response: The next handler, which Django passes in.
+    """
 
     sync_capable = async_capable = True
 
@@ -55,10 +72,11 @@ class CarryUserMiddleware:
             markcoroutinefunction(self)
 
     def __call__(self, request: Any) -> Any:
+        """Serve one request. Raises `ConfigError` if `AuthenticationMiddleware` has not run."""
         if iscoroutinefunction(self):
             return self._acall(request)
         with _serving(request):
-            user_of(request)  # loaded now: an async view's enqueue could not make the query
+            user_of(request)  # load it now, because an async view cannot query during an enqueue
             return self._get_response(request)
 
     async def _acall(self, request: Any) -> Any:

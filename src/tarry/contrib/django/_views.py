@@ -6,8 +6,8 @@ from django.core.handlers.asgi import ASGIRequest
 from django.db.transaction import non_atomic_requests
 from django.http import HttpResponse, StreamingHttpResponse
 
-from tarry.contrib import _owned
-from tarry.contrib._owned import Answer, Owner
+from tarry.contrib import _job_views
+from tarry.contrib._job_views import JsonReply, Owner
 from tarry.contrib.django._setup import project_app
 from tarry.contrib.django._user import user_of
 
@@ -20,30 +20,56 @@ def _owner(request: Any, given: Owner) -> Owner:
     return str(user.pk) if (user := user_of(request)) else None
 
 
-def _json(answer: Answer) -> HttpResponse:
-    return HttpResponse(answer.body, "application/json", answer.status, headers=_owned.HEADERS)
+def _json(reply: JsonReply) -> HttpResponse:
+    return HttpResponse(reply.body, "application/json", reply.status, headers=_job_views.HEADERS)
 
 
 @non_atomic_requests
 def job_status(
     request: Any, job_id: object, *, owner: Owner = _USER, show_result: bool = False
 ) -> HttpResponse:
-    """A job's state and progress as JSON, if `owner`, by default the user's key, owns it."""
-    return _json(_owned.status(project_app(), str(job_id), _owner(request, owner), show_result))
+    """Respond with a job's state and progress, as JSON.
+
+    Args:
+        request: Django's request.
+        job_id: The job's id.
+        owner: Who is asking. The default is the primary key of the request's user.
+        show_result: If true, the JSON includes the job's result.
+
+    Returns:
+        The response. Its status is 404 if the job doesn't exist or has another owner, and 503 if
+        the store is down.
+
+    Example:
+        urlpatterns = [path("jobs/<job_id>", job_status)]
+    """
+    return _json(_job_views.status(project_app(), str(job_id), _owner(request, owner), show_result))
 
 
 @non_atomic_requests
 def job_events(
     request: Any, job_id: object, *, owner: Owner = _USER, show_result: bool = False
 ) -> HttpResponse | StreamingHttpResponse:
-    """What `job_status` gives, as a server-sent event at each change until the job ends."""
-    question = (project_app(), str(job_id), _owner(request, owner), show_result)
-    if (first := _owned.status(*question)).status != 200:
+    """Stream the JSON of `job_status` as server-sent events, one for each change.
+
+    The stream ends when the job ends. Under WSGI, an open stream holds one of the server's threads.
+
+    Args:
+        request: Django's request.
+        job_id: The job's id.
+        owner: Who is asking. The default is the primary key of the request's user.
+        show_result: If true, the JSON includes the job's result.
+
+    Returns:
+        The streaming response, or the same 404 or 503 as `job_status`.
+    """
+    query = (project_app(), str(job_id), _owner(request, owner), show_result)
+    if (first := _job_views.status(*query)).status != 200:
         return _json(first)
-    # Django gathers a stream of the wrong kind to its end before it sends any of it.
-    events = _owned.aevents if isinstance(request, ASGIRequest) else _owned.events
+    # Django buffers the whole of a sync stream under ASGI, and of an async stream under WSGI.
+    events = _job_views.aevents if isinstance(request, ASGIRequest) else _job_views.events
     return StreamingHttpResponse(
-        events(first, *question), "text/event-stream", headers=_owned.STREAM_HEADERS
+        events(first, *query), "text/event-stream", headers=_job_views.STREAM_HEADERS
     )
 
 
@@ -51,9 +77,19 @@ def job_events(
 def job_download(
     request: Any, job_id: object, *, owner: Owner = _USER
 ) -> HttpResponse | StreamingHttpResponse:
-    """The `File` that the job returned, streamed as an attachment. 409 until the job has ended."""
-    file = _owned.download(project_app(), str(job_id), _owner(request, owner))
-    if isinstance(file, Answer):
+    """Stream the `File` that a job returned, as an attachment.
+
+    Args:
+        request: Django's request.
+        job_id: The job's id.
+        owner: Who is asking. The default is the primary key of the request's user.
+
+    Returns:
+        The response. Its status is 409 until the job has ended, and 503 if the store is down. It
+        is 404 if the job doesn't exist, has another owner, or has no file.
+    """
+    file = _job_views.download(project_app(), str(job_id), _owner(request, owner))
+    if isinstance(file, JsonReply):
         return _json(file)
     chunks = file.achunks() if isinstance(request, ASGIRequest) else file.chunks()
-    return StreamingHttpResponse(chunks, headers=_owned.download_headers(file))
+    return StreamingHttpResponse(chunks, headers=_job_views.download_headers(file))

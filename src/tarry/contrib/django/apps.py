@@ -10,12 +10,19 @@ from tarry.contrib.django._setup import options, project_app
 
 
 class TarryConfig(AppConfig):
-    """Makes every model a reference, and imports each installed app's `tasks` module."""
+    """The Django app. To use it, add "tarry.contrib.django" to `INSTALLED_APPS`."""
 
     name = "tarry.contrib.django"
     label = "tarry"
 
     def ready(self) -> None:
+        """Make every model a reference, and import the modules that define tasks.
+
+        Those are each installed app's `tasks` module, and the modules in `TARRY["IMPORTS"]`.
+
+        Raises:
+            ConfigError: `settings.TARRY` is not valid.
+        """
         reference_models(project_app())
         autodiscover_modules("tasks")
         imports = options().get("IMPORTS", ())

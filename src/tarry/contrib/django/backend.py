@@ -1,81 +1,128 @@
 """A backend for Django's tasks API: django.tasks, or before Django 6.0 the django-tasks package."""
 
-import builtins
+import asyncio
 import inspect
-import json
-import re
 import threading
 from collections.abc import Callable
-from dataclasses import replace
-from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
-import django
-import msgspec
 from asgiref.sync import sync_to_async
-from django.conf import settings
 from django.utils import timezone
 
-from tarry._errors import JobNotFound
-from tarry._jobs import payload
+from tarry._core.carried import UNSET
+from tarry._errors import InvalidArgument, JobNotFound
+from tarry._jobs.enqueue import enqueue
 from tarry._jobs.notes import Failure
 from tarry._jobs.run import current
 from tarry._jobs.signals import Snooze
-from tarry._jobs.status import JobError, JobStatus, status_of
 from tarry._jobs.task import Task
-from tarry._stores.contract import State
+from tarry.contrib.django._connections import read_job, remember_uncommitted
+from tarry.contrib.django._django_internals import update_result
 from tarry.contrib.django._setup import project_app
-
-if TYPE_CHECKING or django.VERSION >= (6, 0):
-    from django.tasks import base, exceptions, signals
-    from django.tasks.backends.base import BaseTaskBackend
-    from django.utils.json import normalize_json
-else:
-    from django_tasks import base, exceptions, signals
-    from django_tasks.backends.base import BaseTaskBackend
-    from django_tasks.utils import normalize_json
+from tarry.contrib.django._task_results import TASK_OVERRIDES, task_result
+from tarry.contrib.django._tasks_api import (
+    BaseTaskBackend,
+    base,
+    exceptions,
+    signals,
+    task_backends,
+    through_json,
+)
 
 __all__ = ["TarryBackend"]
 
-_STATUSES = {
-    State.RUNNING: base.TaskResultStatus.RUNNING,
-    State.SUCCEEDED: base.TaskResultStatus.SUCCESSFUL,
-    State.FAILED: base.TaskResultStatus.FAILED,
-    State.CANCELLED: base.TaskResultStatus.FAILED,
-}
 
-# Django's task and ours, by name. Not on the backend, of which Django makes one for each thread.
-_declared: dict[str, tuple[Any, Task[..., Any]]] = {}
-_declaring = threading.Lock()
+class _Registration(NamedTuple):
+    django_task: Any  # as it was defined, before any using()
+    options: dict[str, Any]
+    tarry_task: Task[..., Any]
+
+
+# By the name of the tarry task. This is global, because Django makes a backend for each thread.
+_registered: dict[str, _Registration] = {}
+_registering = threading.Lock()
+# Set only while a call is prepared, so that a job doesn't pass its overrides on to other jobs.
+_overrides_to_store: ContextVar[dict[str, str]] = ContextVar("tarry_django_overrides")
 
 
 class TarryBackend(BaseTaskBackend):
-    """Runs Django's tasks as jobs of the project's app. OPTIONS are tarry's task options."""
+    """Runs Django's tasks as jobs of the project's app.
+
+    `OPTIONS` are tarry's task options. They apply to every task that is enqueued on this backend.
+    `attempts` is 1 by default, as on Django's own backends.
+
+    Example:
+        TASKS = {
+            "default": {
+                "BACKEND": "tarry.contrib.django.backend.TarryBackend",
+                "OPTIONS": {"attempts": 3, "timeout": 600},
+            }
+        }
+    """
 
     supports_defer = supports_async_task = supports_get_result = supports_priority = True
 
     def validate_task(self, task: Any) -> None:
-        """Django calls this as each task is defined, which is how a worker comes to know it."""
+        """Check a Django task, and register it so that workers can run it.
+
+        Django calls this whenever a task is defined or copied.
+
+        Args:
+            task: The Django task.
+
+        Raises:
+            InvalidTask: Django's own checks failed. In django-tasks it is `InvalidTaskError`.
+            InvalidArgument: `OPTIONS` has something that is not a valid task option.
+        """
         super().validate_task(task)
-        name, app = task.module_path, project_app()
-        with _declaring:
-            if name not in _declared or _declared[name][0].func is not task.func:
-                if _declared.pop(name, None):  # its module was reloaded
-                    del app._engine.tasks[name]
-                options = {key.lower(): value for key, value in self.options.items()}
-                options.setdefault("attempts", 1)  # as on Django's other backends
-                _declared[name] = task, app.task(self._runner(task), name=name, **options)
+        backends = task_backends.all()  # outside the lock, because it may import modules
+        with _registering:
+            known = _registered.get(task.module_path)
+            if known and known.django_task.func is task.func:
+                self._register(known.django_task)
+                return
+            # The task is new, or its module was reloaded. A producer may enqueue it on any backend.
+            self._register(task)
+            for backend in backends:
+                if isinstance(backend, TarryBackend) and backend.alias != self.alias:
+                    backend._register(task)
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
-        """Store a job. Inside `atomic()` on the store's database, it joins the transaction."""
+        """Store a job. Inside `atomic()` on the store's database, the job joins that transaction.
+
+        Args:
+            task: The Django task.
+            args: Its positional arguments, which must be JSON values.
+            kwargs: Its keyword arguments, which must be JSON values.
+
+        Returns:
+            Django's `TaskResult`.
+
+        Raises:
+            TypeError: An argument is not a JSON value.
+            StoreUnavailable: The store did not answer in time.
+        """
         self.validate_task(task)
-        args, kwargs, at = _plain(args), _plain(kwargs), task.run_after
-        if at and timezone.is_naive(at):
-            at = timezone.make_aware(at)
-        ours = _declared[task.module_path][1]
-        placed = ours.using(queue=task.queue_name, priority=int(task.priority), at=at)
+        args, kwargs, at = through_json(args), through_json(kwargs), task.run_after
+        defined = _registered[task.module_path].django_task
+        overrides = {"backend": self.alias} if self.alias != defined.backend else {}
+        if at:
+            overrides["run_after"] = at.isoformat()
+            at = timezone.make_aware(at) if timezone.is_naive(at) else at
+        tarry_task = _registered[self._name_for(defined)].tarry_task
+        tarry_task = tarry_task.using(queue=task.queue_name, priority=int(task.priority), at=at)
+        token = _overrides_to_store.set(overrides)
+        try:
+            call = tarry_task.prepare(args, kwargs)
+        finally:
+            _overrides_to_store.reset(token)
+        job = enqueue(call)
+        if job.duplicate:
+            return self.get_result(job.id)
+        remember_uncommitted(project_app(), job.id)
         result = base.TaskResult(
-            task=task, id=placed.enqueue(args, kwargs).id, status=base.TaskResultStatus.READY,
+            task=task, id=job.id, status=base.TaskResultStatus.READY,
             enqueued_at=timezone.now(), started_at=None, finished_at=None, last_attempted_at=None,
             args=args, kwargs=kwargs, backend=self.alias, errors=[], worker_ids=[],
         )  # fmt: skip
@@ -83,55 +130,70 @@ class TarryBackend(BaseTaskBackend):
         return result
 
     def get_result(self, result_id: str) -> Any:
-        """The job as Django's `TaskResult`. Raises `TaskResultDoesNotExist`."""
+        """Read a job as Django's `TaskResult`. A transaction can read the jobs that it enqueued.
+
+        Args:
+            result_id: The `id` of the result that `enqueue` returned.
+
+        Raises:
+            TaskResultDoesNotExist: No job of a Django task has this id. It may have been pruned.
+            StoreUnavailable: The store did not answer in time.
+        """
         app = project_app()
         try:
-            row = app.job(result_id)._row()
-        except JobNotFound:
+            row = read_job(app, str(result_id))
+        except (JobNotFound, InvalidArgument):
             raise exceptions.TaskResultDoesNotExist(result_id) from None
-        if row.task not in _declared:
+        if row.task not in _registered:
             raise exceptions.TaskResultDoesNotExist(result_id)
-        status = status_of(app._engine, row)
-        call = msgspec.json.decode(payload.unpack(app._core, row.payload).args)
-        task = replace(
-            _declared[row.task][0], backend=self.alias, queue_name=row.queue, priority=row.priority
-        )
-        result = base.TaskResult(
-            task=task,
-            id=row.id,
-            status=_STATUSES.get(row.state, base.TaskResultStatus.READY),
-            enqueued_at=_local(status.enqueued_at),
-            started_at=_local(status.started_at),
-            finished_at=_local(status.finished_at),
-            last_attempted_at=_local(status.started_at),
-            args=call["args"],
-            kwargs=call["kwargs"],
-            backend=self.alias,
-            errors=_errors(status),
-            # Django counts attempts by this list, and only the latest worker is on record.
-            worker_ids=[status.worker or ""] * status.attempt,
-        )
-        object.__setattr__(result, "_return_value", status.result)
-        return result
+        return task_result(app, row, _registered[row.task].django_task)
+
+    def _task_options(self) -> dict[str, Any]:
+        return {"attempts": 1} | {key.lower(): value for key, value in self.options.items()}
+
+    def _name_for(self, task: Any) -> str:
+        """Options belong to a tarry task. So a backend with other options needs its own task."""
+        name: str = task.module_path
+        if self.alias == task.backend or self._task_options() == _registered[name].options:
+            return name
+        return f"{name}@{self.alias}"
+
+    def _register(self, task: Any) -> None:
+        name, options, app = self._name_for(task), self._task_options(), project_app()
+        if known := _registered.get(name):
+            if known.django_task.func is task.func and known.options == options:
+                return
+            del _registered[name], app._engine.tasks[name]
+        if TASK_OVERRIDES.name not in app._core.carried.variables:
+            app._core.carried.add(
+                TASK_OVERRIDES,
+                dict[str, str],
+                False,
+                lambda *_: _overrides_to_store.get({}) or UNSET,
+            )
+        tarry_task = app.task(self._runner(task), name=name, **options)
+        _registered[name] = _Registration(task, options, tarry_task)
 
     def _runner(self, task: Any) -> Callable[..., Any]:
         def run(args: list[Any], kwargs: dict[str, Any]) -> Any:
             result, context = self._start(task)
             try:
-                value = _plain(task.func(*context, *args, **kwargs))
-            except Exception as error:
+                value = through_json(task.func(*context, *args, **kwargs))
+            except BaseException as error:
                 self._finish(result, None, error)
                 raise
-            return self._finish(result, value, None)
+            self._finish(result, value, None)
+            return value
 
         async def arun(args: list[Any], kwargs: dict[str, Any]) -> Any:
             result, context = await sync_to_async(self._start)(task)
             try:
-                value = _plain(await task.func(*context, *args, **kwargs))
-            except Exception as error:
+                value = through_json(await task.func(*context, *args, **kwargs))
+            except BaseException as error:
                 await sync_to_async(self._finish)(result, None, error)
                 raise
-            return await sync_to_async(self._finish)(result, value, None)
+            await sync_to_async(self._finish)(result, value, None)
+            return value
 
         runner = arun if inspect.iscoroutinefunction(task.func) else run
         runner.__name__ = task.name  # for error messages
@@ -142,42 +204,15 @@ class TarryBackend(BaseTaskBackend):
         signals.task_started.send(type(self), task_result=result)
         return result, [base.TaskContext(task_result=result)] if task.takes_context else []
 
-    def _finish(self, result: Any, value: Any, error: Exception | None) -> Any:
-        if isinstance(error, Snooze):
-            return None
-        if error:
+    def _finish(self, result: Any, value: Any, error: BaseException | None) -> None:
+        interrupted = isinstance(error, asyncio.CancelledError) and current().cancelled
+        if interrupted or isinstance(error, Snooze | KeyboardInterrupt):
+            return  # the task has neither succeeded nor failed
+        status = base.TaskResultStatus.SUCCESSFUL
+        if error is not None:
+            status, trace = base.TaskResultStatus.FAILED, Failure.of(error).traceback
             path = f"{type(error).__module__}.{type(error).__qualname__}"
-            trace = Failure.of(error).traceback
             result.errors.append(base.TaskError(exception_class_path=path, traceback=trace))
-        status = _STATUSES[State.FAILED if error else State.SUCCEEDED]
-        ending = {"status": status, "finished_at": timezone.now(), "_return_value": value}
-        for name, item in ending.items():
-            object.__setattr__(result, name, item)
-        # The work is done, so a receiver's fault must not make it count as failed.
+        update_result(result, return_value=value, status=status, finished_at=timezone.now())
+        # The work is done, so an error in a receiver must not fail the job.
         signals.task_finished.send_robust(type(self), task_result=result)
-        return value
-
-
-def _plain(value: Any) -> Any:
-    """What Django promises its tasks: the value after a round trip through JSON."""
-    return json.loads(json.dumps(normalize_json(value)))
-
-
-def _local(moment: datetime | None) -> datetime | None:
-    return moment if settings.USE_TZ or moment is None else timezone.make_naive(moment)
-
-
-def _errors(status: JobStatus) -> list[Any]:
-    errors = [(_class_path(e), e.traceback or f"{e.type}: {e.message}") for e in status.errors]
-    if status.state is State.CANCELLED:
-        errors.append(("tarry.JobCancelled", f"JobCancelled: {status.reason}"))
-    return [base.TaskError(exception_class_path=path, traceback=text) for path, text in errors]
-
-
-def _class_path(error: JobError) -> str:
-    """Only the traceback has the module. An error without one, such as a crash, is tarry's."""
-    line = rf"^(?:  \| )?((?:[\w.<>]+\.)?{re.escape(error.type)})(?::|$)"
-    name: str = [error.type, *re.findall(line, error.traceback, re.MULTILINE)][-1]
-    if "." in name:
-        return name
-    return f"builtins.{name}" if hasattr(builtins, name) else "tarry.JobFailed"

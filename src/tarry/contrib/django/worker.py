@@ -20,3 +20,4 @@ if not apps.is_installed("tarry.contrib.django"):
     raise ConfigError('add "tarry.contrib.django" to INSTALLED_APPS')
 
 app = project_app()
+"""The project's `tarry.App`, with Django set up and every task imported."""

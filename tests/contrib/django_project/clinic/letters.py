@@ -34,3 +34,13 @@ def persist(context):
     if context.attempt < 3:
         raise OSError("not yet")
     return context.task_result.id
+
+
+@task
+def leave():
+    raise SystemExit(1)
+
+
+@task
+def forward(text):
+    return parse.enqueue(text).id

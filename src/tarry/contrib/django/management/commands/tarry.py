@@ -11,20 +11,27 @@ from django.core.management.base import BaseCommand, CommandError
 
 
 class Command(BaseCommand):
+    """Runs any `tarry` command, as in `manage.py tarry worker`."""
+
     help = "Run and inspect tarry's jobs: worker, status, jobs, replay and the rest."
     requires_system_checks = ()
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        """Accept any arguments. tarry parses them."""
         parser.add_argument("args", nargs=argparse.REMAINDER)
 
     def run_from_argv(self, argv: list[str]) -> None:
-        """Leave the options, --help too, to tarry. Django has already acted on its own two."""
+        """Run from the command line. tarry gets every option, including `--help`.
+
+        The exceptions are `--settings` and `--pythonpath`, which Django has already applied.
+        """
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         parser.add_argument("--settings")
         parser.add_argument("--pythonpath")
         _run(parser.parse_known_args(argv[2:])[1])
 
     def handle(self, *args: str, **options: Any) -> None:
+        """Run from `call_command`. Raises `CommandError` if the command fails."""
         try:
             with redirect_stdout(options.get("stdout") or sys.stdout):
                 _run(list(args))

@@ -1,4 +1,4 @@
-"""What the after-commit helpers share."""
+"""Code that both `enqueue_after_commit` functions use."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from tarry._jobs.enqueue import Submission
 
 
 def submission(calls: Sequence[Call[Any]]) -> Submission:
-    """Check the calls now, since after the commit it is too late to refuse them."""
+    """Check the calls now. After the commit it would be too late to refuse them."""
     if not isinstance(calls[0], Call):
         raise InvalidArgument(
             f"enqueue_after_commit() takes calls from a task's prepare(), "
