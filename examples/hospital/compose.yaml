@@ -31,7 +31,7 @@ services:
   worker:
     <<: *replica
     command: tarry worker hospital.tasks:app --processes 1
-    stop_grace_period: 30s  # more than the 25 s that a worker gives its jobs
+    stop_grace_period: 45s  # 25 s for jobs to finish, and 20 s to store their outcomes
 
   seed:
     <<: *app
