@@ -152,3 +152,16 @@ def test_a_worker_refuses_a_store_that_only_one_process_can_see(cluster):
     done = cluster.cli("worker", "tests.cli.tasks", env={"TARRY_URL": "memory://"})
     assert done.returncode == 1
     assert "app.worker()" in done.stderr
+
+
+def test_a_task_filter_covers_the_aliases_of_the_task(cli, url, namespace, tmp_path):
+    (tmp_path / "renamed_tasks.py").write_text(
+        "import tarry\napp = tarry.App()\napp.task(name='new', aliases=['old'])(lambda: None)\n"
+    )
+    old = cli("enqueue", "old", "--url", url, "--namespace", namespace).strip()
+    options = ("--app", "renamed_tasks:app", "--task", "new")
+    try:
+        assert [job["id"] for job in cli.json("jobs", *options)] == [old]
+        assert cli("cancel", *options) == "Cancelled 1 job.\n"
+    finally:
+        sys.modules.pop("renamed_tasks", None)

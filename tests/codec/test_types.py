@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from tarry._codec import MAX_BYTES, MAX_DEPTH, Codec, encode_loose
+from tarry._codec import MAX_BYTES, MAX_DEPTH, Codec, encode_by_value
 from tarry._errors import InvalidArgument, TooLarge
 from tests.codec import samples as s
 from tests.codec.samples import DAY, ID, NEW_YORK, REPEATED, Cat, Dog, taking, through
@@ -300,7 +300,7 @@ def test_values_that_a_function_can_tell_apart_have_different_keys(annotation, o
     ],
 )
 def test_an_argument_sent_by_name_decodes_by_its_annotation(annotation, value):
-    data = encode_loose({"x": value}, "f()")
+    data = encode_by_value({"x": value}, "f()")
     assert repr(taking(annotation).decode(data)[1]["x"]) == repr(value)
 
 
@@ -309,4 +309,4 @@ def test_an_argument_sent_by_name_decodes_by_its_annotation(annotation, value):
 )
 def test_an_argument_that_cannot_be_sent_by_name_is_refused(value):
     with pytest.raises((InvalidArgument, TooLarge), match=r"^f\(\): 'x' "):
-        encode_loose({"x": [value]}, "f()")
+        encode_by_value({"x": [value]}, "f()")

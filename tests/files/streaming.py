@@ -8,8 +8,8 @@ import sys
 import tarry
 from tarry.testing import drain
 
-megabytes, shelf = int(sys.argv[1]), sys.argv[2] or None
-app = tarry.App(files=shelf, encryption_keys=[os.urandom(32)], timeout=120)
+megabytes, folder = int(sys.argv[1]), sys.argv[2] or None
+app = tarry.App(files=folder, encryption_keys=[os.urandom(32)], timeout=120)
 
 
 @app.task

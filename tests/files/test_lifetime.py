@@ -19,7 +19,7 @@ def records(app):
     return [r.key for prefix in ("file/", "chunk/") for r in store.scan(prefix, 99, values=False)]
 
 
-class Site:
+class FileApp:
     def __init__(self, folder, external):
         self.folder = folder
         self.app = tarry.App("memory://", files=external and folder, max_file_size=3 * CHUNK)
@@ -41,8 +41,8 @@ class Site:
 
 
 @pytest.fixture(params=[None, True], ids=["store", "folder"])
-def site(request, tmp_path):
-    return Site(tmp_path, request.param)
+def file_app(request, tmp_path):
+    return FileApp(tmp_path, request.param)
 
 
 def test_pruning_a_job_deletes_its_argument_and_its_result(app):
@@ -62,61 +62,70 @@ def test_pruning_a_job_deletes_its_argument_and_its_result(app):
     assert app.counts() == {}
 
 
-def test_a_file_goes_with_the_last_job_that_refers_to_it(site):
-    file = site.save(b"rows")
-    site.task(keep=60).enqueue(file)
-    late = site.task().using(delay=3 * DAY).enqueue(file)
-    site.wait(3 * DAY + 1)
+def test_a_file_goes_with_the_last_job_that_refers_to_it(file_app):
+    file = file_app.save(b"rows")
+    file_app.task(keep=60).enqueue(file)
+    late = file_app.task().using(delay=3 * DAY).enqueue(file)
+    file_app.wait(3 * DAY + 1)
     assert late.status().state == "succeeded"
-    site.wait(DAY - 60)
+    file_app.wait(DAY - 60)
     assert file.open().read() == b"rows"
-    site.wait(120)
-    assert site.remains() == []
+    file_app.wait(120)
+    assert file_app.remains() == []
 
 
-def test_a_file_that_no_job_takes_up_goes_after_a_day(site):
-    file = site.save(b"rows")
-    site.wait(DAY - 60)
+def test_a_file_that_no_job_uses_is_deleted_after_a_day(file_app):
+    file = file_app.save(b"rows")
+    file_app.wait(DAY - 60)
     assert file.open().read() == b"rows"
-    site.wait(120)
-    assert site.remains() == []
+    file_app.wait(120)
+    assert file_app.remains() == []
 
 
-def test_a_failed_job_keeps_its_files_and_those_of_its_steps_for_a_replay(site):
+def test_an_unused_file_is_deleted_a_day_after_the_clock_steps_back(file_app):
+    file = file_app.save(b"rows")
+    file_app.app._core.store.dialect.clock_offset -= 365 * DAY
+    file_app.wait(DAY - 60)
+    assert file.open().read() == b"rows"
+    file_app.wait(120)
+    assert file_app.remains() == []
+
+
+def test_a_failed_job_keeps_its_files_and_those_of_its_steps_for_a_replay(file_app):
     broken = [True]
 
     def render() -> tarry.File:
-        return site.save(b"pdf" if broken else b"rendered again")
+        return file_app.save(b"pdf" if broken else b"rendered again")
 
-    @site.app.task(attempts=1)
+    @file_app.app.task(attempts=1)
     def send(upload: tarry.File) -> bytes:
         pdf = tarry.current().step("render", render)
         assert not broken
         return upload.open().read() + pdf.open().read()
 
-    job = send.enqueue(site.save(b"rows "))
-    site.wait(20 * DAY)
+    job = send.enqueue(file_app.save(b"rows "))
+    file_app.wait(20 * DAY)
     broken.clear()
     job.replay()
-    site.wait(0)
+    file_app.wait(0)
     assert job.result() == b"rows pdf"
-    site.wait(DAY + 1)
-    assert site.remains() == []
+    file_app.wait(DAY + 1)
+    assert file_app.remains() == []
 
 
-def test_debounced_and_cancelled_calls_leave_nothing(site):
-    debounced = site.task(debounce=2 * DAY)
-    job, _ = (debounced.enqueue(site.save(version)) for version in (b"1", b"2"))
-    site.task().enqueue(site.save(b"3")).cancel()
-    site.wait(2 * DAY + 1)
+def test_debounced_and_cancelled_calls_leave_nothing(file_app):
+    debounced = file_app.task(debounce=2 * DAY)
+    job, _ = (debounced.enqueue(file_app.save(version)) for version in (b"1", b"2"))
+    file_app.task().enqueue(file_app.save(b"3")).cancel()
+    file_app.wait(2 * DAY + 1)
     assert job.status().state == "succeeded"
-    site.wait(31 * DAY)
-    assert site.remains() == []
+    file_app.wait(31 * DAY)
+    assert file_app.remains() == []
 
 
-def test_a_file_over_the_limit_is_refused_without_being_read_to_its_end(site):
-    assert site.save(bytes(3 * CHUNK)).size == 3 * CHUNK
-    site.wait(DAY + 1)
+def test_a_file_over_the_limit_is_refused_without_being_read_to_its_end(file_app):
+    assert file_app.save(bytes(3 * CHUNK)).size == 3 * CHUNK
+    file_app.wait(DAY + 1)
 
     async def endless():
         while True:
@@ -124,46 +133,46 @@ def test_a_file_over_the_limit_is_refused_without_being_read_to_its_end(site):
 
     measurable = io.BytesIO(bytes(3 * CHUNK + 1))
     for save in (
-        lambda: site.save(measurable, "big.iso"),
-        lambda: site.save(itertools.repeat(bytes(1000)), "big.iso"),
-        lambda: asyncio.run(site.app.files.asave(endless(), "big.iso")),
+        lambda: file_app.save(measurable, "big.iso"),
+        lambda: file_app.save(itertools.repeat(bytes(1000)), "big.iso"),
+        lambda: asyncio.run(file_app.app.files.asave(endless(), "big.iso")),
     ):
         with pytest.raises(tarry.TooLarge, match=r"'big\.iso' is over max_file_size, 3,145,728"):
             save()
-        assert site.remains() == []
+        assert file_app.remains() == []
     assert measurable.tell() == 0
 
 
-def test_an_upload_that_breaks_off_leaves_nothing(site):
+def test_an_upload_that_breaks_off_leaves_nothing(file_app):
     def upload(error):
         yield bytes(2 * CHUNK)
         raise error
 
     with pytest.raises(ConnectionResetError):
-        site.save(upload(ConnectionResetError))
-    assert site.remains() == []
+        file_app.save(upload(ConnectionResetError))
+    assert file_app.remains() == []
     with pytest.raises(SystemExit):  # as if the process had died
-        site.save(upload(SystemExit))
-    assert site.remains()
-    site.wait(DAY + 1)
-    assert site.remains() == []
+        file_app.save(upload(SystemExit))
+    assert file_app.remains()
+    file_app.wait(DAY + 1)
+    assert file_app.remains() == []
 
 
-def test_a_shelf_that_cannot_be_reached_delays_only_the_deletion(tmp_path, caplog):
-    url, shelf = f"sqlite:///{tmp_path}/db", tmp_path / "shelf"
+def test_a_folder_that_cannot_be_reached_delays_only_the_deletion(tmp_path, caplog):
+    url, folder = f"sqlite:///{tmp_path}/db", tmp_path / "files"
     with (
-        contextlib.closing(tarry.App(url, files=str(shelf))) as web,
-        contextlib.closing(tarry.App(url)) as without_shelf,
+        contextlib.closing(tarry.App(url, files=str(folder))) as web,
+        contextlib.closing(tarry.App(url)) as without_folder,
     ):
         web.files.save(b"outside")
-        without_shelf.files.save(b"inside")
-        Clock(without_shelf).advance(DAY + 1)
-        job = without_shelf.task(lambda: "ran").enqueue()
-        drain(without_shelf)
+        without_folder.files.save(b"inside")
+        Clock(without_folder).advance(DAY + 1)
+        job = without_folder.task(lambda: "ran").enqueue()
+        drain(without_folder)
         assert job.result() == "ran"
         assert "has no files= URL" in caplog.text
-        assert len(list(shelf.glob("*/*"))) == 1
+        assert len(list(folder.glob("*/*"))) == 1
 
         Clock(web).advance(DAY + 3600)
         drain(web)
-        assert records(web) + list(shelf.glob("*/*")) == []
+        assert records(web) + list(folder.glob("*/*")) == []

@@ -186,9 +186,9 @@ def test_any_fsspec_url_is_a_shelf_and_an_unknown_one_is_named(namespace):
         tarry.App("memory://", files="nowhere://bucket").files.save(b"x")
 
 
-def extra_mebibytes(cluster, shelf=""):
+def extra_mebibytes(cluster, folder=""):
     size = 500 if LONG else 64
-    program = cluster.start(sys.executable, "-m", "tests.files.streaming", size, shelf)
+    program = cluster.start(sys.executable, "-m", "tests.files.streaming", size, folder)
     assert program.popen.wait(900) == 0, program.log()
     return float(program.log())
 

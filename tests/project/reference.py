@@ -10,7 +10,7 @@ import griffe
 import msgspec
 
 from tarry._cli.main import cli
-from tarry.web._site import ROUTES
+from tarry.web._application import ROUTES
 
 ROOT = Path(__file__).parents[2]
 GENERATED = "<!-- Written by `make reference` from the code. -->"

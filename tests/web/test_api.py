@@ -7,7 +7,7 @@ import pytest
 import tarry
 import tarry.web
 from tarry.testing import drain
-from tarry.web import _changes, _search
+from tarry.web import _job_actions, _search
 from tests.support.jobs import totals
 from tests.support.waiting import until
 from tests.web.support import WRITE, client_of, failing_task, furnished
@@ -177,8 +177,8 @@ def test_jobs_are_listed_by_filter_a_page_at_a_time(app, client):
 
 
 def test_a_search_misses_nothing_however_often_it_stops(app, client, monkeypatch):
-    monkeypatch.setattr(_search, "STEP", 4)
-    monkeypatch.setattr(_search, "MOST_READ", 8)
+    monkeypatch.setattr(_search, "PAGE_SIZE", 4)
+    monkeypatch.setattr(_search, "MAX_READ", 8)
     fails = failing_task(app)
     jobs = app.enqueue_many(fails.prepare("Ward Café" if n % 7 < 2 else "other") for n in range(30))
     drain(app)
@@ -203,11 +203,11 @@ def test_a_job_is_cancelled_and_replayed_only_from_the_right_state(app, client, 
     assert totals(app) == {"succeeded": 1}
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MOST_CHANGED", 3), ("_PATIENCE", 0)])
+@pytest.mark.parametrize(("bound", "value"), [("MAX_CHANGED", 3), ("_TIME_LIMIT", 0)])
 def test_bulk_replay_meets_each_job_once_though_it_fails_again(
     app, client, monkeypatch, bound, value
 ):
-    monkeypatch.setattr(_changes, bound, value)
+    monkeypatch.setattr(_job_actions, bound, value)
     chosen = app.enqueue_many([failing_task(app).prepare("x")] * 5)
     spared = failing_task(app, "other").enqueue("x")
     drain(app)
@@ -291,3 +291,23 @@ def test_a_store_that_is_down_gives_503_and_the_site_recovers(url, namespace, pr
         proxy.restore()
         until(lambda: client.get("/").status_code == 200)
     app.close()
+
+
+@once
+def test_a_renamed_task_is_found_and_replayed_under_either_name(app, client):
+    old = failing_task(app, "old").enqueue("disk full")
+    drain(app)
+    del app._engine.tasks["old"]
+
+    @app.task(name="new", aliases=["old"], attempts=1)
+    def renamed(message: str) -> None:
+        raise ValueError(message)
+
+    new = renamed.enqueue("disk full")
+    drain(app)
+    for wanted in ({"task": "new"}, {"task": "old"}, {"q": "new"}):
+        assert every_page(client, limit=1, **wanted) == [new.id, old.id]
+    groups, _ = _search.causes(app._engine, _search.JobQuery(state="failed"))
+    assert [(group.task, group.count) for group in groups] == [("new", 2)]
+    selection = {"state": "failed", "task": "new", "cause": groups[0].key}
+    assert client.post("/api/jobs/replay", params=selection).json()["changed"] == 2

@@ -16,7 +16,7 @@ from starlette.routing import Mount
 import tarry
 import tarry.web
 from tarry.testing import drain
-from tarry.web import _changes
+from tarry.web import _job_actions
 from tests.support.jobs import reaches, totals
 from tests.support.server import binary
 from tests.support.waiting import until
@@ -24,7 +24,7 @@ from tests.web.support import AUTH, MARKUP, PAGES, WRITE, failing_task, furnishe
 
 pytestmark = [pytest.mark.slow, pytest.mark.stores("sqlite"), pytest.mark.xdist_group("dashboard")]
 
-PATIENCE = 60_000
+TIME_LIMIT = 60_000
 
 
 @contextlib.contextmanager
@@ -45,7 +45,7 @@ def serving(site):
 def browser():
     path = binary("chromium", "chromium")
     with sync_playwright() as playwright:
-        expect.set_options(timeout=PATIENCE)
+        expect.set_options(timeout=TIME_LIMIT)
         with playwright.chromium.launch(executable_path=path) as browser:
             yield browser
 
@@ -60,7 +60,7 @@ def root(app):
 def page(browser, root):
     """Signed in by the link that `tarry dashboard` prints. Any script or policy error fails."""
     with browser.new_context(timezone_id="Asia/Bangkok", locale="en-GB") as context:
-        context.set_default_timeout(PATIENCE)
+        context.set_default_timeout(TIME_LIMIT)
         page, faults = context.new_page(), []
         page.on("dialog", lambda dialog: dialog.accept())
         page.on("pageerror", faults.append)
@@ -126,7 +126,7 @@ def test_a_schedule_is_paused_triggered_and_resumed(app, page, root):
 
 
 def test_one_cause_is_replayed_in_full_and_no_other(app, page, root, monkeypatch):
-    monkeypatch.setattr(_changes, "MOST_CHANGED", 2)
+    monkeypatch.setattr(_job_actions, "MAX_CHANGED", 2)
     fails = failing_task(app)
     app.enqueue_many(fails.prepare(f"no invoice {n}") for n in range(5))
     fails.enqueue("another cause")

@@ -100,7 +100,10 @@ def test_a_workers_metrics_need_a_token_beyond_loopback(monkeypatch, loopback, t
     monkeypatch.setattr(_probe, "is_loopback", lambda listener: loopback)
     monkeypatch.setattr(_probe._metrics, "of_worker", lambda supervisor: b"")
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        assert _probe.Probe(listener, None, token).answer("/metrics", f"Bearer {sent}")[0] == status
+        assert (
+            _probe.ProbeServer(listener, None, token).answer("/metrics", f"Bearer {sent}")[0]
+            == status
+        )
 
 
 @pytest.mark.parametrize("given", ["http", "65536", "127.0.0.1:", "-1", "127.0.0.1"])

@@ -191,7 +191,7 @@ def test_the_jobs_page_leads_to_older_jobs(app, client):
 
 
 def test_failures_are_grouped_by_cause(app, client, monkeypatch):
-    monkeypatch.setattr(_search, "PATIENCE", 60)
+    monkeypatch.setattr(_search, "TIME_LIMIT", 60)
     fails = failing_task(app)
     for n in range(3):
         fails.enqueue(f"no invoice {n} for 'ward {'abc'[n]}' in {app.send('x', delay=99).id}")
@@ -206,8 +206,8 @@ def test_failures_are_grouped_by_cause(app, client, monkeypatch):
 
 @once
 def test_searching_and_grouping_say_when_they_stop_short(app, client, monkeypatch):
-    monkeypatch.setattr(_search, "STEP", 2)
-    monkeypatch.setattr(_search, "PATIENCE", 0)
+    monkeypatch.setattr(_search, "PAGE_SIZE", 2)
+    monkeypatch.setattr(_search, "TIME_LIMIT", 0)
     fails = failing_task(app)
     app.enqueue_many(map(fails.prepare, ["oldest", "newer", "newer"]))
     drain(app)

@@ -9,7 +9,7 @@ from starlette.testclient import TestClient
 import tarry
 import tarry.web
 from tarry._stores.contract import JobFilter
-from tarry.web._site import ROUTES
+from tarry.web._application import ROUTES
 from tests.web.support import AUTH, READ, WRITE, bearer, client_of, furnished, text
 
 pytestmark = pytest.mark.stores("memory")

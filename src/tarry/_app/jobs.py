@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, Unpack
 
 from tarry._app.base import AppBase
-from tarry._codec import encode_loose
+from tarry._codec import encode_by_value
 from tarry._core import checks
 from tarry._errors import InvalidArgument, TooLarge
 from tarry._jobs.batch import Batch, BatchSubmission
@@ -30,7 +30,9 @@ class JobMethods(AppBase):
 
     def _call(self, name: str, args: Mapping[str, Any] | None, options: JobOptions) -> Call[Any]:
         task = self._engine.tasks.get(name := checks.name(name, "a task's name"))
-        encoded = encode_loose({} if args is None else args, f"{name}()", self._core.codec.registry)
+        encoded = encode_by_value(
+            {} if args is None else args, f"{name}()", self._core.codec.registry
+        )
         if task:
             encoded = task.signature.normalize(encoded)
         place = Placement.of(task).using(options)

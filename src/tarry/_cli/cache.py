@@ -16,10 +16,14 @@ _HEADER = (
 
 @click.command()
 @with_app
-@click.option("--cache-url", help="Goes with --url, for an app that has a cache_url.")
-@click.option("--invalidate", "keys", metavar="KEY", multiple=True, help="Drop this key's value.")
+@click.option("--cache-url", help="With --url: the app's cache_url, if it has one.")
+@click.option("--invalidate", "keys", metavar="KEY", multiple=True, help="Delete this key's value.")
 @click.option(
-    "--invalidate-tag", "tags", metavar="TAG", multiple=True, help="Drop the values with this tag."
+    "--invalidate-tag",
+    "tags",
+    metavar="TAG",
+    multiple=True,
+    help="Delete the values with this tag.",
 )
 @json_option
 def cache(

@@ -1,4 +1,4 @@
-"""`tarry check`: a dead-man's switch, which needs no worker and changes no schedule."""
+"""`tarry check`: a health check of the whole cluster. It needs no worker, and writes nothing."""
 
 import socket
 import sys
@@ -15,16 +15,23 @@ from tarry._core.checks import printable
 from tarry._cron.scheduler import OVERDUE_AFTER
 from tarry._jobs import workers
 
-Problem = tuple[str, str | None, str]  # its kind, subject and message
+Finding = tuple[str, str | None, str]  # its kind, subject and message
 
 
 @click.command()
 @with_app
 @click.option(
-    "--overdue-after", type=Seconds(), default=OVERDUE_AFTER, help="For a tick. [default: 60s]"
+    "--overdue-after",
+    type=Seconds(),
+    default=OVERDUE_AFTER,
+    help="How long a tick may have no job. [default: 60s]",
 )
-@click.option("--stalled-after", type=Seconds(), help="For a queue. [default: the app's, or 5m]")
-@click.option("--local", is_flag=True, help="Only ask whether a worker on this host is alive.")
+@click.option(
+    "--stalled-after",
+    type=Seconds(),
+    help="How long a queue may make no progress. [default: the app's, or 5m]",
+)
+@click.option("--local", is_flag=True, help="Only check that a worker on this host is alive.")
 @json_option
 def check(
     app: App, overdue_after: float, stalled_after: float | None, local: bool, as_json: bool
@@ -47,7 +54,7 @@ def check(
         sys.exit(1)
 
 
-def _workers(app: App, host: str | None) -> Iterator[Problem]:
+def _workers(app: App, host: str | None) -> Iterator[Finding]:
     store = app._core.store
     known = [worker for worker in workers.registered(store) if host in (None, worker.host)]
     now = store.now()
@@ -57,10 +64,10 @@ def _workers(app: App, host: str | None) -> Iterator[Problem]:
         yield "no_worker", host, f"no worker is alive{where}{last}"
 
 
-def _schedules(app: App, grace: float) -> Iterator[Problem]:
+def _schedules(app: App, grace: float) -> Iterator[Finding]:
     found, now = app.schedules._read_all()
     for name, stored in sorted(found.items()):
-        # Another service's workers take a schedule for removed. Its own app knows better.
+        # Workers of another service mark this app's schedules as undeclared. Check them anyway.
         wanted = stored.undeclared_at is None or name in app._declared.by_name
         if wanted and stored.is_overdue(now, grace):
             why = "" if stored.undeclared_at is None else ", and no running worker declares it"

@@ -22,15 +22,15 @@ _LOOPBACK = "127.0.0.1"
 
 
 def _token(variable: str) -> str:
-    """Tokens are never options, which every user of the host can read in the process list."""
+    """Tokens come from the environment, because every user of the host can see options."""
     return os.environ.get(variable, "").strip()
 
 
 @click.command(context_settings={"show_default": True})
 @with_app
 @click.option("--host", default=_LOOPBACK, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8765, help="0 takes a free one.")
-@click.option("--read-only", is_flag=True, help="Let no token change anything.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8765, help="0 picks a free port.")
+@click.option("--read-only", is_flag=True, help="Refuse every change.")
 @click.option("--root-path", default="", help="The path that a proxy strips, such as /tarry.")
 @click.option("--log-format", type=click.Choice(["text", "json"], case_sensitive=False))
 def dashboard(
@@ -38,26 +38,29 @@ def dashboard(
 ) -> None:
     """Serve the dashboard, the HTTP API and /metrics.
 
-    $TARRY_TOKEN may do everything and $TARRY_READ_TOKEN only look. With neither, a token is made
-    and printed.
+    $TARRY_TOKEN may read and change. $TARRY_READ_TOKEN may only read. If neither is set, the
+    command makes a token and prints it.
     """
     with needs_extra("the dashboard"):
         import uvicorn
 
     writer, reader = _token("TARRY_TOKEN"), _token("TARRY_READ_TOKEN")
-    made = "" if writer or reader else secrets.token_urlsafe(24)
-    roles: dict[str, Role] = {writer or made: "read" if read_only else "write", reader: "read"}
-    site = web.asgi(app, auth={token: role for token, role in roles.items() if token})
-    app._core.store.now()  # so that a wrong URL is told here, not on every page
+    generated = "" if writer or reader else secrets.token_urlsafe(24)
+    roles: dict[str, Role] = {writer or generated: "read" if read_only else "write", reader: "read"}
+    application = web.asgi(app, auth={token: role for token, role in roles.items() if token})
+    app._core.store.now()  # so that a wrong URL fails here, not on every page
     logs.configure(log_format, "info")
     root_path = f"/{root_path.strip('/')}".rstrip("/")
     with listen(host, port) as listener:
         if not is_loopback(listener):
-            log.warning("Tokens travel unencrypted to this address, so put a TLS proxy before it")
+            log.warning(
+                "Tokens travel unencrypted to this address, so put a TLS proxy in front of it"
+            )
         # A browser sends no fragment, so the token reaches no access log.
-        click.echo(f"Dashboard: {url_of(listener)}/{made and f'#token={made}'}")
+        fragment = generated and f"#token={generated}"
+        click.echo(f"Dashboard: {url_of(listener)}/{fragment}")
         config = uvicorn.Config(
-            site,
+            application,
             root_path=root_path,
             log_config=None,
             log_level="warning",
@@ -76,8 +79,8 @@ def serve_probe(address: str, supervisor: Supervisor) -> None:
     if not port.isdecimal() or float(port) > 65535:
         raise ConfigError(f"--probe takes a port or HOST:PORT, such as 9100, got {address!r}")
     with needs_extra("--probe"):
-        from tarry.web._probe import Probe
+        from tarry.web._probe import ProbeServer
 
     listener = listen(host or _LOOPBACK, int(port))
-    Probe(listener, supervisor, _token("TARRY_READ_TOKEN")).start()
+    ProbeServer(listener, supervisor, _token("TARRY_READ_TOKEN")).start()
     log.info("Probe: %s/healthz", url_of(listener))

@@ -16,19 +16,22 @@ from tarry._cli.options import Command, Seconds, json_option, with_app
 from tarry._cli.output import plural, print_json, print_table
 from tarry._codec import MAX_BYTES
 from tarry._core.checks import printable
-from tarry._core.paging import job_pages
 from tarry._errors import InvalidArgument, InvalidState, JobNotFound, TarryError, TooLarge
 from tarry._jobs.job import Job
-from tarry._jobs.queues import job_filter
+from tarry._jobs.queues import find_pages, job_filter
 from tarry._jobs.status import JobStatus, plain_status, status_of, visible_arguments
 from tarry._stores.contract import FINAL, JobFilter, State
 
 
 def with_filter(command: Command) -> Command:
-    @click.option("--state", type=click.Choice([s.value for s in State], case_sensitive=False))
-    @click.option("--queue")
-    @click.option("--task")
-    @click.option("--owner")
+    @click.option(
+        "--state",
+        type=click.Choice([s.value for s in State], case_sensitive=False),
+        help="Only jobs in this state.",
+    )
+    @click.option("--queue", help="Only jobs in this queue.")
+    @click.option("--task", help="Only jobs of this task. With --app, its aliases match too.")
+    @click.option("--owner", help="Only jobs of this owner.")
     @functools.wraps(command)
     def wrapper(app: App, state: str, queue: str, task: str, owner: str, **params: Any) -> None:
         command(app, job_filter(state, queue, task, owner), **params)
@@ -54,11 +57,13 @@ def _progress(status: JobStatus) -> str | None:
 @click.command()
 @with_app
 @with_filter
-@click.option("--limit", type=click.IntRange(1), default=50, show_default=True)
+@click.option(
+    "--limit", type=click.IntRange(1), default=50, show_default=True, help="The most jobs to list."
+)
 @json_option
 def jobs(app: App, where: JobFilter, limit: int, as_json: bool) -> None:
     """List jobs, newest first."""
-    pages = job_pages(app._core.store, where, min(limit, 500))
+    pages = find_pages(app._engine, where, min(limit, 500))
     rows = list(islice((row for page in pages for row in page), limit))
     if as_json:
         print_json([plain_status(app._engine, row) for row in rows])
@@ -144,12 +149,14 @@ def _time(_context: click.Context, _param: click.Parameter, text: str | None) ->
 @functools.partial(with_app, creates=True)
 @click.argument("task")
 @click.argument("words", metavar="[JSON | NAME=VALUE...]", nargs=-1)
-@click.option("--queue")
-@click.option("--priority", type=int)
-@click.option("--delay", type=Seconds())
-@click.option("--at", callback=_time, metavar="TIME", help="In ISO 8601, with its offset.")
-@click.option("--expires", type=Seconds())
-@click.option("--owner")
+@click.option("--queue", help="The queue, instead of the task's own.")
+@click.option("--priority", type=int, help="Higher numbers run first.")
+@click.option("--delay", type=Seconds(), help="Run it after this long.")
+@click.option(
+    "--at", callback=_time, metavar="TIME", help="Run it at this ISO 8601 time, with offset."
+)
+@click.option("--expires", type=Seconds(), help="Cancel it if it has not started in this long.")
+@click.option("--owner", help="The user who may see the job.")
 @json_option
 def enqueue(app: App, task: str, words: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Enqueue a job by its task's name, and print its id."""
@@ -161,7 +168,7 @@ def enqueue(app: App, task: str, words: tuple[str, ...], as_json: bool, **option
         raise InvalidArgument(f"the app has no task {task!r}. {hint}")
 
     def is_text(name: str, value: str) -> bool:
-        """Whether the parameter takes this as it is, so that code=007 can stay text."""
+        """Whether the parameter accepts this as a string, so that code=007 can stay text."""
         try:
             annotation = known.signature.annotation(name) if known else Any
             app._core.codec.value(annotation).decode(msgspec.json.encode(value), name)
@@ -183,13 +190,13 @@ def _apply(
     states: list[State],
     act: Callable[[Job[Any]], bool],
 ) -> str:
-    """Act on the given jobs, or on those that match. `states` stands in for a missing --state."""
+    """Act on the given jobs, or on those that match. `states` is the default for --state."""
     if bool(ids) == (where != JobFilter()):
         raise click.UsageError("give either job ids or a filter, such as --state or --queue")
-    chosen = [app.job(job_id) for job_id in ids]  # all are looked up before any is touched
+    chosen = [app.job(job_id) for job_id in ids]  # so that one wrong id changes no job
     count = sum(map(act, chosen))
     for state in [] if ids else [where.state] if where.state else states:
-        for page in job_pages(app._core.store, msgspec.structs.replace(where, state=state)):
+        for page in find_pages(app._engine, msgspec.structs.replace(where, state=state)):
             for row in page:
                 try:
                     count += act(Job(app._engine, row.id))
@@ -205,7 +212,7 @@ def _apply(
 @with_filter
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 def replay(app: App, where: JobFilter, ids: tuple[str, ...]) -> None:
-    """Run ended jobs again. A filter picks failed ones, unless it names another state."""
+    """Run ended jobs again. A filter without --state selects only failed jobs."""
 
     def act(job: Job[Any]) -> bool:
         job.replay()
@@ -219,7 +226,7 @@ def replay(app: App, where: JobFilter, ids: tuple[str, ...]) -> None:
 @with_filter
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 def cancel(app: App, where: JobFilter, ids: tuple[str, ...]) -> None:
-    """Cancel jobs, running ones too."""
+    """Cancel jobs, including running jobs."""
 
     def act(job: Job[Any]) -> bool:
         if not (cancelled := job.cancel()) and ids:

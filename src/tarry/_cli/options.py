@@ -27,11 +27,11 @@ def app_spec(given: str | None) -> str | None:
 
 
 def with_app(command: Command, *, creates: bool = False) -> Command:
-    """Pass the command an app: the user's own, or a bare one on the store that they name."""
+    """Pass the command an app: the user's own, or an app without tasks on the store at --url."""
 
     @app_option
     @click.option("--url", help="The store, without loading an app. [default: $TARRY_URL]")
-    @click.option("--namespace", help="Goes with --url. [default: $TARRY_NAMESPACE]")
+    @click.option("--namespace", help="With --url: the namespace. [default: $TARRY_NAMESPACE]")
     @functools.wraps(command)
     def wrapper(spec: str | None, url: str | None, namespace: str | None, **params: Any) -> None:
         outer = click.get_current_context().find_root().params

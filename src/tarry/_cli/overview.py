@@ -14,9 +14,9 @@ from tarry._jobs.overview import Overview, overview, worker_statuses
 from tarry._stores.contract import State
 
 
-def _print_queues(seen: Overview) -> None:
-    brokered = any(queue.broker is not None for queue in seen.queues)
-    if seen.queues:
+def _print_queues(summary: Overview) -> None:
+    brokered = any(queue.broker is not None for queue in summary.queues)
+    if summary.queues:
         print_table(
             ("queue", *["at broker"] * brokered, *State, "next has waited"),
             (
@@ -26,7 +26,7 @@ def _print_queues(seen: Overview) -> None:
                     *queue.counts.values(),
                     None if queue.wait is None else span(queue.wait),
                 )
-                for queue in seen.queues
+                for queue in summary.queues
             ),
         )
     else:
@@ -34,10 +34,12 @@ def _print_queues(seen: Overview) -> None:
 
 
 def _overview(app: App) -> Overview:
-    seen = overview(app._engine)
-    if seen.broker_error:
-        click.echo(f"The broker's backlog is not known: {printable(seen.broker_error)}", err=True)
-    return seen
+    summary = overview(app._engine)
+    if summary.broker_error:
+        click.echo(
+            f"The broker's backlog is not known: {printable(summary.broker_error)}", err=True
+        )
+    return summary
 
 
 @click.command()
@@ -46,21 +48,21 @@ def _overview(app: App) -> Overview:
 def status(app: App, as_json: bool) -> None:
     """Show queues and workers."""
     store = app._core.store
-    seen, waiting = _overview(app), unknown.waiting(store)
-    known = worker_statuses(store, seen.now)
+    summary, waiting = _overview(app), unknown.waiting(store)
+    known = worker_statuses(store, summary.now)
     if as_json:
         print_json(
             {
                 "store": store.description,
                 "namespace": app._core.namespace,
-                "queues": seen.queues,
+                "queues": summary.queues,
                 "workers": known,
                 "unknown_tasks": waiting,
             }
         )
         return
     click.echo(f"{store.description}, namespace {app._core.namespace}\n")
-    _print_queues(seen)
+    _print_queues(summary)
     click.echo()
     if known:
         print_table(
@@ -73,7 +75,7 @@ def status(app: App, as_json: bool) -> None:
                     w.running,
                     w.slots,
                     span((w.seen - w.started).total_seconds()),
-                    f"{span(seen.now - w.seen.timestamp())} ago",
+                    f"{span(summary.now - w.seen.timestamp())} ago",
                 )
                 for w in known
             ),
@@ -97,11 +99,11 @@ def queues(app: App, action: str | None, names: tuple[str, ...], as_json: bool) 
         raise click.UsageError(f"name the queue to {action}")
     for queue in map(app.queue, names):
         (queue.pause if action == "pause" else queue.resume)()
-    seen = _overview(app)
+    summary = _overview(app)
     if as_json:
-        print_json(seen.queues)
+        print_json(summary.queues)
     else:
-        _print_queues(seen)
+        _print_queues(summary)
 
 
 @click.command()

@@ -1,49 +1,69 @@
-"""`tarry worker --reload`: a worker that restarts when the source under this folder changes."""
+"""`tarry worker --reload`: a worker that restarts when a source file in this folder changes."""
 
 import contextlib
 import logging
-import os
 import subprocess
 import sys
 import time
+from collections.abc import Generator
+from pathlib import Path
 
 from tarry._worker.killing import Reaper
 
 log = logging.getLogger("tarry")
 
+_CHECK_EVERY_MS = 300
+
 
 def run_with_reload(arguments: list[str], signals: list[int]) -> None:
     reaper = Reaper()
-    while not signals:
-        sources = _sources()
-        command = [sys.executable, "-m", "tarry", *arguments]
-        worker = subprocess.Popen(command, start_new_session=True)
-        reaper.watch(worker.pid)
-        # A worker that fails, as on a syntax error, is left down until the next change.
-        while not signals and worker.poll() != 0 and _sources() == sources:
-            time.sleep(0.3)
-        finished = worker.poll() == 0
-        if not signals and not finished:
-            log.info("A source file changed, so restarting")
-        worker.terminate()
-        while worker.poll() is None:
-            time.sleep(0.05)
-            if len(signals) > 1:
-                worker.terminate()
-        reaper.forget(worker.pid)
-        if finished:
-            break
+    with contextlib.closing(_watch_sources()) as changes:
+        while not signals:
+            next(changes)  # the watch must be active, and hold no old changes, before the import
+            command = [sys.executable, "-m", "tarry", *arguments]
+            worker = subprocess.Popen(command, start_new_session=True)
+            reaper.watch(worker.pid)
+            # A worker that fails, for example on a syntax error, starts again at the next change.
+            while not signals and worker.poll() != 0:
+                if next(changes):
+                    log.info("A source file changed, so the worker restarts")
+                    break
+            finished = worker.poll() == 0
+            worker.terminate()
+            while worker.poll() is None:
+                time.sleep(0.05)
+                if len(signals) > 1:
+                    worker.terminate()
+            reaper.forget(worker.pid)
+            if finished:
+                break
     reaper.close()
 
 
-def _sources() -> dict[str, int]:
-    found = {}
-    for folder, subfolders, names in os.walk("."):
-        skipped = "pyvenv.cfg" in names
-        subfolders[:] = [
-            name for name in subfolders if not (skipped or name[0] == "." or name == "node_modules")
-        ]
-        for path in (os.path.join(folder, name) for name in names if name.endswith(".py")):
-            with contextlib.suppress(OSError):
-                found[path] = os.stat(path).st_mtime_ns
-    return found
+def _watch_sources() -> Generator[bool, None, None]:
+    """Yield a few times each second whether a source file has changed."""
+    import watchfiles
+
+    logging.getLogger("watchfiles").setLevel(logging.WARNING)
+    root = Path.cwd()
+    # Its own filter is not used. It would yield nothing while only a database or a log changes.
+    for changes in watchfiles.watch(
+        root,
+        watch_filter=None,
+        debounce=_CHECK_EVERY_MS,
+        rust_timeout=_CHECK_EVERY_MS,
+        yield_on_timeout=True,
+        ignore_permission_denied=True,
+    ):
+        yield any(_is_source(root, Path(path)) for _, path in changes)
+
+
+def _is_source(root: Path, path: Path) -> bool:
+    """Whether it is a Python file outside hidden folders and virtual environments."""
+    return path.suffix == ".py" and not any(
+        folder.name.startswith(".")
+        or folder.name == "node_modules"
+        or (folder / "pyvenv.cfg").exists()
+        for folder in path.parents
+        if root in folder.parents
+    )

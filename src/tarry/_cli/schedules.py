@@ -1,4 +1,4 @@
-"""`tarry schedules`: did it run, where, for how long, and if not, why?"""
+"""`tarry schedules`: listing schedules, showing their history, and changing them."""
 
 import dataclasses
 from datetime import datetime
@@ -28,11 +28,11 @@ _ADVICE = {
 @with_app
 @click.argument("words", metavar=f"[{'|'.join(_ACTIONS)}] [NAME]...", nargs=-1)
 @click.option(
-    "--limit", "-n", type=click.IntRange(1, HISTORY), default=20, help="Lines of history to show."
+    "--limit", "-n", type=click.IntRange(1, HISTORY), default=20, help="History entries to show."
 )
 @json_option
 def schedules(app: App, words: tuple[str, ...], limit: int, as_json: bool) -> None:
-    """List schedules, show one's history, or pause, resume, trigger or remove some."""
+    """List schedules, or show, pause, resume, trigger or remove them by name."""
     if not words:
         _list(app, as_json)
         return
@@ -58,7 +58,7 @@ def schedules(app: App, words: tuple[str, ...], limit: int, as_json: bool) -> No
 
 
 def _time(at: datetime, tz: str) -> str:
-    """In the schedule's own zone, so that the 03:30 job is found at 03:30."""
+    """Format a time in the schedule's own zone, so that it matches the expression."""
     return f"{at.astimezone(ZoneInfo(tz)):%Y-%m-%d %H:%M:%S %Z}"
 
 

@@ -1,9 +1,9 @@
-"""Values to JSON and back, guided by annotations: what goes in comes out, or encoding raises."""
+"""Encoding values as JSON by their annotations. A value decodes as equal, or encoding raises."""
 
+from tarry._codec.by_value import encode_by_value
 from tarry._codec.codec import Codec
 from tarry._codec.custom import MissingReference
 from tarry._codec.file_ids import FILE_KEY, file_ids
-from tarry._codec.loose import encode_loose
 from tarry._codec.nodes import MAX_BYTES, MAX_DEPTH
 from tarry._codec.signature import Signature
 from tarry._codec.values import ValueCodec
@@ -16,6 +16,6 @@ __all__ = [
     "MissingReference",
     "Signature",
     "ValueCodec",
-    "encode_loose",
+    "encode_by_value",
     "file_ids",
 ]

@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
-from tarry._codec.nodes import Unsupported
+from tarry._codec.nodes import UnsupportedType
 
 
-class Scope(NamedTuple):
+class AnnotationScope(NamedTuple):
     """The names that a string annotation can use."""
 
     globals: dict[str, Any]
@@ -27,15 +27,15 @@ class Scope(NamedTuple):
             raise _unresolved(f"the annotation {annotation!r}", error) from None
         return hints["it"]
 
-    def inside(self, cls: type) -> "Scope":
+    def inside(self, cls: type) -> "AnnotationScope":
         outer = self.locals if "<locals>" in cls.__qualname__ else {}
         nested = {name: item for name, item in vars(cls).items() if isinstance(item, type)}
         module = getattr(sys.modules.get(cls.__module__), "__dict__", {})
-        return Scope(module, outer | nested | _type_parameters(cls) | {cls.__name__: cls})
+        return AnnotationScope(module, outer | nested | _type_parameters(cls) | {cls.__name__: cls})
 
 
-def _unresolved(what: str, error: Exception) -> Unsupported:
-    return Unsupported(
+def _unresolved(what: str, error: Exception) -> UnsupportedType:
+    return UnsupportedType(
         f"has {what}, which cannot be resolved ({error}); "
         "define or import it at module level, outside `if TYPE_CHECKING`"
     )
@@ -45,8 +45,8 @@ def _type_parameters(owner: Any) -> dict[str, Any]:
     return {parameter.__name__: parameter for parameter in getattr(owner, "__type_params__", ())}
 
 
-def scope_of(function: Callable[..., Any]) -> Scope:
-    """Call this while the function that defined `function` is still running, to see its types."""
+def scope_of(function: Callable[..., Any]) -> AnnotationScope:
+    """Return the names for its annotations. Local names need their function to be running."""
     inner: Any = inspect.unwrap(function)
     while isinstance(inner, functools.partial):
         inner = inspect.unwrap(inner.func)
@@ -60,7 +60,7 @@ def scope_of(function: Callable[..., Any]) -> Scope:
             # Only types are kept, so that the frame's other objects can be freed.
             names = {name: it for name, it in frame.f_locals.items() if _is_typelike(it)} | names
         frame = frame.f_back
-    return Scope(globals_, names)
+    return AnnotationScope(globals_, names)
 
 
 def _is_typelike(item: Any) -> bool:
@@ -88,7 +88,7 @@ def substitute(annotation: Any, variables: Mapping[Any, Any]) -> Any:
     return annotation
 
 
-def field_hints(cls: type, arguments: tuple[Any, ...], scope: Scope) -> dict[str, Any]:
+def field_hints(cls: type, arguments: tuple[Any, ...], scope: AnnotationScope) -> dict[str, Any]:
     """A class's annotations, with the type variables of it and its bases filled in."""
     try:
         hints = typing.get_type_hints(cls, localns=scope.locals, include_extras=True)
@@ -106,7 +106,7 @@ def field_hints(cls: type, arguments: tuple[Any, ...], scope: Scope) -> dict[str
     bind(cls, arguments)
     if not any(variables.values()):
         return hints
-    # A TypedDict copies its bases' annotations, so there the furthest owner is the true one.
+    # A TypedDict copies its bases' annotations, so there the most distant base defines them.
     owners = list(variables)[::-1] if issubclass(cls, dict) else cls.__mro__
     for name, hint in hints.items():
         owner = next(owner for owner in owners if name in inspect.get_annotations(owner))

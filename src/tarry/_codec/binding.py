@@ -5,7 +5,7 @@ from collections.abc import Collection
 from inspect import Parameter
 from typing import Any
 
-from tarry._codec.nodes import show, suggestion
+from tarry._codec.nodes import describe, suggestion
 from tarry._errors import InvalidArgument
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -44,7 +44,7 @@ class Parameters:
         )
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """What was passed, by stored name."""
+        """Return the passed arguments by the names under which they are stored."""
         positions, values, index = self.positions, {}, 0
         if not kwargs and len(args) in self.counts:
             for value in args:  # twice as fast as dict(zip()) for a few arguments
@@ -70,7 +70,7 @@ class Parameters:
         return values
 
     def complete(self, values: dict[str, Any]) -> bool:
-        """Given that all the names are known, whether none is missing."""
+        """Whether no required argument is missing. All names in `values` must be parameters."""
         return len(values) == len(self.stored) or values.keys() >= self.required
 
     def check(self, values: dict[str, Any]) -> None:
@@ -82,7 +82,7 @@ class Parameters:
                     raise self._error(f"{name!r} is supplied when the job runs; leave it out")
                 if name not in self.stored and not self.extra:
                     hint = suggestion(name, self.stored) or f"; it takes ({', '.join(self.names)})"
-                    raise self._error(f"there is no parameter {show(name)}{hint}")
+                    raise self._error(f"there is no parameter {describe(name)}{hint}")
         if not values.keys() >= self.required:
             missing = [repr(it) for it in self.names if it in self.required and it not in values]
             verb = "is" if len(missing) == 1 else "are"
@@ -105,5 +105,5 @@ class Parameters:
         ]
         return (*args, *rest), {name.removeprefix(ESCAPE): it for name, it in values.items()}
 
-    def _error(self, complaint: str) -> InvalidArgument:
-        return InvalidArgument(f"{self.owner}(): {complaint}")
+    def _error(self, message: str) -> InvalidArgument:
+        return InvalidArgument(f"{self.owner}(): {message}")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from tarry._codec.annotations import Scope
+from tarry._codec.annotations import AnnotationScope
 from tarry._codec.registry import TypeRegistry
 from tarry._codec.signature import Signature
 from tarry._codec.values import ValueCodec
@@ -20,10 +20,10 @@ class Codec(TypeRegistry):
         try:
             return self._values[annotation]
         except KeyError:
-            made = ValueCodec(self, annotation, Scope({}, {}))
+            made = ValueCodec(self, annotation, AnnotationScope({}, {}))
             return self._values.setdefault(annotation, made)
         except TypeError:  # Annotated with unhashable metadata
-            return ValueCodec(self, annotation, Scope({}, {}))
+            return ValueCodec(self, annotation, AnnotationScope({}, {}))
 
     def signature(
         self, function: Callable[..., Any], name: str, skip: Collection[str] = ()

@@ -1,4 +1,4 @@
-"""From an annotation to its node."""
+"""Compiling an annotation into the node that encodes and decodes its values."""
 
 import enum
 import sys
@@ -13,14 +13,14 @@ from uuid import UUID
 import msgspec
 
 from tarry._codec import models
-from tarry._codec.annotations import Scope, field_hints, signature_of, substitute
-from tarry._codec.containers import JSON, Dict, Items, Row
-from tarry._codec.custom import Custom, FileNode, Reference, Registration
-from tarry._codec.nodes import Node, Unsupported, Walk
-from tarry._codec.records import Record, record_for
+from tarry._codec.annotations import AnnotationScope, field_hints, signature_of, substitute
+from tarry._codec.containers import JSON, CollectionNode, DictNode, TupleNode
+from tarry._codec.custom import CustomNode, FileNode, ReferenceNode, Registration
+from tarry._codec.nodes import Node, UnsupportedType, Walk
+from tarry._codec.records import RecordNode, record_for
 from tarry._codec.registry import Registrations
-from tarry._codec.scalars import NONE, SCALARS, STR, Choice, enumeration
-from tarry._codec.unions import Constrained, Link, Union
+from tarry._codec.scalars import NONE, SCALARS, STR, ChoiceNode, enum_node
+from tarry._codec.unions import AliasNode, ConstrainedNode, UnionNode
 
 _QUALIFIERS = ("Final", "NotRequired", "ReadOnly", "Required")
 _ITEMS: dict[Any, tuple[type, ...]] = {
@@ -38,21 +38,21 @@ _ITEMS: dict[Any, tuple[type, ...]] = {
 
 
 def _any_id() -> Node:
-    """The form of a reference's id when its load has no annotation."""
-    link = Link("an id")
+    """The node for a reference's id when its `load` has no annotation."""
+    alias = AliasNode("an id")
     parts = [SCALARS[cls] for cls in (int, str, UUID, bytes, date, datetime, Decimal)]
-    link.target = Union({node.name: node for node in [*parts, Items(tuple, link)]})
-    return link.target
+    alias.target = UnionNode({node.name: node for node in [*parts, CollectionNode(tuple, alias)]})
+    return alias.target
 
 
 class Compiler:
-    """Used once and by one thread, so half-made nodes are never seen."""
+    """Use a compiler once and in one thread. Then no other code sees an unfinished node."""
 
     def __init__(self, registry: Registrations, untyped: Node = JSON) -> None:
         self.registry, self.untyped = registry, untyped
         self.seen: dict[Any, Node] = {}
 
-    def compile(self, annotation: Any, scope: Scope) -> Node:
+    def compile(self, annotation: Any, scope: AnnotationScope) -> Node:
         origin: Any = get_origin(annotation) or annotation
         arguments = get_args(annotation)
         if annotation is Any or annotation is object:
@@ -64,7 +64,7 @@ class Compiler:
         if origin is Annotated:
             node = self.compile(arguments[0], scope)
             rules = [rule for rule in arguments[1:] if isinstance(rule, msgspec.Meta)]
-            return Constrained(node, rules) if rules else node
+            return ConstrainedNode(node, rules) if rules else node
         if origin is typing.Union or origin is UnionType:
             return self._union(arguments, scope)
         if origin is Literal:
@@ -84,46 +84,52 @@ class Compiler:
         if isinstance(origin, type) and (node_ := self._class(annotation, origin, scope)):
             return node_
         name = origin.__name__ if isinstance(origin, type) else repr(annotation)
-        raise Unsupported(
+        raise UnsupportedType(
             f"has the type {name}, which tarry cannot store as JSON; "
             f"register app.codec({name}, dump=..., load=...) or app.reference(...)"
         )
 
-    def _class(self, annotation: Any, cls: type, scope: Scope) -> Node | None:
+    def _class(self, annotation: Any, cls: type, scope: AnnotationScope) -> Node | None:
         for base in cls.__mro__:
             found = self.registry.get(base)
             if found and (found.is_reference or base is cls):
                 return self.seen.get(cls) or self._registered(cls, found)
         return self._built_in(annotation, cls, scope)
 
-    def _built_in(self, annotation: Any, cls: type, scope: Scope) -> Node | None:
+    def _built_in(self, annotation: Any, cls: type, scope: AnnotationScope) -> Node | None:
         arguments = get_args(annotation)
         if cls in SCALARS:
             return SCALARS[cls]
         if issubclass(cls, enum.Enum):
-            return enumeration(cls)
+            return enum_node(cls)
         if cls in _ITEMS:
             item = self.compile(arguments[0] if arguments else Any, scope)
-            forms = [Items(form, item) for form in _ITEMS[cls]]
+            forms = [CollectionNode(stored_form, item) for stored_form in _ITEMS[cls]]
             if len(forms) > 1:
-                return Union({form.name: form for form in forms}, usual=forms[0])
+                return UnionNode(
+                    {stored_form.name: stored_form for stored_form in forms}, usual=forms[0]
+                )
             return forms[0]
         if cls is tuple:
             if not hasattr(annotation, "__args__") or arguments[1:] == (...,):
-                return Items(tuple, self.compile(arguments[0] if arguments else Any, scope))
-            return Row([self.compile(argument, scope) for argument in arguments])
+                return CollectionNode(
+                    tuple, self.compile(arguments[0] if arguments else Any, scope)
+                )
+            return TupleNode([self.compile(argument, scope) for argument in arguments])
         if cls in (dict, abc.Mapping, abc.MutableMapping):
             key, item = (self.compile(argument, scope) for argument in arguments or (Any, Any))
-            return Dict(STR if key is self.untyped else key, item, cls)
+            return DictNode(STR if key is self.untyped else key, item, cls)
         if record := models.model_for(cls) if models.is_model(cls) else record_for(cls):
             return self._record(record, arguments, scope)
-        if cls.__module__.startswith("pydantic") and cls.__name__ in models.MARKERS:
-            return self.compile(models.MARKERS[cls.__name__], scope)
+        if cls.__module__.startswith("pydantic") and cls.__name__ in models.CONSTRAINT_TYPES:
+            return self.compile(models.CONSTRAINT_TYPES[cls.__name__], scope)
         if hasattr(cls, "__get_pydantic_core_schema__"):
             return models.adapt(annotation)
         return None
 
-    def _record(self, record: Record, arguments: tuple[Any, ...], outer: Scope) -> Node:
+    def _record(
+        self, record: RecordNode, arguments: tuple[Any, ...], outer: AnnotationScope
+    ) -> Node:
         key = (record.cls, repr(arguments), *(id(it) for it in arguments if isinstance(it, type)))
         if key in self.seen:
             return self.seen[key]
@@ -134,50 +140,52 @@ class Compiler:
             before = dict(self.seen)
             try:
                 return self.compile(annotation, scope)
-            except Unsupported as problem:
-                self.seen = before  # the caller may carry on, and must not meet half-made nodes
-                raise Unsupported(f"has a field {record.name}.{name} that {problem}") from None
+            except UnsupportedType as problem:
+                self.seen = before  # the caller may continue, and must not get unfinished nodes
+                raise UnsupportedType(f"has a field {record.name}.{name} that {problem}") from None
 
-        is_model = isinstance(record, models.Model)
+        is_model = isinstance(record, models.ModelNode)
         record.define({} if is_model else field_hints(record.cls, arguments, scope), compile_field)
         return record
 
     def _registered(self, cls: type, registration: Registration) -> Node:
-        kind = FileNode if registration.is_file else Custom
-        node = (Reference if registration.is_reference else kind)(cls, registration)
+        kind = FileNode if registration.is_file else CustomNode
+        node = (ReferenceNode if registration.is_reference else kind)(cls, registration)
         self.seen[cls] = node
         try:
             first = next(iter(signature_of(registration.load).parameters.values()))
         except (ValueError, TypeError, StopIteration):  # builtins have no signature
-            form = Any
+            stored_form = Any
         else:
-            form = registration.scope.resolve(first.annotation)
-        if form is cls:
-            node.form = self._built_in(cls, cls, registration.scope) or JSON
-        elif form is Any or form is object:
-            node.form = _any_id() if registration.is_reference else JSON
+            stored_form = registration.scope.resolve(first.annotation)
+        if stored_form is cls:
+            node.stored_form = self._built_in(cls, cls, registration.scope) or JSON
+        elif stored_form is Any or stored_form is object:
+            node.stored_form = _any_id() if registration.is_reference else JSON
         else:
-            node.form = self.compile(form, registration.scope)
+            node.stored_form = self.compile(stored_form, registration.scope)
         return node
 
-    def _named_alias(self, alias: Any, arguments: tuple[Any, ...], scope: Scope) -> Node:
+    def _named_alias(self, alias: Any, arguments: tuple[Any, ...], scope: AnnotationScope) -> Node:
         try:
             value = alias.__value__
         except NameError as error:
-            raise Unsupported(f"has the type {alias}, which cannot be resolved ({error})") from None
+            raise UnsupportedType(
+                f"has the type {alias}, which cannot be resolved ({error})"
+            ) from None
         module = getattr(sys.modules.get(alias.__module__), "__dict__", scope.globals)
-        inner = Scope(module, {alias.__name__: alias})
+        inner = AnnotationScope(module, {alias.__name__: alias})
         variables = dict(zip(alias.__type_params__, arguments, strict=False))
         value = substitute(inner.resolve(value), variables)
         return self._alias((alias, repr(arguments)), alias.__name__, value, inner)
 
-    def _alias(self, key: Any, name: str, value: Any, scope: Scope) -> Node:
+    def _alias(self, key: Any, name: str, value: Any, scope: AnnotationScope) -> Node:
         if key not in self.seen:
-            link = self.seen[key] = Link(name)
-            self.seen[key] = link.target = self.compile(value, scope)
+            alias = self.seen[key] = AliasNode(name)
+            self.seen[key] = alias.target = self.compile(value, scope)
         return self.seen[key]
 
-    def _union(self, annotations: abc.Sequence[Any], scope: Scope) -> Node:
+    def _union(self, annotations: abc.Sequence[Any], scope: AnnotationScope) -> Node:
         nodes = {self.compile(it, scope): it for it in annotations if it is not msgspec.UnsetType}
         if len(nodes) == 1:
             return next(iter(nodes))
@@ -187,17 +195,17 @@ class Compiler:
             for node, annotation in nodes.items()
         }
         if len(members) != len(nodes):
-            raise Unsupported("has a union of two types with the same name; rename one")
-        return Union(members)
+            raise UnsupportedType("has a union of two types with the same name; rename one")
+        return UnionNode(members)
 
-    def _literal(self, values: tuple[Any, ...], scope: Scope) -> Node:
+    def _literal(self, values: tuple[Any, ...], scope: AnnotationScope) -> Node:
         options = [
             (value, self.compile(type(value), scope).dump(value, Walk(), 0))
             if type(value) not in (NoneType, bool, int, str)
             else (value, value)
             for value in values
         ]
-        return Choice("Literal", options)
+        return ChoiceNode("Literal", options)
 
 
 def _full_name(annotation: Any) -> str:

@@ -8,14 +8,14 @@ from typing import Any
 
 import msgspec
 
-from tarry._codec.nodes import JSON_KINDS, Mismatch, Node, Walk, a, show
+from tarry._codec.nodes import JSON_KINDS, Mismatch, Node, Walk, describe, with_article
 from tarry._codec.scalars import FLOAT, INT, MAX_DIGITS, STR
 
 sorted_json = msgspec.json.Encoder(order="sorted").encode
 _INTEGER = re.compile(rf"0|-?[1-9][0-9]{{0,{MAX_DIGITS}}}")
 
 
-class Items(Node):
+class CollectionNode(Node):
     """A list, set, frozenset or tuple of any length, stored as an array."""
 
     _kinds = frozenset({list})
@@ -24,7 +24,7 @@ class Items(Node):
         self.cls, self.item = cls, item
         self.unordered = cls in (set, frozenset)
         self.types = (set, frozenset) if self.unordered else (cls,)
-        self.name, self.expected = cls.__name__, a(cls.__name__)
+        self.name, self.expected = cls.__name__, with_article(cls.__name__)
         self.plain = cls is list and item.plain
         self.native = item.native
 
@@ -62,7 +62,7 @@ class Items(Node):
             raise Mismatch("must hold only hashable items") from None
 
 
-class Row(Node):
+class TupleNode(Node):
     """A tuple with a type for each position."""
 
     name, types = "tuple", (tuple,)
@@ -97,14 +97,14 @@ class Row(Node):
         return done
 
 
-class Dict(Node):
+class DictNode(Node):
     """An object if its keys dump as all strings or all integers, else an array of pairs."""
 
     name = "dict"
 
     def __init__(self, key: Node, item: Node, accepted: type = dict) -> None:
         self.key, self.item = key, item
-        self.types, self.expected = (accepted,), a(accepted.__name__)
+        self.types, self.expected = (accepted,), with_article(accepted.__name__)
         self.plain = key is STR and item.plain
         self.native = key in (STR, INT) and item.native
 
@@ -128,11 +128,11 @@ class Dict(Node):
             try:
                 name = self.key.dump(key, walk, depth)
             except Mismatch as problem:
-                raise Mismatch(f"has a key that {problem.complaint}") from None
+                raise Mismatch(f"has a key that {problem.message}") from None
             try:
                 pairs.append([name, self.item.dump(item, walk, depth)])
             except Mismatch as problem:
-                problem.at(f"[{show(key)}]")
+                problem.at(f"[{describe(key)}]")
                 raise
         if self._paired:
             return sorted(pairs, key=sorted_json) if walk.canonical else pairs
@@ -154,7 +154,7 @@ class Dict(Node):
                 number = numbered and _INTEGER.fullmatch(name)
                 key = self.key.load(int(name) if number else name, walk, depth)
             except Mismatch as problem:
-                raise Mismatch(f"has a key that {problem.complaint}") from None
+                raise Mismatch(f"has a key that {problem.message}") from None
             try:
                 item = self.item.load(item, walk, depth)
             except Mismatch as problem:
@@ -169,8 +169,8 @@ class Dict(Node):
         return value
 
 
-class Json(Node):
-    """A value with no annotation. Only the exact JSON classes come back as what they were."""
+class JsonNode(Node):
+    """A value with no annotation. It accepts only the exact JSON classes, which decode as equal."""
 
     name, expected, types = "json", "plain JSON", tuple(JSON_KINDS)
     verbatim = frozenset({NoneType, bool, int, str})
@@ -182,8 +182,8 @@ class Json(Node):
             int: INT,
             str: STR,
             float: FLOAT,
-            list: Items(list, self),
-            dict: Dict(STR, self),
+            list: CollectionNode(list, self),
+            dict: DictNode(STR, self),
         }
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
@@ -192,7 +192,7 @@ class Json(Node):
         if value is None or type(value) is bool:
             return value
         raise Mismatch(
-            f"must be plain JSON, got {show(value)}; annotate it with its type to store it"
+            f"must be plain JSON, got {describe(value)}; annotate it with its type to store it"
         )
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
@@ -204,4 +204,4 @@ class Json(Node):
         return data
 
 
-JSON = Json()
+JSON = JsonNode()

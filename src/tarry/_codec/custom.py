@@ -4,38 +4,41 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from tarry._codec.annotations import Scope
+from tarry._codec.annotations import AnnotationScope
 from tarry._codec.containers import sorted_json
-from tarry._codec.nodes import Mismatch, Node, Unloaded, Walk, a
+from tarry._codec.nodes import Mismatch, Node, Placeholder, Walk, with_article
 from tarry._errors import TarryError
 
 
 class MissingReference(TarryError, LookupError):
-    """What an argument refers to no longer exists: its reference's `load` gave None."""
+    """An argument refers to an object that no longer exists.
+
+    The `load` function given to `app.reference` returned None. The job is not retried.
+    """
 
 
 class Registration(NamedTuple):
     dump: Callable[[Any], Any]
     load: Callable[[Any], Any]
-    scope: Scope  # in which to read load's annotation
+    scope: AnnotationScope  # in which to read load's annotation
     is_reference: bool
     is_file: bool
 
 
-class Registered(Node):
-    form: Node  # of what the registered dump gives; set afterwards, as it may mention this node
+class RegisteredNode(Node):
+    stored_form: Node  # for the result of `dump`; set later, because it may contain this node
 
     def __init__(self, cls: type, registration: Registration) -> None:
         self.cls, self.types, self.registration = cls, (cls,), registration
-        self.name, self.expected = cls.__name__, a(cls.__name__)
+        self.name, self.expected = cls.__name__, with_article(cls.__name__)
 
     @property
     def kinds(self) -> frozenset[type]:
-        return self.form.kinds
+        return self.stored_form.kinds
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
-        if type(value) is Unloaded and value.node is self:
-            return self.form.dump(value.content, walk, depth)
+        if type(value) is Placeholder and value.node is self:
+            return self.stored_form.dump(value.content, walk, depth)
         if not isinstance(value, self.cls):
             raise self.wrong_value(value)
         try:
@@ -46,38 +49,38 @@ class Registered(Node):
 
     def dump_content(self, value: Any, content: Any, walk: Walk, depth: int) -> Any:
         try:
-            return self.form.dump(content, walk, depth)
+            return self.stored_form.dump(content, walk, depth)
         except Mismatch as problem:
             raise Mismatch(
-                f"is {self.expected} whose dump{''.join(problem.path)} {problem.complaint} "
+                f"is {self.expected} whose dump{''.join(problem.path)} {problem.message} "
                 "(the type is that of load's parameter)"
             ) from None
 
 
-class Custom(Registered):
+class CustomNode(RegisteredNode):
     def dump_content(self, value: Any, content: Any, walk: Walk, depth: int) -> Any:
         data = super().dump_content(value, content, walk, depth)
         comparable = self.cls.__eq__ is not object.__eq__  # type: ignore[comparison-overlap]
         if not walk.canonical and (comparable or type(value) is not self.cls):
-            trial = Walk()
-            back = self.load(data, trial, depth)
+            test_walk = Walk()
+            back = self.load(data, test_walk, depth)
             same = _equal(back, value) if comparable else type(back) is type(value)
-            if not same and not trial.wanted:
+            if not same and not test_walk.pending:
                 raise Mismatch(f"would not come back equal from the codec for {self.name}")
         return data
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
-        wanted = len(walk.wanted)
-        content = self.form.load(data, walk, depth)
-        if len(walk.wanted) > wanted:
-            return Unloaded(self, content)
+        pending = len(walk.pending)
+        content = self.stored_form.load(data, walk, depth)
+        if len(walk.pending) > pending:
+            return Placeholder(self, content)
         try:
             return self.registration.load(content)
         except Exception as error:
             raise Mismatch(f"made the load for {self.name} raise {type(error).__name__}") from None
 
 
-class FileNode(Custom):
+class FileNode(CustomNode):
     """Lists each `File` that it dumps or loads, because JSON does not tell one from a dict."""
 
     def dump_content(self, value: Any, content: Any, walk: Walk, depth: int) -> Any:
@@ -98,16 +101,17 @@ def _equal(one: Any, other: Any) -> bool:
         return type(one) is type(other)
 
 
-class Wanted(NamedTuple):
-    key: tuple["Reference", bytes]
+class PendingReference(NamedTuple):
+    key: tuple["ReferenceNode", bytes]
     id: Any
     subject: str
 
 
-class Reference(Registered):
-    """Decoding takes two passes: one checks everything and lists the ids, one uses the objects.
+class ReferenceNode(RegisteredNode):
+    """Decoding has two passes. The first checks the data and lists the ids. The second builds.
 
-    So the application's `load` runs outside any handler of ours, and may be awaited.
+    The application's `load` runs between them. So it may be awaited, and its errors reach the
+    caller unchanged.
     """
 
     def dump_content(self, value: Any, content: Any, walk: Walk, depth: int) -> Any:
@@ -116,39 +120,39 @@ class Reference(Registered):
         return super().dump_content(value, content, walk, depth)
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
-        id_ = self.form.load(data, walk, depth)
+        id_ = self.stored_form.load(data, walk, depth)
         key = (self, sorted_json(data))
         if walk.loaded is not None and key in walk.loaded:
             return walk.loaded[key]
-        walk.wanted.append(Wanted(key, id_, walk.subject))
-        return Unloaded(self, id_)
+        walk.pending.append(PendingReference(key, id_, walk.subject))
+        return Placeholder(self, id_)
 
 
-def fetch(references: Iterable[Wanted]) -> dict[Any, Any]:
+def fetch(references: Iterable[PendingReference]) -> dict[Any, Any]:
     loaded: dict[Any, Any] = {}
-    for wanted in references:
-        if wanted.key not in loaded:
-            value = wanted.key[0].registration.load(wanted.id)
+    for pending in references:
+        if pending.key not in loaded:
+            value = pending.key[0].registration.load(pending.id)
             if inspect.isawaitable(value):
                 import asyncio
 
                 value = asyncio.run(_awaited(value))
-            loaded[wanted.key] = _found(value, wanted)
+            loaded[pending.key] = _found(value, pending)
     return loaded
 
 
-async def afetch(references: Iterable[Wanted]) -> dict[Any, Any]:
+async def afetch(references: Iterable[PendingReference]) -> dict[Any, Any]:
     import asyncio
 
     loaded: dict[Any, Any] = {}
-    for wanted in references:
-        if wanted.key not in loaded:
-            load = wanted.key[0].registration.load
+    for pending in references:
+        if pending.key not in loaded:
+            load = pending.key[0].registration.load
             if inspect.iscoroutinefunction(load):
-                value = load(wanted.id)
+                value = load(pending.id)
             else:  # a blocking query must not stall the other jobs on this loop
-                value = await asyncio.to_thread(load, wanted.id)
-            loaded[wanted.key] = _found(await _awaited(value), wanted)
+                value = await asyncio.to_thread(load, pending.id)
+            loaded[pending.key] = _found(await _awaited(value), pending)
     return loaded
 
 
@@ -156,8 +160,8 @@ async def _awaited(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
-def _found(value: Any, wanted: Wanted) -> Any:
+def _found(value: Any, pending: PendingReference) -> Any:
     if value is None:
-        expected = wanted.key[0].expected
-        raise MissingReference(f"{wanted.subject} refers to {expected} that no longer exists")
+        expected = pending.key[0].expected
+        raise MissingReference(f"{pending.subject} refers to {expected} that no longer exists")
     return value

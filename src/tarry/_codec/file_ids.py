@@ -26,3 +26,8 @@ def escape_non_files(encoded: bytes, real_ids: Collection[str]) -> bytes:
         return match[0] if is_real else match[0].replace(FILE_KEY, _ESCAPED_KEY)
 
     return _FILE_ID.sub(escape, encoded)
+
+
+def unescape_keys(encoded: bytes) -> bytes:
+    """Return the same JSON value with its keys as users wrote them, for display."""
+    return encoded.replace(_ESCAPED_KEY, FILE_KEY)

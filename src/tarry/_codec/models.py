@@ -5,11 +5,11 @@ from datetime import date, datetime
 from typing import Any
 
 from tarry._codec.containers import JSON, sorted_json
-from tarry._codec.nodes import Mismatch, Node, Unsupported, Walk, a
-from tarry._codec.records import CompileField, Field, Record
+from tarry._codec.nodes import Mismatch, Node, UnsupportedType, Walk, with_article
+from tarry._codec.records import CompileField, RecordField, RecordNode
 
 # Classes that only mark a constraint: their values are of the class on the right.
-MARKERS = {
+CONSTRAINT_TYPES = {
     "AwareDatetime": datetime,
     "FutureDatetime": datetime,
     "PastDatetime": datetime,
@@ -23,10 +23,10 @@ def is_model(cls: type) -> bool:
     return main is not None and issubclass(cls, main.BaseModel)
 
 
-class Model(Record):
+class ModelNode(RecordNode):
     """Stored field by field, since pydantic's own JSON drops zones and knows no app.codec."""
 
-    runs_code = True
+    runs_user_code = True
 
     def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
         self.aliases = {}
@@ -35,11 +35,11 @@ class Model(Record):
         for name, info in self.declared.items():
             try:
                 node = compile_field(name, info.annotation)
-            except Unsupported:
+            except UnsupportedType:
                 if (adapted := adapt(info.annotation)) is None:
                     raise
                 node = adapted
-            self.fields[name] = Field(name, node, info.is_required())
+            self.fields[name] = RecordField(name, node, info.is_required())
             for alias in (info.alias, info.validation_alias):
                 if isinstance(alias, str) and alias not in self.declared:
                     self.aliases[alias] = name
@@ -85,13 +85,13 @@ class Model(Record):
     def verify(self, value: Any, parts: dict[str, Any], data: Any, depth: int) -> None:
         super().verify(value, parts, data, depth)
         if value.__pydantic_private__:
-            trial = Walk()
-            back = self.load(data, trial, depth)
-            if not trial.wanted and back.__pydantic_private__ != value.__pydantic_private__:
+            test_walk = Walk()
+            back = self.load(data, test_walk, depth)
+            if not test_walk.pending and back.__pydantic_private__ != value.__pydantic_private__:
                 raise Mismatch("would not come back equal: its private attributes are not stored")
 
 
-class RootModel(Model):
+class RootModelNode(ModelNode):
     """Stored as its one value."""
 
     @property
@@ -99,7 +99,7 @@ class RootModel(Model):
         return self.fields["root"].node.kinds
 
     def parts(self, value: Any, walk: Walk) -> dict[str, Any]:
-        return Record.parts(self, value, walk)
+        return RecordNode.parts(self, value, walk)
 
     def dump_parts(self, parts: dict[str, Any], walk: Walk, depth: int) -> Any:
         return super().dump_parts(parts, walk, depth)["root"]
@@ -108,11 +108,11 @@ class RootModel(Model):
         return super().load({"root": data}, walk, depth)
 
 
-def model_for(cls: Any) -> Model:
-    return RootModel(cls) if cls.__pydantic_root_model__ else Model(cls)
+def model_for(cls: Any) -> ModelNode:
+    return RootModelNode(cls) if cls.__pydantic_root_model__ else ModelNode(cls)
 
 
-class Adapted(Node):
+class TypeAdapterNode(Node):
     """A type that only pydantic knows, such as a URL or an IP address."""
 
     _kinds = JSON.kinds
@@ -120,7 +120,7 @@ class Adapted(Node):
     def __init__(self, annotation: Any, adapter: Any) -> None:
         self.adapter = adapter
         self.name = getattr(annotation, "__name__", None) or str(annotation)
-        self.expected = a(self.name)
+        self.expected = with_article(self.name)
 
     def accepts(self, value: Any) -> bool:
         return True
@@ -151,6 +151,6 @@ def adapt(annotation: Any) -> Node | None:
     if pydantic is None:
         return None
     try:
-        return Adapted(annotation, pydantic.TypeAdapter(annotation))
+        return TypeAdapterNode(annotation, pydantic.TypeAdapter(annotation))
     except pydantic.PydanticUserError:
         return None

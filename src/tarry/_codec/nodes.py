@@ -27,15 +27,15 @@ JSON_KINDS: dict[type, str] = {
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself"
 
 
-class Unsupported(Exception):
-    """An annotation cannot be compiled. The text completes a sentence about its owner."""
+class UnsupportedType(Exception):
+    """An annotation cannot be compiled. The text is the end of a sentence: "has the type ..."."""
 
 
-class Problem(Exception):
-    """Something wrong with one value. Its path grows as it rises through the containers."""
+class ValueProblem(Exception):
+    """Something is wrong with one value. Each container adds its step to the path."""
 
-    def __init__(self, complaint: str, *path: str) -> None:
-        self.complaint = complaint
+    def __init__(self, message: str, *path: str) -> None:
+        self.message = message
         self.path = list(path)
 
     def at(self, step: str) -> None:
@@ -43,80 +43,80 @@ class Problem(Exception):
 
     def error(self, subject: str) -> TarryError:
         where = "".join(self.path)
-        return InvalidArgument(f"{subject}{where and ' at '}{where} {self.complaint}")
+        return InvalidArgument(f"{subject}{where and ' at '}{where} {self.message}")
 
 
-class Mismatch(Problem):
+class Mismatch(ValueProblem):
     """The value does not fit this node, though it may fit another member of a union."""
 
 
-class Excess(Problem):
+class LimitExceeded(ValueProblem):
     """The value is past a limit."""
 
     def error(self, subject: str) -> TarryError:
-        return TooLarge(f"{subject} {self.complaint}")
+        return TooLarge(f"{subject} {self.message}")
 
 
-def too_big(limit: int) -> Excess:
+def too_big(limit: int) -> LimitExceeded:
     size = f"{limit // MAX_BYTES} MiB" if limit and not limit % MAX_BYTES else f"{limit:,} bytes"
-    return Excess(f"goes over the limit of {size}; store the data elsewhere and pass its id")
+    return LimitExceeded(f"goes over the limit of {size}; store the data elsewhere and pass its id")
 
 
 class Walk:
     """The state of one pass over a value."""
 
     __slots__ = (
+        "bytes_left",
         "canonical",
         "file_ids",
         "lenient",
         "limit",
         "loaded",
-        "patience",
-        "room",
+        "pending",
         "subject",
-        "wanted",
+        "union_budget",
     )
 
     def __init__(self, limit: int = 2**62, *, canonical: bool = False, lenient: bool = False):
         self.limit = limit
-        # Counted from below as the walk goes, so that a huge value is refused before it is copied.
-        self.room = limit
+        # The walk subtracts a low estimate of each part. So a huge value fails before it is copied.
+        self.bytes_left = limit
         # How much work unions may spend on members that turn out not to fit.
-        self.patience = 4 * MAX_BYTES
+        self.union_budget = 4 * MAX_BYTES
         self.canonical = canonical
         self.lenient = lenient  # ignore stored fields that a class no longer has
         self.subject = ""
-        self.wanted: list[Any] = []  # the references met and not loaded
+        self.pending: list[Any] = []  # the references that are not loaded yet
         self.file_ids: list[str] = []  # of the `File` values in the value
         self.loaded: dict[Any, Any] | None = None
 
-    def spend(self, size: int) -> None:
-        self.room -= size
-        if self.room < 0:
+    def count_bytes(self, size: int) -> None:
+        self.bytes_left -= size
+        if self.bytes_left < 0:
             raise too_big(self.limit)
 
     def enter(self, size: int, depth: int) -> int:
-        """Account for a container, and give the depth of its items."""
+        """Count a container's size, and return the depth of its items."""
         if depth >= MAX_DEPTH:
-            raise Excess(TOO_DEEP)
-        self.room -= size
-        if self.room < 0:
+            raise LimitExceeded(TOO_DEEP)
+        self.bytes_left -= size
+        if self.bytes_left < 0:
             raise too_big(self.limit)
         return depth + 1
 
 
 @dataclass(eq=False, slots=True)
-class Unloaded:
-    """Stands in for a reference, or an object that holds one, until references are loaded."""
+class Placeholder:
+    """Replaces a reference, or an object that holds one, until references are loaded."""
 
     node: "Node"
     content: Any
 
 
 class Node:
-    """`dump` gives JSON builtins and `load` takes them. Both raise a Problem.
+    """`dump` gives JSON builtins and `load` takes them. Both raise a `ValueProblem`.
 
-    Complaints made by `load` are stored and logged, so they never show a value.
+    The errors of `load` are stored and logged, so they never show a value.
     """
 
     name = ""  # its tag in a union
@@ -133,8 +133,8 @@ class Node:
         return self._kinds
 
     def accepts(self, value: Any) -> bool:
-        """A shallow test, by which a union picks the members worth trying."""
-        return isinstance(value, self.types) or (type(value) is Unloaded and value.node is self)
+        """A quick test. A union tries only the members that pass it."""
+        return isinstance(value, self.types) or (type(value) is Placeholder and value.node is self)
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         raise NotImplementedError
@@ -143,7 +143,7 @@ class Node:
         raise NotImplementedError
 
     def wrong_value(self, value: Any) -> Mismatch:
-        return Mismatch(f"must be {self.expected}, got {show(value)}")
+        return Mismatch(f"must be {self.expected}, got {describe(value)}")
 
     def wrong_data(self, data: Any) -> Mismatch:
         if type(data) in self.kinds:
@@ -151,8 +151,8 @@ class Node:
         return Mismatch(f"must be {self.expected}, got {JSON_KINDS[type(data)]}")
 
 
-def show(value: Any) -> str:
-    """A short description. Other objects' reprs can be huge, slow or private."""
+def describe(value: Any) -> str:
+    """Describe a value briefly. It avoids `repr`, which can be huge, slow or private."""
     if isinstance(value, str | bytes):
         return repr(value[:40]) + "..." if len(value) > 40 else repr(value)
     if isinstance(value, int) and value.bit_length() > 128:
@@ -161,14 +161,14 @@ def show(value: Any) -> str:
         return repr(value)
     if isinstance(value, date | time | timedelta | Decimal | UUID):
         return f"the {type(value).__name__} {value!s:.60}"
-    return a(type(value).__name__)
+    return with_article(type(value).__name__)
 
 
-def a(noun: str) -> str:
+def with_article(noun: str) -> str:
     return f"an {noun}" if noun[0] in "aeioAEIO" else f"a {noun}"
 
 
-def either(options: Iterable[str]) -> str:
+def join_with_or(options: Iterable[str]) -> str:
     *rest, last = dict.fromkeys(options)
     if len(rest) > 10:
         rest, last = rest[:10], "another of its choices"

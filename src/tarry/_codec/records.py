@@ -7,29 +7,38 @@ from typing import Any, NamedTuple, NotRequired, Required, get_origin
 
 import msgspec
 
-from tarry._codec.nodes import Mismatch, Node, Unloaded, Unsupported, Walk, a, show, suggestion
+from tarry._codec.nodes import (
+    Mismatch,
+    Node,
+    Placeholder,
+    UnsupportedType,
+    Walk,
+    describe,
+    suggestion,
+    with_article,
+)
 
 # Compiles the annotation of the field with this name.
 CompileField = Callable[[str, Any], Node]
 
 
-class Field(NamedTuple):
+class RecordField(NamedTuple):
     name: str
     node: Node
     required: bool
 
 
-class Record(Node):
+class RecordNode(Node):
     """Made first and given its fields later, so that a class can mention itself."""
 
     _kinds = frozenset({dict})
     # Building one runs the user's code, which might change or refuse what it is given.
-    runs_code = False
+    runs_user_code = False
 
     def __init__(self, cls: Any) -> None:
         self.cls, self.types = cls, (cls,)
-        self.name, self.expected = cls.__name__, a(cls.__name__)
-        self.fields: dict[str, Field] = {}  # by stored name
+        self.name, self.expected = cls.__name__, with_article(cls.__name__)
+        self.fields: dict[str, RecordField] = {}  # by stored name
 
     def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
         raise NotImplementedError
@@ -57,24 +66,24 @@ class Record(Node):
 
     def unknown(self, name: Any) -> Mismatch:
         return Mismatch(
-            f"has a field {show(name)} that {self.name} lacks{suggestion(name, self.fields)}"
+            f"has a field {describe(name)} that {self.name} lacks{suggestion(name, self.fields)}"
         )
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
-        if type(value) is Unloaded and value.node is self:
+        if type(value) is Placeholder and value.node is self:
             return self.dump_parts(value.content, walk, depth)
         parts = self.parts(value, walk)
         data = self.dump_parts(parts, walk, depth)
-        if self.runs_code and not walk.canonical:
+        if self.runs_user_code and not walk.canonical:
             self.verify(value, parts, data, depth)
         return data
 
     def verify(self, value: Any, parts: dict[str, Any], data: Any, depth: int) -> None:
-        trial = Walk()
-        back = self.load(data, trial, depth)
-        if trial.wanted:
+        test_walk = Walk()
+        back = self.load(data, test_walk, depth)
+        if test_walk.pending:
             return
-        after = self.parts(back, trial)
+        after = self.parts(back, test_walk)
         for field in self.fields.values():
             if field.name in parts and not _same(field, parts, after, depth):
                 raise Mismatch(
@@ -115,10 +124,10 @@ class Record(Node):
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
         if type(data) is not dict:
             raise self.wrong_data(data)
-        wanted = len(walk.wanted)
+        pending = len(walk.pending)
         parts = self.load_parts(data, walk, depth)
-        if len(walk.wanted) > wanted:
-            return Unloaded(self, parts)
+        if len(walk.pending) > pending:
+            return Placeholder(self, parts)
         try:
             return self.build(parts)
         except Mismatch:
@@ -129,10 +138,14 @@ class Record(Node):
     def _decodes_natively(self) -> bool:
         # msgspec resolves a local class's annotations without its enclosing function's names.
         local = "<locals>" in self.cls.__qualname__
-        return not local and not self.runs_code and all(f.node.native for f in self.fields.values())
+        return (
+            not local
+            and not self.runs_user_code
+            and all(f.node.native for f in self.fields.values())
+        )
 
 
-def _same(field: Field, before: dict[str, Any], after: dict[str, Any], depth: int) -> bool:
+def _same(field: RecordField, before: dict[str, Any], after: dict[str, Any], depth: int) -> bool:
     """Compared as JSON, because a field's class need not define equality."""
     if field.name not in after:
         return False
@@ -142,23 +155,23 @@ def _same(field: Field, before: dict[str, Any], after: dict[str, Any], depth: in
     return bool(one == other)
 
 
-class Dataclass(Record):
+class DataclassNode(RecordNode):
     def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
         self.declared = dataclasses.fields(self.cls)
         for field in self.declared:
             required = field.init and field.default is field.default_factory is dataclasses.MISSING
             node = compile_field(field.name, hints[field.name])
-            self.fields[field.name] = Field(field.name, node, required)
+            self.fields[field.name] = RecordField(field.name, node, required)
         for name, hint in hints.items():
             if isinstance(hint, dataclasses.InitVar) and not hasattr(self.cls, name):
-                raise Unsupported(
+                raise UnsupportedType(
                     f"has the type {self.name}, whose InitVar {name!r} is not kept; "
                     f"give it a default or register app.codec({self.name}, dump=..., load=...)"
                 )
         self.passed = {field.name for field in self.declared if field.init}
         self.callable = self.passed <= inspect.signature(self.cls).parameters.keys()
         generated = getattr(self.cls.__init__, "__code__", None)
-        self.runs_code = (
+        self.runs_user_code = (
             hasattr(self.cls, "__post_init__")
             or generated is None
             or not generated.co_filename.startswith("<")
@@ -185,7 +198,7 @@ class Dataclass(Record):
         return value
 
 
-class Struct(Record):
+class StructNode(RecordNode):
     def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
         names, config = self.cls.__struct_fields__, self.cls.__struct_config__
         defaults = self.cls.__struct_defaults__
@@ -193,9 +206,9 @@ class Struct(Record):
         stored_names = self.cls.__struct_encode_fields__
         for name, stored, default in zip(names, stored_names, defaults, strict=True):
             node = compile_field(name, hints[name])
-            self.fields[stored] = Field(name, node, default is msgspec.NODEFAULT)
+            self.fields[stored] = RecordField(name, node, default is msgspec.NODEFAULT)
         self.tag_field, self.tag = config.tag_field, config.tag
-        self.runs_code = hasattr(self.cls, "__post_init__")
+        self.runs_user_code = hasattr(self.cls, "__post_init__")
         self.native = self._decodes_natively() and not config.array_like
 
     def dump_parts(self, parts: dict[str, Any], walk: Walk, depth: int) -> dict[str, Any]:
@@ -210,13 +223,13 @@ class Struct(Record):
         return super().load_parts(data, walk, depth)
 
 
-class Named(Record):
+class NamedTupleNode(RecordNode):
     """A named tuple. Storing its names lets fields be added and reordered."""
 
     def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
         for name in self.cls._fields:
             node = compile_field(name, hints.get(name, Any))
-            self.fields[name] = Field(name, node, name not in self.cls._field_defaults)
+            self.fields[name] = RecordField(name, node, name not in self.cls._field_defaults)
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
         if type(data) is list and len(data) <= len(self.fields):
@@ -224,7 +237,7 @@ class Named(Record):
         return super().load(data, walk, depth)
 
 
-class Keyed(Record):
+class TypedDictNode(RecordNode):
     """A TypedDict."""
 
     def __init__(self, cls: Any) -> None:
@@ -238,7 +251,7 @@ class Keyed(Record):
             required = marker is Required or (
                 marker is not NotRequired and name in self.cls.__required_keys__
             )
-            self.fields[name] = Field(name, compile_field(name, hint), required)
+            self.fields[name] = RecordField(name, compile_field(name, hint), required)
 
     def parts(self, value: Any, walk: Walk) -> dict[str, Any]:
         if not isinstance(value, dict):
@@ -249,13 +262,13 @@ class Keyed(Record):
         return value
 
 
-def record_for(cls: type) -> Record | None:
+def record_for(cls: type) -> RecordNode | None:
     if dataclasses.is_dataclass(cls):
-        return Dataclass(cls)
+        return DataclassNode(cls)
     if issubclass(cls, msgspec.Struct):
-        return Struct(cls)
+        return StructNode(cls)
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return Named(cls)
+        return NamedTupleNode(cls)
     if issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
-        return Keyed(cls)
+        return TypedDictNode(cls)
     return None

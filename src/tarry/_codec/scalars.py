@@ -14,7 +14,16 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from tarry._codec.nodes import Excess, Mismatch, Node, Unsupported, Walk, a, either, show
+from tarry._codec.nodes import (
+    LimitExceeded,
+    Mismatch,
+    Node,
+    UnsupportedType,
+    Walk,
+    describe,
+    join_with_or,
+    with_article,
+)
 
 # Python and msgspec both stop converting between text and int at 4,300 digits.
 MAX_DIGITS = 4200
@@ -23,7 +32,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _ZONE_NAME = re.compile(r"[\w+-]{1,40}(/[\w+-]{1,40}){0,3}", re.ASCII)
 
 
-class Exact(Node):
+class ExactNode(Node):
     """None and bool."""
 
     plain = native = True
@@ -43,7 +52,7 @@ class Exact(Node):
         return data
 
 
-class Int(Exact):
+class IntNode(ExactNode):
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if type(value) is not int:
             if not isinstance(value, int) or isinstance(value, bool):
@@ -51,18 +60,18 @@ class Int(Exact):
             value = int.__index__(value)
         if value.bit_length() > 64:
             if abs(value) >= _INT_BOUND:
-                raise Excess(f"holds an int of more than {MAX_DIGITS:,} digits")
-            walk.spend(value.bit_length() // 4)
+                raise LimitExceeded(f"holds an int of more than {MAX_DIGITS:,} digits")
+            walk.count_bytes(value.bit_length() // 4)
         return value
 
 
-class Str(Exact):
+class StrNode(ExactNode):
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if type(value) is not str:
             if not isinstance(value, str):
                 raise self.wrong_value(value)
             value = str.__str__(value)
-        walk.spend(len(value))
+        walk.count_bytes(len(value))
         if not value.isascii() and (found := _SURROGATE.search(value)):
             raise Mismatch(
                 f"is not valid Unicode: it has a lone surrogate at index {found.start()}; "
@@ -71,7 +80,7 @@ class Str(Exact):
         return value
 
 
-class Float(Node):
+class FloatNode(Node):
     name, expected, types = "float", "a float", (float, int)
     plain = native = True
     _kinds = frozenset(types)
@@ -84,7 +93,7 @@ class Float(Node):
         elif not isinstance(value, int) or isinstance(value, bool):
             raise self.wrong_value(value)
         elif value.bit_length() > 1023 or (number := float(value)) != value:
-            raise Mismatch(f"must be a float, got {show(value)}, which no float equals")
+            raise Mismatch(f"must be a float, got {describe(value)}, which no float equals")
         return int(number) if walk.canonical and number.is_integer() else number
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
@@ -93,14 +102,14 @@ class Float(Node):
         raise self.wrong_data(data)
 
 
-NONE = Exact(NoneType, "None", "None")
-BOOL = Exact(bool, "bool", "a bool")
-INT = Int(int, "int", "an int")
-STR = Str(str, "str", "a str")
-FLOAT = Float()
+NONE = ExactNode(NoneType, "None", "None")
+BOOL = ExactNode(bool, "bool", "a bool")
+INT = IntNode(int, "int", "an int")
+STR = StrNode(str, "str", "a str")
+FLOAT = FloatNode()
 
 
-class Text(Node):
+class TextNode(Node):
     """A value stored as a string, by default the one that msgspec writes."""
 
     _kinds = frozenset({str})
@@ -112,7 +121,11 @@ class Text(Node):
         write: Callable[[Any], str] = msgspec.to_builtins,
         read: Callable[[str], Any] | None = None,
     ) -> None:
-        self.name, self.expected, self.types = type_.__name__, a(type_.__name__), (type_,)
+        self.name, self.expected, self.types = (
+            type_.__name__,
+            with_article(type_.__name__),
+            (type_,),
+        )
         self.example, self.write = example, write
         self.read = read or (lambda text: msgspec.convert(text, type_))
         self.native = read is None
@@ -120,7 +133,7 @@ class Text(Node):
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if type(value) is self.types[0]:
             return STR.dump(self.write(value), walk, depth)
-        # An instance of a subclass will do if the annotated class holds all that it compares.
+        # An instance of a subclass is accepted if it decodes as equal.
         if isinstance(value, self.types):
             try:
                 text = self.write(value)
@@ -139,14 +152,14 @@ class Text(Node):
             raise Mismatch(f"must be {self.expected}, written like {self.example!r}") from None
 
 
-class Bytes(Text):
+class BytesNode(TextNode):
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
-        if isinstance(value, self.types) and len(value) > walk.room:  # type: ignore[arg-type]
-            walk.spend(len(value))  # type: ignore[arg-type]
+        if isinstance(value, self.types) and len(value) > walk.bytes_left:  # type: ignore[arg-type]
+            walk.count_bytes(len(value))  # type: ignore[arg-type]
         return super().dump(value, walk, depth)
 
 
-class Decimals(Text):
+class DecimalNode(TextNode):
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if isinstance(value, Decimal):
             if not value.is_finite():
@@ -225,7 +238,7 @@ def _write_time(value: time) -> str:
     return time.isoformat(value)
 
 
-class Choice(Node):
+class ChoiceNode(Node):
     """A Literal, or an enum whose members are stored by name."""
 
     def __init__(self, name: str, options: Sequence[tuple[Any, Any]]) -> None:
@@ -233,10 +246,12 @@ class Choice(Node):
         self.values = {(type(data), data): value for value, data in options}
         self.forms = {(type(value), value): data for value, data in options}
         if len(self.values) != len(self.forms):
-            raise Unsupported(f"has {a(name)} with two choices that are the same in JSON")
+            raise UnsupportedType(
+                f"has {with_article(name)} with two choices that are the same in JSON"
+            )
         self.name = name
-        self.expected = either(repr(value) for value, _ in options)
-        self.stored = either(repr(data) for _, data in options)
+        self.expected = join_with_or(repr(value) for value, _ in options)
+        self.stored = join_with_or(repr(data) for _, data in options)
         self.types = tuple({type(value) for value, _ in options})
         self._kinds = frozenset(type(data) for _, data in options)
         self.plain = all(value is data for value, data in options)
@@ -256,12 +271,12 @@ class Choice(Node):
         return self.values[type(data), data]
 
 
-class Enumeration(Node):
+class EnumNode(Node):
     """An enum stored by value, which also covers combinations of flags."""
 
     def __init__(self, cls: type[enum.Enum], kinds: frozenset[type]) -> None:
         self.cls, self.types, self._kinds = cls, (cls,), kinds
-        self.name, self.expected = cls.__name__, a(cls.__name__)
+        self.name, self.expected = cls.__name__, with_article(cls.__name__)
         self.native = len(kinds) == 1
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
@@ -275,18 +290,18 @@ class Enumeration(Node):
                 return self.cls(data)
         except ValueError:
             pass
-        values = either(repr(member._value_) for member in self.cls.__members__.values())
+        values = join_with_or(repr(member._value_) for member in self.cls.__members__.values())
         raise Mismatch(f"must be {self.expected}: {values}")
 
 
-def enumeration(cls: type[enum.Enum]) -> Node:
+def enum_node(cls: type[enum.Enum]) -> Node:
     members = cls.__members__.values()
     if not members:
-        raise Unsupported(f"has the type {cls.__name__}, an enum with no members")
+        raise UnsupportedType(f"has the type {cls.__name__}, an enum with no members")
     kinds = frozenset(type(member._value_) for member in members)
     if kinds <= {int, str}:
-        return Enumeration(cls, kinds)
-    return Choice(cls.__name__, [(member, member.name) for member in members])
+        return EnumNode(cls, kinds)
+    return ChoiceNode(cls.__name__, [(member, member.name) for member in members])
 
 
 SCALARS: dict[Any, Node] = {
@@ -295,15 +310,15 @@ SCALARS: dict[Any, Node] = {
     int: INT,
     str: STR,
     float: FLOAT,
-    bytes: Bytes(bytes, "YmFzZTY0"),
-    bytearray: Bytes(bytearray, "YmFzZTY0"),
-    date: Text(date, "2030-01-31", date.isoformat),
-    datetime: Text(datetime, "2030-01-31T09:00:00+07:00", _write_datetime, _read_datetime),
-    time: Text(time, "09:00:00", _write_time, time.fromisoformat),
-    timedelta: Text(timedelta, "PT90S"),
-    Decimal: Decimals(Decimal, "19.99", str, _read_decimal),
-    UUID: Text(UUID, "00000000-0000-4000-8000-000000000000", str),
-    ZoneInfo: Text(ZoneInfo, "Asia/Bangkok", _write_zone, _read_zone),
+    bytes: BytesNode(bytes, "YmFzZTY0"),
+    bytearray: BytesNode(bytearray, "YmFzZTY0"),
+    date: TextNode(date, "2030-01-31", date.isoformat),
+    datetime: TextNode(datetime, "2030-01-31T09:00:00+07:00", _write_datetime, _read_datetime),
+    time: TextNode(time, "09:00:00", _write_time, time.fromisoformat),
+    timedelta: TextNode(timedelta, "PT90S"),
+    Decimal: DecimalNode(Decimal, "19.99", str, _read_decimal),
+    UUID: TextNode(UUID, "00000000-0000-4000-8000-000000000000", str),
+    ZoneInfo: TextNode(ZoneInfo, "Asia/Bangkok", _write_zone, _read_zone),
 }
 SCALARS[bytes].expected = "bytes"
 SCALARS[Decimal].native = True
@@ -314,4 +329,4 @@ for _path in (
     pathlib.PurePosixPath,
     pathlib.PureWindowsPath,
 ):
-    SCALARS[_path] = Text(_path, "reports/a.pdf", str, _path)
+    SCALARS[_path] = TextNode(_path, "reports/a.pdf", str, _path)

@@ -10,17 +10,33 @@ import msgspec
 from tarry._codec.annotations import scope_of, signature_of
 from tarry._codec.binding import Arguments, Parameters
 from tarry._codec.compiler import Compiler
-from tarry._codec.containers import Items, sorted_json
+from tarry._codec.containers import CollectionNode, sorted_json
 from tarry._codec.custom import afetch, fetch
 from tarry._codec.file_ids import escape_non_files
-from tarry._codec.nodes import JSON_KINDS, MAX_BYTES, Node, Unsupported, Walk, suggestion, too_big
+from tarry._codec.nodes import (
+    JSON_KINDS,
+    MAX_BYTES,
+    Node,
+    UnsupportedType,
+    Walk,
+    suggestion,
+    too_big,
+)
 from tarry._codec.registry import Registrations, TypeRegistry
 from tarry._codec.scalars import STR
-from tarry._codec.values import SHORT, ValueCodec, apply, compile_for, from_json, parse, to_json
+from tarry._codec.values import (
+    SHORT_JSON,
+    ValueCodec,
+    compile_for,
+    from_json,
+    parse,
+    run_node,
+    to_json,
+)
 from tarry._errors import ConfigError, InvalidArgument, TooLarge
 
 
-class _Plan:
+class _CompiledSignature:
     def __init__(self, registry: Registrations, nodes: dict[str, Node], extra: Node | None) -> None:
         self.registry, self.nodes, self.extra = registry, nodes, extra
         self.verbatim = {name: node.verbatim for name, node in nodes.items()}
@@ -34,7 +50,7 @@ class _Plan:
             cls = type(values[name])
             if name not in verbatim or cls not in verbatim[name]:
                 return False
-            if cls is str and len(values[name]) > SHORT:
+            if cls is str and len(values[name]) > SHORT_JSON:
                 return False
         return True
 
@@ -49,7 +65,7 @@ class Signature:
         self._signature = signature_of(function)
         self._scope = scope_of(function)
         self._parameters = Parameters(self._signature, name, skip)
-        self._plan: _Plan | None = None
+        self._compiled: _CompiledSignature | None = None
         self.names: tuple[str, ...] = self._parameters.names
 
     @cached_property
@@ -61,46 +77,54 @@ class Signature:
         self._require(name)
         try:
             return self._scope.resolve(self._signature.parameters[name].annotation)
-        except Unsupported as problem:
+        except UnsupportedType as problem:
             raise ConfigError(f"{self._subject(name)} {problem}") from None
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-        plan = self._plan
-        if plan is None or plan.registry is not self._types.registry:
-            plan = self._planned()
+        compiled = self._compiled
+        if compiled is None or compiled.registry is not self._types.registry:
+            compiled = self._compile()
         values = self._parameters.bind(args, kwargs)
-        if plan.is_verbatim(values):
+        if compiled.is_verbatim(values):
             try:
-                if len(data := to_json(values)) <= SHORT:
+                if len(data := to_json(values)) <= SHORT_JSON:
                     return data
             except ValueError:
                 pass  # the nodes say what is wrong, and where
         walk = Walk(MAX_BYTES)
         for name, value in values.items():
-            if name not in plan.nodes:
-                apply(STR.dump, name, walk, f"{self._name}(): the name of an argument")
-            values[name] = apply(plan.node(name).dump, value, walk, self._subject(name))
+            if name not in compiled.nodes:
+                run_node(STR.dump, name, walk, f"{self._name}(): the name of an argument")
+            values[name] = run_node(compiled.node(name).dump, value, walk, self._subject(name))
         return encode_object(values, f"{self._name}()", walk)
 
     def decode(self, data: bytes | msgspec.Raw) -> Arguments:
-        """Arguments to call with. Only those that have to be positional are."""
-        plan, parameters = self._plan, self._parameters
-        if plan is not None and plan.registry is self._types.registry and parameters.all_keywords:
+        """Return the arguments for a call. They are keywords wherever the function allows."""
+        compiled, parameters = self._compiled, self._parameters
+        if (
+            compiled is not None
+            and compiled.registry is self._types.registry
+            and parameters.all_keywords
+        ):
             try:
                 values = from_json(data)
             except (msgspec.DecodeError, ValueError, RecursionError):
                 values = None
-            if type(values) is dict and plan.is_verbatim(values) and parameters.complete(values):
+            if (
+                type(values) is dict
+                and compiled.is_verbatim(values)
+                and parameters.complete(values)
+            ):
                 return (), values
         values, walk = self._load(data)
-        if walk and walk.wanted:
-            values, _ = self._load(data, fetch(walk.wanted))
+        if walk and walk.pending:
+            values, _ = self._load(data, fetch(walk.pending))
         return parameters.unbind(values)
 
     async def adecode(self, data: bytes | msgspec.Raw) -> Arguments:
         values, walk = self._load(data)
-        if walk and walk.wanted:
-            values, _ = self._load(data, await afetch(walk.wanted))
+        if walk and walk.pending:
+            values, _ = self._load(data, await afetch(walk.pending))
         return self._parameters.unbind(values)
 
     def normalize(self, data: bytes) -> bytes:
@@ -117,18 +141,20 @@ class Signature:
         return escape_non_files(to_json(from_json(data)) if real_ids else data, real_ids)
 
     def key(self, data: bytes, names: Sequence[str] | None = None) -> bytes:
-        """Bytes that equal calls share, however they were spelt. Loads no reference."""
-        plan, parameters = self._planned(), self._parameters
+        """Return bytes that are the same for equal calls, by position or name. Loads nothing."""
+        compiled, parameters = self._compile(), self._parameters
         values, _ = self._load(data)
         for name in names or ():
             self._require(name)
         walk, parts = Walk(canonical=True), {}
         for name, value in (parameters.defaults | values).items():
-            if names is None or (name if name in plan.nodes else parameters.extra) in names:
+            if names is None or (name if name in compiled.nodes else parameters.extra) in names:
                 try:
-                    parts[name] = apply(plan.node(name).dump, value, walk, self._subject(name))
+                    parts[name] = run_node(
+                        compiled.node(name).dump, value, walk, self._subject(name)
+                    )
                 except (InvalidArgument, TooLarge):
-                    # No caller can pass such a default, so its absence identifies it.
+                    # A default that cannot be encoded is left out. No caller can pass it.
                     if name in values:
                         raise
         return sorted_json(parts)
@@ -136,7 +162,7 @@ class Signature:
     def _load(
         self, data: bytes | msgspec.Raw, loaded: dict[Any, Any] | None = None
     ) -> tuple[dict[str, Any], Walk | None]:
-        plan = self._planned()
+        compiled = self._compile()
         values = parse(data, f"{self._name}(): the text of the arguments")
         if type(values) is not dict:
             raise InvalidArgument(
@@ -144,18 +170,18 @@ class Signature:
                 f"got {JSON_KINDS[type(values)]}"
             )
         self._parameters.check(values)
-        if plan.is_verbatim(values):
+        if compiled.is_verbatim(values):
             return values, None
         walk = Walk()
         walk.loaded = loaded
-        walk.patience = 32 * len(data) + 10_000
+        walk.union_budget = 32 * len(data) + 10_000
         for name, item in values.items():
-            values[name] = apply(plan.node(name).load, item, walk, self._subject(name))
+            values[name] = run_node(compiled.node(name).load, item, walk, self._subject(name))
         return values, walk
 
-    def _planned(self) -> _Plan:
-        plan, registry = self._plan, self._types.registry
-        if plan is None or plan.registry is not registry:
+    def _compile(self) -> _CompiledSignature:
+        compiled, registry = self._compiled, self._types.registry
+        if compiled is None or compiled.registry is not registry:
             compiler, nodes, extra = Compiler(registry), dict[str, Node](), None
             for name in self.names:
                 parameter = self._signature.parameters[name]
@@ -163,11 +189,11 @@ class Signature:
                 if parameter.kind is inspect.Parameter.VAR_KEYWORD:
                     extra = node
                 elif parameter.kind is inspect.Parameter.VAR_POSITIONAL:
-                    nodes[name] = Items(tuple, node)
+                    nodes[name] = CollectionNode(tuple, node)
                 else:
                     nodes[name] = node
-            plan = self._plan = _Plan(registry, nodes, extra)
-        return plan
+            compiled = self._compiled = _CompiledSignature(registry, nodes, extra)
+        return compiled
 
     def _subject(self, name: str) -> str:
         return f"{self._name}(): {name[:100]!r}"

@@ -1,4 +1,4 @@
-"""Nodes that hand over to other nodes: unions, recursive aliases and constraints."""
+"""Nodes that delegate to other nodes: unions, recursive aliases and constraints."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -6,17 +6,25 @@ from typing import Annotated, Any
 
 import msgspec
 
-from tarry._codec.nodes import JSON_KINDS, Excess, Mismatch, Node, Unloaded, Walk, either
+from tarry._codec.nodes import (
+    JSON_KINDS,
+    LimitExceeded,
+    Mismatch,
+    Node,
+    Placeholder,
+    Walk,
+    join_with_or,
+)
 from tarry._codec.scalars import FLOAT, NONE
 
 TAG = "$type"
 
 
-class Union(Node):
+class UnionNode(Node):
     """Writes {"$type": name, "value": ...} only where JSON would not tell the members apart.
 
     Nothing stored depends on the members' order, because typing treats `A | B` and `B | A` as one
-    and may hand either to another process.
+    and may use either order in another process.
     """
 
     def __init__(self, members: dict[str, Node], usual: Node | None = None) -> None:
@@ -26,7 +34,7 @@ class Union(Node):
         self.members = sorted(self.tags, key=lambda node: node is FLOAT)
         self.untagged = [node for node in self.members if node.plain or node is usual]
         self.name = " | ".join(sorted(members))
-        self.expected = either(node.expected for node in members.values())
+        self.expected = join_with_or(node.expected for node in members.values())
         self.verbatim = frozenset().union(*(node.verbatim for node in self.members))
         self.plain = all(node.plain for node in self.members)
         self.native = (
@@ -59,12 +67,12 @@ class Union(Node):
             nodes.sort(key=lambda n: (cls not in n.types, not n.plain, n is FLOAT, self.tags[n]))
         problems = []
         for node in nodes:
-            room, files = walk.room, len(walk.file_ids)
+            bytes_left, files = walk.bytes_left, len(walk.file_ids)
             try:
                 data = node.dump(value, walk, depth)
             except Mismatch as problem:
                 problems.append(problem)
-                _undo(walk, room, files)
+                _undo(walk, bytes_left, files)
                 continue
             shared = node not in self.untagged and len(self._by_kind[type(data)]) > 1
             if shared or self._tagged(data):
@@ -80,13 +88,13 @@ class Union(Node):
             return nodes[0].load(data, walk, depth)
         problems, fits = [], {}
         for node in sorted(nodes or self.members, key=lambda node: node not in self.untagged):
-            room, wanted, files = walk.room, len(walk.wanted), len(walk.file_ids)
+            bytes_left, pending, files = walk.bytes_left, len(walk.pending), len(walk.file_ids)
             try:
                 fits[self.tags[node]] = node.load(data, walk, depth)
             except Mismatch as problem:
                 problems.append(problem)
-                del walk.wanted[wanted:]
-                _undo(walk, room, files)
+                del walk.pending[pending:]
+                _undo(walk, bytes_left, files)
                 continue
             if node in self.untagged:
                 break
@@ -94,27 +102,27 @@ class Union(Node):
             return fits.popitem()[1]
         if fits:
             raise Mismatch(
-                f"could be {either(fits)}; say which, as in "
+                f"could be {join_with_or(fits)}; say which, as in "
                 f'{{"{TAG}": "{next(iter(fits))}", "value": ...}}'
             )
         deepest = _deepest(problems)
         raise deepest if deepest.path else self.wrong_data(data)
 
 
-def _undo(walk: Walk, room: int, files: int) -> None:
+def _undo(walk: Walk, bytes_left: int, files: int) -> None:
     """Undo a failed try. Recursive unions can need very many tries, so their total is limited."""
     del walk.file_ids[files:]
-    walk.patience -= room - walk.room
-    walk.room = room
-    if walk.patience < 0:
-        raise Excess("takes too many tries to match to the members of its union")
+    walk.union_budget -= bytes_left - walk.bytes_left
+    walk.bytes_left = bytes_left
+    if walk.union_budget < 0:
+        raise LimitExceeded("takes too many tries to match to the members of its union")
 
 
 def _deepest(problems: Sequence[Mismatch]) -> Mismatch:
     return max(problems, key=lambda problem: len(problem.path))
 
 
-class Link(Node):
+class AliasNode(Node):
     """The place where a recursive alias mentions itself."""
 
     target: Node
@@ -136,7 +144,7 @@ class Link(Node):
         return self.target.load(data, walk, depth)
 
 
-class Constrained(Link):
+class ConstrainedNode(AliasNode):
     """`Annotated[T, msgspec.Meta(...)]`."""
 
     def __init__(self, target: Node, rules: Sequence[msgspec.Meta]) -> None:
@@ -155,7 +163,7 @@ class Constrained(Link):
         return value
 
     def _check(self, value: Any) -> None:
-        if value is None or type(value) is Unloaded:
+        if value is None or type(value) is Placeholder:
             return
         cls = next((cls for cls in self.types if isinstance(value, cls)), type(value))
         try:

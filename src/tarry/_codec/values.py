@@ -5,20 +5,28 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from tarry._codec.annotations import Scope
+from tarry._codec.annotations import AnnotationScope
 from tarry._codec.compiler import Compiler
 from tarry._codec.containers import sorted_json
 from tarry._codec.custom import afetch, fetch
 from tarry._codec.file_ids import FILE_KEY, escape_non_files
-from tarry._codec.nodes import MAX_BYTES, TOO_DEEP, Node, Problem, Unsupported, Walk, too_big
+from tarry._codec.nodes import (
+    MAX_BYTES,
+    TOO_DEEP,
+    Node,
+    UnsupportedType,
+    ValueProblem,
+    Walk,
+    too_big,
+)
 from tarry._codec.registry import Registrations, TypeRegistry
 from tarry._errors import ConfigError, InvalidArgument, TarryError, TooLarge
 
 to_json = msgspec.json.Encoder().encode
 from_json = msgspec.json.Decoder().decode
 
-# JSON this short holds no int with too many digits, so verbatim values need no further check.
-SHORT = 4096
+# JSON of this length cannot hold an int with too many digits. So it needs no check for one.
+SHORT_JSON = 4096
 
 
 def parse(data: bytes | msgspec.Raw, subject: str) -> Any:
@@ -33,27 +41,27 @@ def parse(data: bytes | msgspec.Raw, subject: str) -> Any:
     raise error
 
 
-def apply(step: Callable[[Any, Walk, int], Any], item: Any, walk: Walk, subject: str) -> Any:
-    """Run a node's dump or load, and turn its complaint into an error about `subject`."""
+def run_node(step: Callable[[Any, Walk, int], Any], item: Any, walk: Walk, subject: str) -> Any:
+    """Run a node's dump or load, and turn a `ValueProblem` into an error about `subject`."""
     walk.subject = subject
     try:
         return step(item, walk, 0)
-    except Problem as problem:
+    except ValueProblem as problem:
         error = problem.error(subject)
     except RecursionError:
         error = TooLarge(f"{subject} {TOO_DEEP}")
-    # Raised out here so that it has no __context__, where error reporters would find values.
+    # Raised outside `except`, so that it has no __context__. Error reporters would show its values.
     raise error
 
 
-def compile_for(subject: str, annotation: Any, scope: Scope, compiler: Compiler) -> Node:
+def compile_for(subject: str, annotation: Any, scope: AnnotationScope, compiler: Compiler) -> Node:
     try:
         return compiler.compile(scope.resolve(annotation), scope)
-    except Unsupported as problem:
+    except UnsupportedType as problem:
         raise ConfigError(f"{subject} {problem}") from None
 
 
-class _Plan(NamedTuple):
+class _CompiledValue(NamedTuple):
     registry: Registrations
     node: Node
     native: Callable[[bytes], Any] | None
@@ -62,28 +70,28 @@ class _Plan(NamedTuple):
 class ValueCodec:
     """`what` starts each error message, as in "export(): the result"."""
 
-    def __init__(self, types: TypeRegistry, annotation: Any, scope: Scope) -> None:
+    def __init__(self, types: TypeRegistry, annotation: Any, scope: AnnotationScope) -> None:
         self._types, self._annotation, self._scope = types, annotation, scope
-        self._plan: _Plan | None = None
+        self._compiled: _CompiledValue | None = None
 
-    def _planned(self, what: str) -> _Plan:
-        plan, registry = self._plan, self._types.registry
-        if plan is None or plan.registry is not registry:
+    def _compile(self, what: str) -> _CompiledValue:
+        compiled, registry = self._compiled, self._types.registry
+        if compiled is None or compiled.registry is not registry:
             node = compile_for(what, self._annotation, self._scope, Compiler(registry))
             try:
                 annotation = self._scope.resolve(self._annotation)
                 native = msgspec.json.Decoder(annotation).decode if node.native else None
-            except (TypeError, NameError):  # msgspec knows fewer ways to spell a type
+            except (TypeError, NameError):  # msgspec does not support every form of annotation
                 native = None
-            plan = self._plan = _Plan(registry, node, native)
-        return plan
+            compiled = self._compiled = _CompiledValue(registry, node, native)
+        return compiled
 
     def encode(self, value: Any, what: str, limit: int = MAX_BYTES) -> bytes:
-        node = self._planned(what).node
+        node = self._compile(what).node
         if value is None and type(None) in node.verbatim:
             return b"null"
         walk = Walk(limit)
-        data = to_json(apply(node.dump, value, walk, what))
+        data = to_json(run_node(node.dump, value, walk, what))
         if FILE_KEY in data:
             data = escape_non_files(data, set(walk.file_ids))
         if len(data) > limit:
@@ -92,18 +100,18 @@ class ValueCodec:
 
     def decode(self, data: bytes, what: str) -> Any:
         value, walk = self._load(data, what, None)
-        return self._load(data, what, fetch(walk.wanted))[0] if walk and walk.wanted else value
+        return self._load(data, what, fetch(walk.pending))[0] if walk and walk.pending else value
 
     async def adecode(self, data: bytes, what: str) -> Any:
         value, walk = self._load(data, what, None)
-        if walk and walk.wanted:
-            return self._load(data, what, await afetch(walk.wanted))[0]
+        if walk and walk.pending:
+            return self._load(data, what, await afetch(walk.pending))[0]
         return value
 
     def _load(
         self, data: bytes, what: str, loaded: dict[Any, Any] | None
     ) -> tuple[Any, Walk | None]:
-        _, node, native = self._planned(what)
+        _, node, native = self._compile(what)
         if native:
             try:
                 return native(data), None
@@ -111,13 +119,13 @@ class ValueCodec:
                 pass  # the node says what is wrong, without showing the value
         walk = Walk(lenient=True)
         walk.loaded = loaded
-        return apply(node.load, parse(data, what), walk, what), walk
+        return run_node(node.load, parse(data, what), walk, what), walk
 
     def key(self, value: Any, what: str) -> bytes:
-        """Bytes that equal values share in any process, and different values never do.
+        """Return bytes that are the same for equal values in any process, and differ otherwise.
 
-        A function can tell True from 1, and one instant from itself in another zone, so those
-        count as different.
+        True and 1 count as different, because a function can tell them apart. So does one
+        instant in two time zones.
         """
         walk = Walk(MAX_BYTES, canonical=True)
-        return sorted_json(apply(self._planned(what).node.dump, value, walk, what))
+        return sorted_json(run_node(self._compile(what).node.dump, value, walk, what))

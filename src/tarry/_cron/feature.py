@@ -1,17 +1,15 @@
 """The hooks that keep a schedule's history up to date with its jobs."""
 
-from functools import partial
-
 from tarry._cron import records
 from tarry._cron.declarations import Declarations
-from tarry._cron.firing import RETRY_LOCKED_AFTER, ScheduleUpdate, fire
+from tarry._cron.firing import ScheduleUpdate, fire
 from tarry._cron.records import CHANNEL
 from tarry._cron.scheduler import LATE_AFTER, Scheduler
 from tarry._jobs.change import Change, Entry
 from tarry._jobs.engine import Engine
 from tarry._jobs.feature import Duty, Feature, WorkerInfo
 from tarry._jobs.timers import set_timer
-from tarry._stores.contract import JobRow
+from tarry._stores.contract import JobRow, RecordLocked
 
 _CATCH_UP_TIMER = "schedule"
 
@@ -58,9 +56,4 @@ class CronFeature(Feature):
         now = self._engine.core.store.now()
         for batch in records.batches(names):
             if locked := fire(self._engine, batch, now, now - LATE_AFTER).locked:
-                self._engine.change(partial(_retry_later, locked))
-
-
-def _retry_later(names: list[str], change: Change) -> None:
-    for name in names:
-        set_timer(change, _CATCH_UP_TIMER, name, change.now + RETRY_LOCKED_AFTER)
+                raise RecordLocked(f"schedule {locked[0]!r} needs a record that is locked")

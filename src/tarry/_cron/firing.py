@@ -18,9 +18,8 @@ from tarry._jobs.engine import Engine
 from tarry._jobs.enqueue import enter
 from tarry._jobs.job import Job
 from tarry._jobs.notes import Notes
-from tarry._stores.contract import FINAL, RecordLocked, State, Store
-
-RETRY_LOCKED_AFTER = 1.0
+from tarry._jobs.splitting import split_around_locks
+from tarry._stores.contract import FINAL, State, Store
 
 
 class FireResult(NamedTuple):
@@ -41,26 +40,24 @@ def fire(engine: Engine, names: Sequence[str], now: float, late_before: float) -
     store = engine.core.store
     known = records.read(store, names)  # without a lock, because another worker is often faster
     due = [name for name, stored in known.items() if stored.active and stored.due <= now]
-    if not due:
-        return FireResult(known, [])
-    jobs, lost = unfinished_runs(store, [known[name] for name in due])
 
-    def decide(change: Change) -> dict[str, StoredSchedule]:
-        found = {name: s for name in due if (s := records.load(change, name))}
-        for name, stored in found.items():
-            if stored.active and stored.due <= change.now:
-                ScheduleUpdate(engine, change, name, stored, lost).fire_due_ticks(late_before)
-        return found
+    def fire_part(part: Sequence[str]) -> dict[str, StoredSchedule]:
+        jobs, lost = unfinished_runs(store, [known[name] for name in part])
 
-    keys = [prefix + name for name in due for prefix in (PREFIX, CALLS)]
-    try:
-        return FireResult(known | engine.change(decide, jobs, keys, skip_locked=True), [])
-    except RecordLocked:
-        if len(due) == 1:
-            return FireResult(known, due)
-    middle = len(due) // 2
-    one, other = (fire(engine, half, now, late_before) for half in (due[:middle], due[middle:]))
-    return FireResult(known | one.schedules | other.schedules, one.locked + other.locked)
+        def decide(change: Change) -> dict[str, StoredSchedule]:
+            found = {name: s for name in part if (s := records.load(change, name))}
+            for name, stored in found.items():
+                if stored.active and stored.due <= change.now:
+                    ScheduleUpdate(engine, change, name, stored, lost).fire_due_ticks(late_before)
+            return found
+
+        keys = [prefix + name for name in part for prefix in (PREFIX, CALLS)]
+        return engine.change(decide, jobs, keys, skip_locked=True)
+
+    results, locked = split_around_locks(due, fire_part)
+    for found in results:
+        known |= found
+    return FireResult(known, locked)
 
 
 class ScheduleUpdate:
@@ -181,7 +178,8 @@ class ScheduleUpdate:
             return "the store has lost its call"
 
         def fill_in(job: Entry) -> None:
-            job.row.payload, job.notes = call.payload, Notes.load(call.metadata)
+            job.row.payload, job.row.notes = call.payload, call.metadata
+            job.notes = Notes.load(call.metadata)
             job.notes.schedule, job.notes.tick = self._name, tick
 
         # The call is copied as stored. So a process can fire it without the task or its keys.

@@ -15,7 +15,7 @@ from tarry._cron import records
 from tarry._cron.change_feed import ChangeFeed
 from tarry._cron.declarations import Declaration, Declarations
 from tarry._cron.expression import InvalidCron
-from tarry._cron.firing import RETRY_LOCKED_AFTER, FireResult, ScheduleUpdate, fire
+from tarry._cron.firing import FireResult, ScheduleUpdate, fire
 from tarry._cron.records import CHANGES, CHANNEL, CLOCK_TOLERANCE, PREFIX, StoredSchedule
 from tarry._cron.renames import stored_names
 from tarry._cron.wake_times import WakeTimes
@@ -173,7 +173,7 @@ class Scheduler:
             )
             self._remember(found, now)
             for name in locked:
-                self._wake_times.set(name, now + RETRY_LOCKED_AFTER)
+                self._wake_times.set(name, now + _POLL)
             if rest := [name for name in names if _needs_maintenance(found.get(name), now)]:
                 keys = [PREFIX + name for name in rest]
                 self._remember(

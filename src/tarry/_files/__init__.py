@@ -1,1 +1,1 @@
-"""Files that outlive a request without passing through the payload of a job."""
+"""Storing files for jobs. A job's payload holds only a file's id, name and size."""

@@ -13,12 +13,26 @@ CHUNK = 1 << 20
 
 @dataclass(frozen=True)
 class File:
-    """Made by `app.files.save`. `name` is only a label: it is never used as a path."""
+    """A stored file, from `app.files.save`. Use it as an argument, a step's value or a result.
+
+    The file is deleted when the last job that refers to it is pruned.
+
+    Attributes:
+        id: The file's unique id.
+        name: A label. tarry never uses it as a path.
+        size: The length of the content in bytes.
+
+    Example:
+        @app.task
+        def count_lines(upload: tarry.File) -> int:
+            with upload.open("r") as text:
+                return sum(1 for _ in text)
+    """
 
     id: str
     name: str
     size: int
-    _connect: Callable[[], Callable[[int], bytes]] = field(repr=False, compare=False)
+    _open_chunks: Callable[[], Callable[[int], bytes]] = field(repr=False, compare=False)
     _offload: Offload = field(repr=False, compare=False)
 
     @overload
@@ -30,21 +44,32 @@ class File:
     def open(
         self, mode: str = "rb", *, encoding: str = "utf-8-sig", newline: str | None = None
     ) -> IO[Any]:
-        """A seekable stream that holds one chunk in memory at a time.
+        """Open the file for reading. The stream is seekable, and keeps about 1 MiB in memory.
 
-        Text is UTF-8 by default, without the byte order mark that spreadsheets put first.
+        Args:
+            mode: "rb" for bytes or "r" for text.
+            encoding: For text. The default is UTF-8, with or without a byte order mark.
+            newline: For text, as in the built-in `open`.
+
+        Raises:
+            FileGone: The file has been deleted.
+            InvalidArgument: The mode is not "rb" or "r".
         """
         if mode not in ("rb", "r"):
             raise InvalidArgument(f"a File opens only for reading, as 'rb' or 'r', not {mode!r}")
-        stream = io.BufferedReader(_Reader(self.size, self._connect()))
+        stream = io.BufferedReader(_ChunkReader(self.size, self._open_chunks()))
         return stream if mode == "rb" else io.TextIOWrapper(stream, encoding, newline=newline)
 
     def chunks(self) -> Iterator[bytes]:
-        """The content in parts of up to 1 MiB."""
-        yield from map(self._connect(), range(-(-self.size // CHUNK)))
+        """Yield the content in parts of up to 1 MiB.
+
+        Raises:
+            FileGone: The file has been deleted.
+        """
+        yield from map(self._open_chunks(), range(-(-self.size // CHUNK)))
 
     async def achunks(self) -> AsyncIterator[bytes]:
-        """Like `chunks`, without blocking the event loop."""
+        """The async form of `chunks`. It does not block the event loop."""
         chunks = self.chunks()
         while chunk := await self._offload(next, chunks, b""):
             yield chunk
@@ -54,10 +79,10 @@ class File:
         return {"type": "is-instance", "cls": cls}  # so that it can be a field of a model
 
     def __deepcopy__(self, memo: object) -> Self:
-        return self  # it is immutable, and a copy would take the app along
+        return self  # it is immutable, and a deep copy would copy the app too
 
 
-class _Reader(io.RawIOBase):
+class _ChunkReader(io.RawIOBase):
     def __init__(self, size: int, fetch: Callable[[int], bytes]) -> None:
         self._size, self._fetch = size, fetch
         self._position, self._index, self._chunk = 0, -1, b""

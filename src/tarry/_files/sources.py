@@ -1,4 +1,4 @@
-"""Reading whatever was given to `save`, in parts of a bounded size."""
+"""Reading the source that was given to `save`, in parts of a limited size."""
 
 import inspect
 import io
@@ -10,7 +10,7 @@ from tarry._errors import InvalidArgument
 from tarry._files.file import CHUNK
 
 Bytes = bytes | bytearray | memoryview
-# Not every stream that can seek: a decompressing one would have to read itself twice.
+# Only these streams are measured. To seek to its end, a decompressing stream must read everything.
 _MEASURABLE = (io.BytesIO, io.FileIO, io.BufferedReader, io.BufferedRandom, SpooledTemporaryFile)
 
 
@@ -27,7 +27,7 @@ AsyncSource = Source | AsyncReadable | AsyncIterable[bytes]
 
 
 def known_size(source: object) -> int:
-    """How much is left to read, or 0 if only reading would tell."""
+    """Return the number of bytes left to read, or 0 if that is not known before reading."""
     if isinstance(source, Bytes):
         return memoryview(source).nbytes
     if not (isinstance(source, _MEASURABLE) and source.seekable()):
@@ -47,24 +47,24 @@ def parts(source: Any) -> Iterator[memoryview]:
     if is_async(source):
         raise InvalidArgument(f"this {type(source).__name__} is async: use `await asave(...)`")
     if hasattr(source, "read"):
-        while part := _checked(source.read(CHUNK)):
+        while part := _as_view(source.read(CHUNK)):
             yield part
     elif isinstance(source, Iterable) and not isinstance(source, Bytes | str):
-        yield from map(_checked, source)
+        yield from map(_as_view, source)
     else:
-        yield _checked(source)
+        yield _as_view(source)
 
 
 async def aparts(source: Any) -> AsyncIterator[memoryview]:
     if hasattr(source, "read"):
-        while part := _checked(await source.read(CHUNK)):
+        while part := _as_view(await source.read(CHUNK)):
             yield part
     else:
         async for item in source:
-            yield _checked(item)
+            yield _as_view(item)
 
 
-def _checked(part: object) -> memoryview:
+def _as_view(part: object) -> memoryview:
     if not isinstance(part, Bytes):
         raise InvalidArgument(
             f"a file is saved from bytes, not {type(part).__name__}: "

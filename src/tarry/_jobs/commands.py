@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from tarry._codec.annotations import scope_of, signature_of
-from tarry._codec.nodes import Unsupported
+from tarry._codec.nodes import UnsupportedType
 from tarry._errors import ConfigError
 from tarry._jobs.task import AsyncTask, SyncTask
 
@@ -29,7 +29,7 @@ def handler_of(target: Callable[..., Any]) -> tuple[type, Callable[..., Any]]:
         return target, _handle_of(target)
     try:
         command = scope_of(target).resolve(_first(target).annotation)
-    except Unsupported as problem:
+    except UnsupportedType as problem:
         raise ConfigError(f"{target.__name__}() {problem}, above its handler") from None
     if command is Any or not isinstance(command, type):
         raise ConfigError(

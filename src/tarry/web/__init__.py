@@ -16,20 +16,37 @@ __all__ = ["asgi", "wsgi"]
 
 
 def asgi(app: "App", *, auth: "Auth") -> "ASGIApp":
-    """An ASGI application that serves the dashboard and the HTTP API of `app`.
+    """Return an ASGI application that serves the dashboard, the HTTP API and the metrics.
 
-    `auth` is a token that may do everything, a dict from tokens to roles, or a function (sync or
-    async) from a Starlette `Request` to a role, or to None to refuse it. A role is "read" or
-    "write", or a pair of one and the name by which to log the caller.
+    Args:
+        app: The app whose store it shows.
+        auth: Who may use it. One of: a token that may do everything; a dict from tokens to roles;
+            or a function, sync or async, that takes a Starlette `Request` and returns a role,
+            or None to refuse the request. A role is "read" or "write", or a pair of one of
+            those and the user's name for the audit log.
+
+    Raises:
+        ConfigError: `auth` is not valid, or the extra [web] is not installed.
+
+    Example:
+        api.mount("/tarry", tarry.web.asgi(app, auth=os.environ["TARRY_TOKEN"]))
     """
     with needs_extra("the dashboard"):
-        from tarry.web._site import Site
+        from tarry.web._application import WebApplication
 
-    return Site(app, auth)
+    return WebApplication(app, auth)
 
 
 def wsgi(app: "App", *, auth: "Auth") -> "WSGIApplication":
-    """`asgi`, for a WSGI server. `auth` finds the environ at `request.scope["wsgi_environ"]`."""
+    """Return the same application as `asgi`, for a WSGI server.
+
+    Args:
+        app: The app whose store it shows.
+        auth: As for `asgi`. A function finds the WSGI environ at `request.scope["wsgi_environ"]`.
+
+    Raises:
+        ConfigError: `auth` is not valid, or the extra [web] is not installed.
+    """
     with needs_extra("the dashboard"):
         import a2wsgi
 

@@ -19,26 +19,26 @@ from tarry._jobs.calls import JobOptions, Placement
 from tarry._jobs.overview import QueueStatus, WorkerStatus, overview, worker_statuses
 from tarry._jobs.status import JobStatus, plain_status, visible_arguments
 from tarry._stores.contract import FINAL, State
-from tarry.web import _changes
-from tarry.web._changes import Changed
-from tarry.web._http import Refusal
+from tarry.web import _job_actions
+from tarry.web._http import HttpError
+from tarry.web._job_actions import Changed
 from tarry.web._routes import Routes
-from tarry.web._search import Filter, find
+from tarry.web._search import JobQuery, find
 
 ROUTES = Routes()
 
 Limit = Annotated[int, Meta(ge=1, le=200)]
 
 
-class Listing(Filter, kw_only=True):
+class JobListQuery(JobQuery, kw_only=True):
     limit: Limit = 50
 
 
-class Selection(Filter, kw_only=True):
-    state: str  # required, so that no slip selects every job
+class BulkQuery(JobQuery, kw_only=True):
+    state: str  # required, so that a mistake cannot select every job
 
 
-class Seen(Struct):
+class ExpectedState(Struct):
     state: str | None = None
 
 
@@ -89,8 +89,12 @@ class Workers(Struct):
     workers: list[WorkerStatus]
 
 
-class Schedules(Struct):
+class ScheduleList(Struct):
     schedules: list[ScheduleStatus]
+
+
+# Generated clients know it by this name. The class has another, because `app.schedules` uses it.
+ScheduleList.__name__ = "Schedules"
 
 
 class History(Struct):
@@ -113,12 +117,12 @@ class Alerts(Struct):
     alerts: list[Alert]
 
 
-class Latest(Struct):
+class LimitQuery(Struct):
     limit: Limit = 50
 
 
 @ROUTES.get("/api/jobs")
-def list_jobs(app: App, query: Listing) -> Jobs:
+def list_jobs(app: App, query: JobListQuery) -> Jobs:
     """List or search jobs, newest first."""
     found = find(app._engine, query, query.limit)
     statuses = [plain_status(app._engine, row) for row in found.rows]
@@ -135,7 +139,7 @@ def enqueue(app: App, body: JobRequest) -> Enqueued:
             hint = suggestion(body.task, tasks.keys())
             raise InvalidArgument(f"the app has no task {body.task!r}{hint}")
         tried: dict[str, Any] = {}
-        for field, value in options.items():  # one more at a time, to learn which is at fault
+        for field, value in options.items():  # add one at a time, to find the wrong one
             tried[field] = value
             Placement().using(cast(JobOptions, tried))
         field = "args"
@@ -143,9 +147,9 @@ def enqueue(app: App, body: JobRequest) -> Enqueued:
     except (InvalidArgument, TooLarge) as error:
         named = re.match(r"\S*\(\): (?:there is no parameter )?'(\w+)'", str(error))
         field += f".{named[1]}" if named else ""
-        raise Refusal(Refusal.of(error).status, str(error), field) from None
+        raise HttpError(HttpError.of(error).status, str(error), field) from None
     except JobNotFound as error:
-        raise Refusal(400, str(error), "after") from None
+        raise HttpError(400, str(error), "after") from None
     return Enqueued(job.id, job.duplicate)
 
 
@@ -161,60 +165,64 @@ def get_arguments(app: App, id: str) -> Arguments:
     try:
         stored = visible_arguments(app._engine, app.job(id)._row()).items()
     except DecryptionFailed as error:
-        raise Refusal(409, str(error)) from None
+        raise HttpError(409, str(error)) from None
     shown = {name: value for name, value in stored if value is not None}
     return Arguments(shown, [name for name, value in stored if value is None])
 
 
-def _change_one(app: App, act: _changes.Act, id: str, seen: Seen) -> JobStatus:
-    state = Filter(state=seen.state).where().state
-    act(app._engine, app.job(id).id, state)
+def _change_one(
+    app: App, action: _job_actions.JobAction, id: str, seen: ExpectedState
+) -> JobStatus:
+    state = JobQuery(state=seen.state).where().state
+    action(app._engine, app.job(id).id, state)
     return get_job(app, id)
 
 
 @ROUTES.post("/api/jobs/{id}/replay")
-def replay_job(app: App, id: str, query: Seen) -> JobStatus:
+def replay_job(app: App, id: str, query: ExpectedState) -> JobStatus:
     """Run a job that has ended again; with `state`, only if it is in that state."""
-    return _change_one(app, _changes.replay, id, query)
+    return _change_one(app, _job_actions.replay, id, query)
 
 
 @ROUTES.post("/api/jobs/{id}/cancel")
-def cancel_job(app: App, id: str, query: Seen) -> JobStatus:
+def cancel_job(app: App, id: str, query: ExpectedState) -> JobStatus:
     """Cancel a job that has not ended; with `state`, only if it is in that state."""
-    return _change_one(app, _changes.cancel, id, query)
+    return _change_one(app, _job_actions.cancel, id, query)
 
 
-def _change_many(app: App, act: _changes.Act, wanted: Selection, *, ended: bool) -> Changed:
+def _change_many(
+    app: App, action: _job_actions.JobAction, wanted: BulkQuery, *, ended: bool
+) -> Changed:
     states = [state for state in State if (state in FINAL) == ended]
     if wanted.where().state not in states:
-        raise Refusal(400, f"state must be one of {', '.join(states)}", "state")
-    return _changes.in_bulk(app._engine, act, wanted)
+        raise HttpError(400, f"state must be one of {', '.join(states)}", "state")
+    return _job_actions.in_bulk(app._engine, action, wanted)
 
 
 @ROUTES.post("/api/jobs/replay")
-def replay_jobs(app: App, query: Selection) -> Changed:
+def replay_jobs(app: App, query: BulkQuery) -> Changed:
     """Replay the jobs that match, a part at a time."""
-    return _change_many(app, _changes.replay, query, ended=True)
+    return _change_many(app, _job_actions.replay, query, ended=True)
 
 
 @ROUTES.post("/api/jobs/cancel")
-def cancel_jobs(app: App, query: Selection) -> Changed:
+def cancel_jobs(app: App, query: BulkQuery) -> Changed:
     """Cancel the jobs that match, a part at a time."""
-    return _change_many(app, _changes.cancel, query, ended=False)
+    return _change_many(app, _job_actions.cancel, query, ended=False)
 
 
 @ROUTES.get("/api/queues")
 def list_queues(app: App) -> Queues:
     """List queues, with their counts by state and their backlog at the broker."""
-    seen = overview(app._engine)
-    return Queues(seen.queues, seen.broker_error)
+    summary = overview(app._engine)
+    return Queues(summary.queues, summary.broker_error)
 
 
 def _checked(name: str) -> str:
     try:
         return checks.name(name, "name")
     except TarryError as error:
-        raise Refusal(400, str(error), "name") from None
+        raise HttpError(400, str(error), "name") from None
 
 
 @ROUTES.post("/api/queues/{name:path}/pause")
@@ -239,13 +247,13 @@ def list_workers(app: App) -> Workers:
 
 
 @ROUTES.get("/api/schedules")
-def list_schedules(app: App) -> Schedules:
+def list_schedules(app: App) -> ScheduleList:
     """List schedules, with their next and last runs."""
-    return Schedules(app.schedules.all())
+    return ScheduleList(app.schedules.all())
 
 
 @ROUTES.get("/api/schedules/{name:path}/history")
-def list_ticks(app: App, name: str, query: Latest) -> History:
+def list_ticks(app: App, name: str, query: LimitQuery) -> History:
     """Show what became of a schedule's latest ticks, newest first."""
     return History(app.schedules.history(name, query.limit))
 
@@ -281,7 +289,7 @@ def list_breakers(app: App) -> Breakers:
 def reset_breaker(app: App, name: str) -> Breakers:
     """Close a breaker everywhere, and list the breakers."""
     if not guards.reset_breaker(app._core, _checked(name)):
-        raise Refusal(404, f"no breaker named {name!r} has seen a failure lately", "name")
+        raise HttpError(404, f"no breaker named {name!r} has seen a failure lately", "name")
     return list_breakers(app)
 
 
@@ -298,6 +306,6 @@ def report_cache(app: App) -> CacheReport:
 
 
 @ROUTES.get("/api/alerts")
-def list_alerts(app: App, query: Latest) -> Alerts:
+def list_alerts(app: App, query: LimitQuery) -> Alerts:
     """List the latest alerts, newest first."""
     return Alerts(history.recent(app._core, query.limit))

@@ -1,4 +1,4 @@
-"""Who is asking, and whether a browser asks on its user's behalf."""
+"""Authentication, and the check against cross-origin requests."""
 
 import hashlib
 import inspect
@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from tarry._errors import ConfigError
-from tarry.web._http import Refusal, read_body, root_of
-from tarry.web._tokens import SESSION_SECONDS, Grant, Tokens, Visitor, visitor_of
+from tarry.web._http import HttpError, read_body, root_of
+from tarry.web._tokens import SESSION_SECONDS, Grant, Tokens, User, user_of
 
 Auth = str | Mapping[str, Grant] | Callable[[Request], Grant | Awaitable[Grant | None] | None]
 
@@ -20,15 +20,15 @@ class TokenAuth:
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
 
-    async def identify(self, request: Request) -> Visitor | None:
-        visitor = self._tokens.bearer(request.headers.get("authorization", ""))
-        return visitor or self._tokens.resume(request.cookies.get(_cookie(request), ""))
+    async def identify(self, request: Request) -> User | None:
+        user = self._tokens.user_of_header(request.headers.get("authorization", ""))
+        return user or self._tokens.user_of_session(request.cookies.get(_cookie(request), ""))
 
     async def sign_in(self, request: Request) -> Response:
         form = parse_qs((await read_body(request, 4096)).decode(errors="replace"))
         token = form.get("token", [""])[0]
-        if self._tokens.holder(token) is None:
-            raise Refusal(401, "that is not a token of this dashboard", "token")
+        if self._tokens.user_of_token(token) is None:
+            raise HttpError(401, "that is not a token of this dashboard", "token")
         return _with_session(request, self._tokens.open_session(token), SESSION_SECONDS)
 
     def sign_out(self, request: Request) -> Response:
@@ -55,13 +55,13 @@ class FunctionAuth:
     def __init__(self, function: Callable[[Request], object]) -> None:
         self._function = function
 
-    async def identify(self, request: Request) -> Visitor | None:
+    async def identify(self, request: Request) -> User | None:
         if inspect.iscoroutinefunction(self._function):
             grant: object = self._function(request)
         else:
             grant = await run_in_threadpool(self._function, request)
         grant = await grant if inspect.isawaitable(grant) else grant
-        return None if grant is None or grant is False else visitor_of(grant, "an unnamed user")
+        return None if grant is None or grant is False else user_of(grant, "an unnamed user")
 
 
 def authenticator(auth: Auth) -> TokenAuth | FunctionAuth:
@@ -77,7 +77,7 @@ def authenticator(auth: Auth) -> TokenAuth | FunctionAuth:
 
 
 def refuse_cross_origin(request: Request) -> None:
-    """Browsers say where a request comes from, and pages cannot forge that. Scripts say nothing."""
+    """Browsers send a request's origin, and a page cannot forge it. Scripts send none."""
     site, origin = request.headers.get("sec-fetch-site"), request.headers.get("origin")
     if site is not None:  # it is sent only to HTTPS and loopback addresses
         foreign = site not in ("same-origin", "none")
@@ -85,6 +85,7 @@ def refuse_cross_origin(request: Request) -> None:
         host = request.headers.get("host", "").lower()
         foreign = origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}")
     if foreign:
-        raise Refusal(
-            403, "a page of another origin may not change anything. A proxy must pass on Host"
+        raise HttpError(
+            403,
+            "a page of another origin may not change anything. A proxy must forward Host",
         )

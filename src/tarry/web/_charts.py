@@ -34,12 +34,12 @@ class Charts:
     wait: Chart
 
 
-def charts(store: Store, seen: Overview, minutes: int, queue: str | None) -> Charts:
+def charts(store: Store, summary: Overview, minutes: int, queue: str | None) -> Charts:
     step = WINDOWS[minutes]
-    # The wait of a paused queue only grows, and would dwarf the others.
-    paused = {one.name for one in seen.queues if one.paused} - {queue}
+    # The wait of a paused queue only grows, and would hide the others.
+    paused = {one.name for one in summary.queues if one.paused} - {queue}
     bars = [Activity() for _ in range(minutes * 60 // step)]
-    start = (int(seen.now) // step + 1 - len(bars)) * step
+    start = (int(summary.now) // step + 1 - len(bars)) * step
     for at, by_queue in activity.recent(store).items():
         if 0 <= (place := (at - start) // step) < len(bars):
             for name, done in by_queue.items():

@@ -1,3 +1,5 @@
+"""The error for a missing dependency of the extra [web]."""
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -31,7 +31,7 @@ class Problem(msgspec.Struct):
     field: str | None = None
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     def __init__(
         self,
         status: int,
@@ -43,7 +43,7 @@ class Refusal(Exception):
         self.problem = Problem(message[:1000], field and field[:255])
 
     @classmethod
-    def of(cls, error: _errors.TarryError) -> "Refusal":
+    def of(cls, error: _errors.TarryError) -> "HttpError":
         status = next((s for kind, s in _STATUSES.items() if isinstance(error, kind)), 500)
         return cls(status, str(error))
 
@@ -57,13 +57,13 @@ def root_of(request: Request) -> str:
     return quote(request.scope.get("root_path", "").rstrip("/"))
 
 
-def _invalid(error: msgspec.ValidationError) -> Refusal:
+def _invalid(error: msgspec.ValidationError) -> HttpError:
     found = _FIELD.search(str(error))
-    return Refusal(400, str(error), found and (found[1] or found[2]))
+    return HttpError(400, str(error), found and (found[1] or found[2]))
 
 
 def read_query(request: Request, kind: type[T], *, strict: bool) -> T:
-    """A form sends its empty fields too. To a script, those and unknown ones are mistakes."""
+    """Parse the query. With `strict`, an empty or unknown field is an error; forms send those."""
     given: dict[str, str] = {}
     known = getattr(kind, "__struct_fields__", ())
     for name, value in request.query_params.multi_items():
@@ -73,7 +73,7 @@ def read_query(request: Request, kind: type[T], *, strict: bool) -> T:
             fault = "is given twice" if name in given else "is empty"
             if name not in known:
                 fault = f"is not a parameter here; there are: {', '.join(known) or 'none'}"
-            raise Refusal(400, f"{name!r} {fault}", name)
+            raise HttpError(400, f"{name!r} {fault}", name)
     try:
         return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
@@ -81,20 +81,20 @@ def read_query(request: Request, kind: type[T], *, strict: bool) -> T:
 
 
 async def read_body(request: Request, limit: int) -> bytes:
-    excess = Refusal(413, f"the body is over {limit:,} bytes")
+    too_large = HttpError(413, f"the body is over {limit:,} bytes")
     if not limit:
-        excess = Refusal(400, "this route takes no body: put its parameters in the query")
+        too_large = HttpError(400, "this route takes no body: put its parameters in the query")
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and float(declared) > limit:
-        raise excess
+        raise too_large
     body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
             if len(body) > limit:
-                raise excess
+                raise too_large
     except ClientDisconnect:
-        raise Refusal(400, "the body was cut short") from None
+        raise HttpError(400, "the body was cut short") from None
     return bytes(body)
 
 
@@ -104,4 +104,4 @@ def decode_body(body: bytes, kind: type[T]) -> T:
     except msgspec.ValidationError as error:
         raise _invalid(error) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise Refusal(400, f"the body must be a JSON object in UTF-8: {error}") from None
+        raise HttpError(400, f"the body must be a JSON object in UTF-8: {error}") from None

@@ -1,4 +1,4 @@
-"""What the page of one job shows beyond its status: its data, and its place in a flow."""
+"""The data for the page of one job: its status, arguments, result and related jobs."""
 
 import contextlib
 from dataclasses import dataclass
@@ -7,27 +7,28 @@ from typing import Any
 import msgspec
 
 from tarry._app import App
+from tarry._codec.file_ids import unescape_keys
 from tarry._errors import DecryptionFailed, InvalidArgument, JobNotFound
 from tarry._jobs.features import dependencies
 from tarry._jobs.notes import Notes
 from tarry._jobs.status import status_of, visible_arguments
 from tarry._stores.contract import JobRow
 
-MOST_RELATIVES = 25
-_MOST_SHOWN = 20_000
+MAX_RELATED = 25
+_MAX_SHOWN = 20_000
 
 
 @dataclass
-class Shown:
+class DisplayedJson:
     text: str
     cut: bool
 
 
-def _shown(data: bytes | msgspec.Raw) -> Shown:
-    data = bytes(data)
-    if len(data) <= _MOST_SHOWN:
+def _display(data: bytes | msgspec.Raw) -> DisplayedJson:
+    data = unescape_keys(bytes(data))
+    if len(data) <= _MAX_SHOWN:
         data = msgspec.json.format(data, indent=2 if len(data) > 60 else 0)
-    return Shown(data[:_MOST_SHOWN].decode(errors="ignore"), len(data) > _MOST_SHOWN)
+    return DisplayedJson(data[:_MAX_SHOWN].decode(errors="ignore"), len(data) > _MAX_SHOWN)
 
 
 def describe(app: App, row: JobRow) -> dict[str, Any]:
@@ -35,8 +36,8 @@ def describe(app: App, row: JobRow) -> dict[str, Any]:
     arguments, result, unreadable, batch = {}, None, None, None
     try:
         stored = visible_arguments(engine, row).items()
-        arguments = {name: None if value is None else _shown(value) for name, value in stored}
-        result = row.result and _shown(engine.core.cipher.open(row.result))
+        arguments = {name: None if value is None else _display(value) for name, value in stored}
+        result = row.result and _display(engine.core.cipher.open(row.result))
     except (DecryptionFailed, InvalidArgument, msgspec.DecodeError) as error:
         unreadable = str(error)
     if batch_id := notes.batch or notes.callback_of:
@@ -49,17 +50,17 @@ def describe(app: App, row: JobRow) -> dict[str, Any]:
         "result": result,
         "unreadable": unreadable,
         "batch": batch,
-        **_relatives(app, row, notes),
+        **_related_jobs(app, row, notes),
     }
 
 
-def _relatives(app: App, row: JobRow, notes: Notes) -> dict[str, Any]:
+def _related_jobs(app: App, row: JobRow, notes: Notes) -> dict[str, Any]:
     store, before, after = app._core.store, list(dict.fromkeys(notes.after)), []
     if notes.followers:
         prefix = dependencies._edges(row.id)
-        edges = store.scan(prefix, MOST_RELATIVES, values=False)
+        edges = store.scan(prefix, MAX_RELATED, values=False)
         after = [edge.key.removeprefix(prefix) for edge in edges]
-    rows = store.get([*before[:MOST_RELATIVES], *after]) if before or after else {}
+    rows = store.get([*before[:MAX_RELATED], *after]) if before or after else {}
     upstream = [rows[job_id] for job_id in before if job_id in rows]
     downstream = [rows[job_id] for job_id in after if job_id in rows]
     return {

@@ -9,7 +9,7 @@ from tarry._errors import ConfigError
 def listen(host: str, port: int) -> socket.socket:
     host = host.strip().strip("[]")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    if not host:  # which to a socket would mean every interface
+    if not host:  # a socket would take that to mean every interface
         raise ConfigError("the host is empty: give 0.0.0.0 to listen on every interface")
     try:
         return socket.create_server((host, port), family=family)

@@ -19,7 +19,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 Samples = Mapping[Any, float]  # by the values of the labels
 
 
-class _Collected(Collector):
+class _FixedCollector(Collector):
     def __init__(self, metrics: Iterable[Metric]) -> None:
         self._metrics = metrics
 
@@ -36,34 +36,34 @@ def _metric(name: str, meaning: str, labels: Sequence[str], samples: Samples) ->
 
 
 def of_cluster(app: App) -> bytes:
-    return generate_latest(_Collected(_cluster(app)))
+    return generate_latest(_FixedCollector(_cluster(app)))
 
 
 def of_worker(supervisor: Supervisor) -> bytes:
-    return generate_latest(_Collected(_worker(supervisor)))
+    return generate_latest(_FixedCollector(_worker(supervisor)))
 
 
 def _cluster(app: App) -> Iterator[Metric]:
-    store, seen = app._core.store, overview(app._engine)
-    jobs = {(q.name, state.value): n for q in seen.queues for state, n in q.counts.items()}
+    store, summary = app._core.store, overview(app._engine)
+    jobs = {(q.name, state.value): n for q in summary.queues for state, n in q.counts.items()}
     yield _metric("jobs", "Stored jobs.", ["queue", "state"], jobs)
-    waits = {(q.name,): q.wait or 0 for q in seen.queues}
+    waits = {(q.name,): q.wait or 0 for q in summary.queues}
     yield _metric("queue_wait_seconds", "How long the next job has been ready.", ["queue"], waits)
-    paused = {(q.name,): q.paused for q in seen.queues}
+    paused = {(q.name,): q.paused for q in summary.queues}
     yield _metric("queue_paused", "1 while the queue is paused.", ["queue"], paused)
     if app._engine.broker:
-        yield _metric("broker_up", "1 if the broker answered.", [], {(): not seen.broker_error})
-        backlog = {(q.name,): q.broker for q in seen.queues if q.broker is not None}
+        yield _metric("broker_up", "1 if the broker answered.", [], {(): not summary.broker_error})
+        backlog = {(q.name,): q.broker for q in summary.queues if q.broker is not None}
         yield _metric("broker_backlog", "Messages that wait at the broker.", ["queue"], backlog)
     waiting = {(task,): n for task, n in unknown.waiting(store).items()}
     meaning = "Jobs that wait for a worker that knows their task."
     yield _metric("unknown_task_jobs", meaning, ["task"], waiting)
-    states = Counter(worker.state for worker in worker_statuses(store, seen.now))
+    states = Counter(worker.state for worker in worker_statuses(store, summary.now))
     workers = {(state,): states[state] for state in ("live", "stopping", "lost")}
     yield _metric("workers", "Registered workers.", ["state"], workers)
     opened = {(one.name,): one.state != "closed" for one in breakers(app._core)}
     yield _metric("breaker_open", "1 while the breaker is open or half-open.", ["breaker"], opened)
-    yield from _schedules(app, seen.now)
+    yield from _schedules(app, summary.now)
 
 
 def _schedules(app: App, now: float) -> Iterator[Metric]:

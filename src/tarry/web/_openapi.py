@@ -1,4 +1,4 @@
-"""The OpenAPI document, derived from the handlers so that it cannot drift from them."""
+"""The OpenAPI document, generated from the handlers so that it always matches them."""
 
 from importlib.metadata import version
 from typing import Any

@@ -17,52 +17,52 @@ from tarry.web import _job_page, _search
 from tarry.web._charts import charts
 from tarry.web._rendering import Page
 from tarry.web._routes import Routes
-from tarry.web._schedule_pages import is_troubled
-from tarry.web._search import Filter
+from tarry.web._schedule_pages import needs_attention
+from tarry.web._search import JobQuery
 
 ROUTES = Routes()
 
 PAGE_SIZE = 50
-MOST_LISTED = 200
+MAX_LISTED = 200
 _JOB_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
-class Window(msgspec.Struct):
+class ChartQuery(msgspec.Struct):
     minutes: Literal[5, 15, 60] = 15
     queue: str | None = None
 
 
 @ROUTES.get("/")
-def home(app: App, query: Window) -> Page:
-    store, seen = app._core.store, overview(app._engine)
+def home(app: App, query: ChartQuery) -> Page:
+    store, summary = app._core.store, overview(app._engine)
     return Page(
         "home",
-        now=seen.now,
-        seen=seen,
+        now=summary.now,
+        summary=summary,
         window=query,
-        charts=charts(store, seen, query.minutes, query.queue),
-        workers=worker_statuses(store, seen.now),
+        charts=charts(store, summary, query.minutes, query.queue),
+        workers=worker_statuses(store, summary.now),
         unknown=unknown.waiting(store),
-        troubled=list(filter(is_troubled, app.schedules.all())),
+        problem_schedules=list(filter(needs_attention, app.schedules.all())),
         breakers=[breaker for breaker in breakers(app._core) if breaker.state != "closed"],
     )
 
 
 @ROUTES.get("/queues")
 def queues(app: App) -> Page:
-    seen = overview(app._engine)
-    workers = worker_statuses(app._core.store, seen.now)
-    return Page("queues", now=seen.now, seen=seen, workers=workers)
+    summary = overview(app._engine)
+    workers = worker_statuses(app._core.store, summary.now)
+    return Page("queues", now=summary.now, summary=summary, workers=workers)
 
 
-def _trimmed(query: Filter) -> Filter:
-    """Pasted text brings spaces with it."""
+def _trimmed(query: JobQuery) -> JobQuery:
+    """Remove the spaces around each field. Pasted text often has some."""
     fields = msgspec.structs.asdict(query).items()
-    return Filter(**{name: value and value.strip() for name, value in fields})
+    return JobQuery(**{name: value and value.strip() for name, value in fields})
 
 
 @ROUTES.get("/jobs")
-def jobs(app: App, query: Filter) -> Page | Response:
+def jobs(app: App, query: JobQuery) -> Page | Response:
     store, query = app._core.store, _trimmed(query)
     query.state = query.where().state
     if query.q and _JOB_ID.fullmatch(query.q) and store.get([query.q.lower()]):
@@ -88,15 +88,13 @@ def job(app: App, id: str) -> Page:
 
 
 @ROUTES.get("/failures")
-def failures(app: App, query: Filter) -> Page:
+def failures(app: App, query: JobQuery) -> Page:
     store = app._core.store
-    query = _trimmed(Filter(state="failed", queue=query.queue, before=query.before))
-    causes, stretch = _search.causes(store, query)
+    query = _trimmed(JobQuery(state="failed", queue=query.queue, before=query.before))
+    causes, scan = _search.causes(app._engine, query)
     counts = store.count().items()
     total = sum(one.get(State.FAILED, 0) for name, one in counts if query.queue in (None, name))
-    return Page(
-        "failures", now=store.now(), wanted=query, causes=causes, stretch=stretch, total=total
-    )
+    return Page("failures", now=store.now(), wanted=query, causes=causes, scan=scan, total=total)
 
 
 @ROUTES.get("/workers")
@@ -110,15 +108,15 @@ def workers(app: App) -> Page:
 def guards(app: App) -> Page:
     known = sorted(breakers(app._core), key=lambda breaker: breaker.state == "closed")
     held = sorted(locks(app._core), key=lambda lock: lock.acquired_at)
-    return Page("guards", now=app._core.store.now(), breakers=known, locks=held, most=MOST_LISTED)
+    return Page("guards", now=app._core.store.now(), breakers=known, locks=held, most=MAX_LISTED)
 
 
 @ROUTES.get("/cache")
 def cache(app: App) -> Page:
-    return Page("cache", now=app._core.store.now(), report=app.cache.report(), most=MOST_LISTED)
+    return Page("cache", now=app._core.store.now(), report=app.cache.report(), most=MAX_LISTED)
 
 
 @ROUTES.get("/alerts")
 def alerts(app: App) -> Page:
-    recent = history.recent(app._core, MOST_LISTED + 1)
-    return Page("alerts", now=app._core.store.now(), alerts=recent, most=MOST_LISTED)
+    recent = history.recent(app._core, MAX_LISTED + 1)
+    return Page("alerts", now=app._core.store.now(), alerts=recent, most=MAX_LISTED)

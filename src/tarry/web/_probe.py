@@ -15,14 +15,14 @@ from tarry.web._tokens import Tokens
 _TEXT = "text/plain; charset=utf-8"
 
 
-class Probe(socketserver.ThreadingTCPServer):
+class ProbeServer(socketserver.ThreadingTCPServer):
     daemon_threads = True
 
     def __init__(self, listener: socket.socket, supervisor: Supervisor, token: str | None) -> None:
         self._supervisor = supervisor
         self._tokens = Tokens({token: "read"} if token else {})
         self._open = not token and is_loopback(listener)
-        socketserver.BaseServer.__init__(self, listener.getsockname()[:2], _Handler)
+        socketserver.BaseServer.__init__(self, listener.getsockname()[:2], _ProbeHandler)
         self.socket = listener
 
     def start(self) -> None:
@@ -34,7 +34,7 @@ class Probe(socketserver.ThreadingTCPServer):
             return 503 if faults else 200, _TEXT, "\n".join([*(faults or ["ok"]), ""]).encode()
         if path != "/metrics":
             return 404, _TEXT, b"This is a tarry worker. It has /healthz and /metrics.\n"
-        if not (self._open or self._tokens.bearer(authorization)):
+        if not (self._open or self._tokens.user_of_header(authorization)):
             return (
                 401,
                 _TEXT,
@@ -43,12 +43,12 @@ class Probe(socketserver.ThreadingTCPServer):
         return 200, _metrics.CONTENT_TYPE, _metrics.of_worker(self._supervisor)
 
 
-class _Handler(BaseHTTPRequestHandler):
-    server: Probe
+class _ProbeHandler(BaseHTTPRequestHandler):
+    server: ProbeServer
     timeout = 5
 
     def handle(self) -> None:
-        with contextlib.suppress(ConnectionError):  # a prober that gave up is no news
+        with contextlib.suppress(ConnectionError):  # the client stopped waiting, which is normal
             super().handle()
 
     def do_GET(self) -> None:
@@ -64,4 +64,4 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def log_message(self, *_: Any) -> None:
-        """Probes come every few seconds, and would drown the worker's log."""
+        """Log nothing. Probes come every few seconds, and would fill the worker's log."""

@@ -16,7 +16,7 @@ from starlette.responses import HTMLResponse, Response
 from tarry._core.checks import moment
 from tarry._jobs.overview import QueueStatus, WorkerStatus
 from tarry._stores.contract import FINAL, State
-from tarry.web._http import Refusal
+from tarry.web._http import HttpError
 
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -52,7 +52,7 @@ def _version() -> str:
 def asset(name: str) -> Response:
     kind = _TYPES.get(name.rpartition(".")[2])
     if name not in _assets() or not kind:
-        raise Refusal(404, "there is no such file")
+        raise HttpError(404, "there is no such file")
     headers = {"Cache-Control": "private, max-age=31536000, immutable"}
     return Response(_assets()[name], headers=headers, media_type=kind)
 
@@ -89,7 +89,7 @@ def _time(value: datetime | float | None, form: str, text: str = "") -> Markup:
 
 @jinja2.pass_context
 def _ago(context: jinja2.runtime.Context, value: datetime | float | None) -> Markup:
-    """By the store's clock, since the viewer's may be wrong."""
+    """Show a time relative to the store's clock, because the viewer's clock may be wrong."""
     if value is None:
         return _time(None, "")
     gone = context["now"] - (value.timestamp() if isinstance(value, datetime) else value)
@@ -131,16 +131,16 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def render(page: Page, **site: Any) -> Response:
+def render(page: Page, **shared: Any) -> Response:
     template = _environment().get_template(f"{page.template}.html")
-    return HTMLResponse(template.render(page.context | site))
+    return HTMLResponse(template.render(page.context | shared))
 
 
-def door(root: str, by_token: bool) -> Response:
-    """What a stranger gets for every page. It carries its own style, since files are closed too."""
-    style, script = _assets()["theme.css"] + _assets()["door.css"], _assets()["door.js"]
+def sign_in_page(root: str, by_token: bool) -> Response:
+    """The page for a user who is not signed in. Its style is inline: files need a sign-in too."""
+    style, script = _assets()["theme.css"] + _assets()["sign_in.css"], _assets()["sign_in.js"]
     inline = {"style": Markup(style.decode()), "script": Markup(script.decode())}
-    response = render(Page("door", by_token=by_token, **inline), root=root)
+    response = render(Page("sign_in", by_token=by_token, **inline), root=root)
     policy = POLICY.replace("img-src 'self'", "img-src data:")
     for kind, data in (("style", style), ("script", script)):
         digest = base64.b64encode(hashlib.sha256(data).digest()).decode()

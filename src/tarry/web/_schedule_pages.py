@@ -19,12 +19,12 @@ _DAY = 86400
 _SLOT = 900
 
 
-class Paging(msgspec.Struct):
+class ScheduleQuery(msgspec.Struct):
     q: str = ""
     page: Annotated[int, msgspec.Meta(ge=1, le=1_000_000)] = 1
 
 
-def is_troubled(schedule: ScheduleStatus) -> bool:
+def needs_attention(schedule: ScheduleStatus) -> bool:
     if schedule.state in ("paused", "undeclared"):
         return False
     failed = schedule.last_run and schedule.last_run.outcome == "failed"
@@ -32,8 +32,13 @@ def is_troubled(schedule: ScheduleStatus) -> bool:
     return bool(failed or missed or schedule.state == "overdue")
 
 
-def _marks(schedule: ScheduleStatus, now: float) -> Iterator[float]:
-    """Hours from now to the first run in each quarter of an hour: a bounded number, at any rate."""
+def _searched_text(app: App, schedule: ScheduleStatus) -> str:
+    task = app._engine.tasks.get(schedule.task)
+    return "\n".join([schedule.name, *(task.names if task else [schedule.task])]).casefold()
+
+
+def _timeline_marks(schedule: ScheduleStatus, now: float) -> Iterator[float]:
+    """Yield the hours from now to each run. Only the first run in each 15 minutes counts."""
     after, end = now, moment(now + _DAY)
     while found := timeline.runs(schedule, moment(after), end, 1):
         at = found[0].timestamp()
@@ -42,10 +47,10 @@ def _marks(schedule: ScheduleStatus, now: float) -> Iterator[float]:
 
 
 @ROUTES.get("/schedules")
-def schedules(app: App, query: Paging) -> Page:
+def schedules(app: App, query: ScheduleQuery) -> Page:
     every, now, word = app.schedules.all(), app._core.store.now(), query.q.strip().casefold()
-    matching = [one for one in every if word in f"{one.name}\n{one.task}".casefold()]
-    matching.sort(key=lambda one: not is_troubled(one))
+    matching = [one for one in every if word in _searched_text(app, one)]
+    matching.sort(key=lambda one: not needs_attention(one))
     shown = matching[(query.page - 1) * PAGE_SIZE : query.page * PAGE_SIZE]
     return Page(
         "schedules",
@@ -54,7 +59,7 @@ def schedules(app: App, query: Paging) -> Page:
         total=len(every),
         schedules=shown,
         more=len(matching) > query.page * PAGE_SIZE,
-        marks={one.name: list(_marks(one, now)) for one in shown if one.next_run},
+        marks={one.name: list(_timeline_marks(one, now)) for one in shown if one.next_run},
         same_minute_groups=timeline.same_minute_groups(every, moment(now)),
     )
 

@@ -1,4 +1,4 @@
-"""Which jobs refer to which stored files, so that a file goes when its last job does."""
+"""Which jobs refer to which stored files, so that a file is deleted with its last job."""
 
 from collections.abc import Iterable
 
@@ -14,10 +14,10 @@ TIMER = "file"
 MARKER = FILE_KEY  # JSON without these bytes holds no File
 
 
-class Stored(msgspec.Struct, omit_defaults=True):
-    jobs: int = 0
+class FileRecord(msgspec.Struct, omit_defaults=True):
+    jobs: int = 0  # how many refer to the file
     external: bool = False  # its bytes are at the app's files= URL
-    sealed: bool = False
+    encrypted: bool = msgspec.field(name="sealed", default=False)
 
 
 def record_key(file_id: str) -> str:
@@ -25,7 +25,7 @@ def record_key(file_id: str) -> str:
 
 
 def gone(file_id: str) -> FileGone:
-    return FileGone(f"file {file_id} has been deleted, since no job referred to it")
+    return FileGone(f"file {file_id} has been deleted, because no job referred to it")
 
 
 def mentioned(encoded: bytes) -> list[str]:
@@ -37,9 +37,9 @@ def mentioned(encoded: bytes) -> list[str]:
 
 
 def attach(change: Change, job: Entry, ids: Iterable[str], *, new: bool = False) -> None:
-    """Count the job as referring to these files. A `new` job's notes list them already."""
+    """Count the job as referring to these files. A `new` job already lists them."""
     fresh = [file_id for file_id in ids if new or file_id not in job.notes.files]
-    found = {file_id: change.load(record_key(file_id), Stored) for file_id in fresh}
+    found = {file_id: change.load(record_key(file_id), FileRecord) for file_id in fresh}
     for file_id, stored in found.items():
         if stored is None:
             raise gone(file_id)
@@ -54,7 +54,7 @@ def attach(change: Change, job: Entry, ids: Iterable[str], *, new: bool = False)
 class FileReferences(Feature):
     def pruning(self, change: Change, job: Entry) -> None:
         for file_id in job.notes.files:
-            if stored := change.load(record_key(file_id), Stored):
+            if stored := change.load(record_key(file_id), FileRecord):
                 stored.jobs -= 1
                 change.store(record_key(file_id), stored)
                 if not stored.jobs:

@@ -14,34 +14,34 @@ from tarry._jobs.change import Change
 from tarry._jobs.engine import Engine
 from tarry._jobs.job import not_found
 from tarry._stores.contract import FINAL, State
-from tarry.web._search import Filter, find
+from tarry.web._search import JobQuery, find
 
-MOST_CHANGED = 200
-_PATIENCE = 2.0
+MAX_CHANGED = 200
+_TIME_LIMIT = 2.0
 
-Act = Callable[[Engine, str, State | None], None]
+JobAction = Callable[[Engine, str, State | None], None]
 
 
 class Changed(msgspec.Struct):
-    """`skipped` jobs had moved on, or were not allowed to. Pass `next` as `before` to go on."""
+    """`skipped` counts jobs that could not be changed. Pass `next` as `before` to continue."""
 
     changed: int
     skipped: int
     next: str | None
 
 
-def _change(engine: Engine, job_id: str, seen: State | None, *, revive: bool) -> None:
+def _change(engine: Engine, job_id: str, expected: State | None, *, is_replay: bool) -> None:
     def decide(change: Change) -> None:
         job = change.job(job_id)
         if job is None:
             raise not_found(job_id)
         state = job.row.state
-        if seen and state is not seen:
-            raise InvalidState(f"job {job_id} is {state} now, not {seen}")
-        if (state in FINAL) != revive:
-            verb = "replayed" if revive else "cancelled"
+        if expected and state is not expected:
+            raise InvalidState(f"job {job_id} is {state} now, not {expected}")
+        if (state in FINAL) != is_replay:
+            verb = "replayed" if is_replay else "cancelled"
             raise InvalidState(f"job {job_id} is {state}, so it cannot be {verb}")
-        if revive:
+        if is_replay:
             lifecycle.replay(engine, change, job)
         else:
             lifecycle.cancel(engine, change, job, "on request")
@@ -49,23 +49,23 @@ def _change(engine: Engine, job_id: str, seen: State | None, *, revive: bool) ->
     engine.change(decide, [job_id])
 
 
-def replay(engine: Engine, job_id: str, seen: State | None) -> None:
-    _change(engine, job_id, seen, revive=True)
+def replay(engine: Engine, job_id: str, expected: State | None) -> None:
+    _change(engine, job_id, expected, is_replay=True)
     if engine.inline:
         engine.inline()
 
 
-def cancel(engine: Engine, job_id: str, seen: State | None) -> None:
-    _change(engine, job_id, seen, revive=False)
+def cancel(engine: Engine, job_id: str, expected: State | None) -> None:
+    _change(engine, job_id, expected, is_replay=False)
 
 
-def in_bulk(engine: Engine, act: Act, wanted: Filter) -> Changed:
-    """Goes from newer jobs to older, so one that fails again at once is not met again."""
-    found, deadline = find(engine, wanted, MOST_CHANGED), monotonic() + _PATIENCE
+def in_bulk(engine: Engine, action: JobAction, wanted: JobQuery) -> Changed:
+    """Act on matching jobs, from newer to older. So a job that fails again is not found twice."""
+    found, deadline = find(engine, wanted, MAX_CHANGED), monotonic() + _TIME_LIMIT
     done = Changed(0, 0, found.next)
     for row in found.rows:
         try:
-            act(engine, row.id, row.state)
+            action(engine, row.id, row.state)
             done.changed += 1
         except (InvalidState, JobNotFound):
             done.skipped += 1

@@ -1,33 +1,33 @@
-"""Arguments for a task whose signature is not at hand, encoded by the classes of their values."""
+"""Encoding arguments by the classes of their values, for `app.send`, which has no annotations."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from tarry._codec.annotations import Scope
+from tarry._codec.annotations import AnnotationScope
 from tarry._codec.compiler import Compiler
-from tarry._codec.containers import JSON, Dict, Items
+from tarry._codec.containers import JSON, CollectionNode, DictNode
 from tarry._codec.custom import Registration
-from tarry._codec.nodes import MAX_BYTES, Mismatch, Node, Unsupported, Walk, show
+from tarry._codec.nodes import MAX_BYTES, Mismatch, Node, UnsupportedType, Walk, describe
 from tarry._codec.scalars import SCALARS, STR
 from tarry._codec.signature import encode_object
-from tarry._codec.values import apply
+from tarry._codec.values import run_node
 from tarry._errors import InvalidArgument
 
 
-class _Key(Node):
+class _AnyKeyNode(Node):
     _kinds = frozenset({str})
 
-    def __init__(self, loose: Node) -> None:
-        self.loose = loose
+    def __init__(self, any_value: Node) -> None:
+        self.any_value = any_value
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
-        data = self.loose.dump(value, walk, depth)
+        data = self.any_value.dump(value, walk, depth)
         if type(data) not in (str, int):
-            raise Mismatch(f"must be stored as a string or an integer, got {show(value)}")
+            raise Mismatch(f"must be stored as a string or an integer, got {describe(value)}")
         return data
 
 
-class _Loose(Node):
+class _AnyValueNode(Node):
     _kinds = JSON.kinds
 
     def __init__(self, registry: Mapping[type, Registration]) -> None:
@@ -48,13 +48,13 @@ class _Loose(Node):
 
     def _compile(self, cls: type) -> Node:
         if issubclass(cls, Mapping):
-            return Dict(_Key(self), self, Mapping)
+            return DictNode(_AnyKeyNode(self), self, Mapping)
         if cls in (list, tuple, set, frozenset):
-            return Items(cls, self)
+            return CollectionNode(cls, self)
         try:
             if cls is not object:
-                return Compiler(self.registry, untyped=self).compile(cls, Scope({}, {}))
-        except Unsupported:
+                return Compiler(self.registry, untyped=self).compile(cls, AnnotationScope({}, {}))
+        except UnsupportedType:
             if base := next((base for base in cls.__mro__ if base in SCALARS), None):
                 return SCALARS[base]
         raise Mismatch(
@@ -63,16 +63,16 @@ class _Loose(Node):
         )
 
 
-def encode_loose(
+def encode_by_value(
     arguments: Mapping[str, Any], what: str, registry: Mapping[type, Registration] = {}
 ) -> bytes:
     """`what` starts each error message, as in "reports.export()"."""
     if not isinstance(arguments, Mapping):
         raise InvalidArgument(
-            f"{what}: the arguments must be a dict by parameter name, got {show(arguments)}"
+            f"{what}: the arguments must be a dict by parameter name, got {describe(arguments)}"
         )
-    loose, walk, parts = _Loose(registry), Walk(MAX_BYTES), {}
+    any_value, walk, parts = _AnyValueNode(registry), Walk(MAX_BYTES), {}
     for name, value in arguments.items():
-        name = apply(STR.dump, name, walk, f"{what}: the name of an argument")
-        parts[name] = apply(loose.dump, value, walk, f"{what}: {name[:100]!r}")
+        name = run_node(STR.dump, name, walk, f"{what}: the name of an argument")
+        parts[name] = run_node(any_value.dump, value, walk, f"{what}: {name[:100]!r}")
     return encode_object(parts, what, walk)

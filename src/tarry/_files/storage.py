@@ -1,6 +1,6 @@
-"""Where the bytes of files lie: in the store's records, or at an fsspec URL.
+"""Where the bytes of files are kept: in the store's records, or at an fsspec URL.
 
-A file is a series of chunks, each encrypted by itself, so that any part can be read alone.
+A file is a series of chunks, each encrypted separately. So any part can be read alone.
 """
 
 import os
@@ -14,29 +14,29 @@ from tarry._errors import ConfigError
 from tarry._stores.contract import Store, Transaction
 
 
-class Writer(Protocol):
+class ChunkWriter(Protocol):
     def write(self, chunk: bytes, /) -> object: ...
 
     def close(self) -> None: ...
 
 
-class Shelf(Protocol):
-    def create(self, file_id: str) -> Writer: ...
+class BlobStorage(Protocol):
+    def create(self, file_id: str) -> ChunkWriter: ...
 
-    def read(self, file_id: str, index: int, stride: int) -> bytes | None:
-        """One chunk, given the stored size of a full one. None if the file is gone."""
+    def read(self, file_id: str, index: int, stored_size: int) -> bytes | None:
+        """Return one chunk, or None if the file is gone. `stored_size` is that of a full chunk."""
 
     def delete(self, file_id: str) -> None: ...
 
 
-class StoreShelf:
+class RecordStorage:
     def __init__(self, core: Core) -> None:
         self._core = core
 
-    def create(self, file_id: str) -> Writer:
-        return _Records(self._core.store, file_id)
+    def create(self, file_id: str) -> ChunkWriter:
+        return _RecordWriter(self._core.store, file_id)
 
-    def read(self, file_id: str, index: int, stride: int) -> bytes | None:
+    def read(self, file_id: str, index: int, stored_size: int) -> bytes | None:
         key = f"chunk/{file_id}/{index}"
         return self._core.store.read([key]).get(key)
 
@@ -46,7 +46,7 @@ class StoreShelf:
             store.transact(partial(_delete, [record.key for record in page]))
 
 
-class _Records:
+class _RecordWriter:
     def __init__(self, store: Store, file_id: str) -> None:
         self._store, self._keys = store, (f"chunk/{file_id}/{index}" for index in count())
 
@@ -62,15 +62,15 @@ def _delete(keys: list[str], tx: Transaction) -> None:
         tx.delete(key)
 
 
-class UrlShelf:
+class UrlStorage:
     def __init__(self, url: str, namespace: str) -> None:
         url = os.fspath(url).strip()
-        # A relative folder is fixed now, so that a later chdir cannot split the files over two.
+        # Make a relative folder absolute now, so that a later chdir does not change it.
         self._url = url if ":" in url else os.path.abspath(os.path.expanduser(url))
         self._namespace = namespace
 
-    def _place(self) -> tuple[Any, str]:
-        """Not kept: fsspec has a cache of its own, which knows about threads and fork."""
+    def _file_system_and_folder(self) -> tuple[Any, str]:
+        """Not cached here, because fsspec's own cache is safe under threads and fork."""
         try:
             import fsspec
         except ImportError:
@@ -81,21 +81,21 @@ class UrlShelf:
             raise ConfigError(f"files= cannot be used: {error}") from None
         return system, f"{root.rstrip('/')}/{self._namespace}"
 
-    def create(self, file_id: str) -> Writer:
-        system, folder = self._place()
+    def create(self, file_id: str) -> ChunkWriter:
+        system, folder = self._file_system_and_folder()
         system.makedirs(folder, exist_ok=True)
-        writer: Writer = system.open(f"{folder}/{file_id}", "wb", block_size=5 << 20)
+        writer: ChunkWriter = system.open(f"{folder}/{file_id}", "wb", block_size=5 << 20)
         return writer
 
-    def read(self, file_id: str, index: int, stride: int) -> bytes | None:
-        system, folder = self._place()
-        span = {"start": index * stride, "end": (index + 1) * stride}
+    def read(self, file_id: str, index: int, stored_size: int) -> bytes | None:
+        system, folder = self._file_system_and_folder()
+        span = {"start": index * stored_size, "end": (index + 1) * stored_size}
         try:
             return bytes(system.cat_file(f"{folder}/{file_id}", **span))
         except FileNotFoundError:
             return None
 
     def delete(self, file_id: str) -> None:
-        system, folder = self._place()
+        system, folder = self._file_system_and_folder()
         if system.exists(path := f"{folder}/{file_id}"):
             system.rm_file(path)

@@ -14,10 +14,10 @@ from tarry._core.checks import printable
 from tarry._errors import ConfigError, TarryError
 from tarry.web import _api, _metrics, _openapi, _pages, _rendering, _schedule_pages
 from tarry.web._auth import Auth, TokenAuth, authenticator, refuse_cross_origin
-from tarry.web._http import Refusal, decode_body, json_response, read_body, read_query, root_of
+from tarry.web._http import HttpError, decode_body, json_response, read_body, read_query, root_of
 from tarry.web._rendering import Page
 from tarry.web._routes import NoQuery, Route, Routes
-from tarry.web._tokens import Visitor
+from tarry.web._tokens import User
 
 audit = logging.getLogger("tarry.audit")
 
@@ -52,7 +52,7 @@ def static(app: App, name: str) -> Response:
 ROUTES = [*_own, *_pages.ROUTES, *_schedule_pages.ROUTES, *_api.ROUTES]
 
 
-class Site:
+class WebApplication:
     def __init__(self, app: App, auth: Auth) -> None:
         if not isinstance(app, App):
             raise ConfigError(f"the dashboard shows a tarry.App, got a {type(app).__name__}")
@@ -74,7 +74,7 @@ class Site:
             await response(scope, receive, send)
 
     async def _answer(self, request: Request) -> Response:
-        path, visitor = _own_path(request.scope), None
+        path, user = _own_path(request.scope), None
         reads = request.method in ("GET", "HEAD")
         try:
             if reads and path == "/healthz":
@@ -86,39 +86,39 @@ class Site:
                     return await self._auth.sign_in(request)
                 if path == "/logout":
                     return self._auth.sign_out(request)
-            visitor = await self._auth.identify(request)
-            if visitor is None:
-                raise Refusal(401, "sign in first, or send a token")
+            user = await self._auth.identify(request)
+            if user is None:
+                raise HttpError(401, "sign in first, or send a token")
             route, variables = _match("GET" if reads else request.method, path)
             if reads:
-                return await self._serve(request, visitor, route, variables)
-            return await self._change(request, visitor, route, variables)
-        except Refusal as refusal:
-            return self._refuse(request, visitor, refusal)
+                return await self._serve(request, user, route, variables)
+            return await self._change(request, user, route, variables)
+        except HttpError as error:
+            return self._error_response(request, user, error)
 
     async def _change(
-        self, request: Request, visitor: Visitor, route: Route, variables: dict[str, Any]
+        self, request: Request, user: User, route: Route, variables: dict[str, Any]
     ) -> Response:
         status, location = 500, None
         try:
-            if visitor.role != "write":
-                raise Refusal(403, "this needs the write role")
-            response = await self._serve(request, visitor, route, variables)
+            if user.role != "write":
+                raise HttpError(403, "this needs the write role")
+            response = await self._serve(request, user, route, variables)
             status, location = response.status_code, response.headers.get("location")
             return response
-        except Refusal as refusal:
-            status = refusal.status
+        except HttpError as error:
+            status = error.status
             raise
         finally:
             query = request.scope["query_string"].decode("latin-1")
             action = _own_path(request.scope) + (query and f"?{query}")
             client = request.client.host if request.client else "an unknown address"
-            fields = {"user": visitor.name, "client": client, "action": action, "status": status}
-            line = f"{visitor.name} at {client}: POST {action}: {status} {location or ''}"
+            fields = {"user": user.name, "client": client, "action": action, "status": status}
+            line = f"{user.name} at {client}: POST {action}: {status} {location or ''}"
             audit.info("%s", printable(line.rstrip()), extra=fields)
 
     async def _serve(
-        self, request: Request, visitor: Visitor, route: Route, variables: dict[str, Any]
+        self, request: Request, user: User, route: Route, variables: dict[str, Any]
     ) -> Response:
         query = read_query(request, route.query, strict=route in _api.ROUTES)
         if route.query is not NoQuery:
@@ -133,9 +133,9 @@ class Site:
             try:
                 answer = route.handler(self._app, **variables)
             except TarryError as error:
-                raise Refusal.of(error) from None
+                raise HttpError.of(error) from None
             if isinstance(answer, Page):
-                return self._render(request, visitor, answer)
+                return self._render(request, user, answer)
             response = answer if isinstance(answer, Response) else json_response(answer)
             if isinstance(answer, _api.Enqueued):
                 response.status_code = 200 if answer.duplicate else 201
@@ -146,28 +146,28 @@ class Site:
 
         return await run_in_threadpool(handle)
 
-    def _render(self, request: Request, visitor: Visitor, page: Page) -> Response:
+    def _render(self, request: Request, user: User, page: Page) -> Response:
         return _rendering.render(
             page,
             root=root_of(request),
             path=_own_path(request.scope),
             namespace=self._app._core.namespace,
-            can_write=visitor.role == "write",
+            can_write=user.role == "write",
             can_sign_out=isinstance(self._auth, TokenAuth),
         )
 
-    def _refuse(self, request: Request, visitor: Visitor | None, refusal: Refusal) -> Response:
+    def _error_response(self, request: Request, user: User | None, error: HttpError) -> Response:
         path, by_token = _own_path(request.scope), isinstance(self._auth, TokenAuth)
         if request.method != "GET" or path.startswith(("/api/", "/metrics")):
-            response = json_response(refusal.problem)
-        elif visitor:
-            page = Page("error", status=refusal.status, message=refusal.problem.error)
-            response = self._render(request, visitor, page)
+            response = json_response(error.problem)
+        elif user:
+            page = Page("error", status=error.status, message=error.problem.error)
+            response = self._render(request, user, page)
         else:
-            response = _rendering.door(root_of(request), by_token)
-        response.status_code = refusal.status
-        response.headers.update(refusal.headers)
-        if refusal.status == 401:
+            response = _rendering.sign_in_page(root_of(request), by_token)
+        response.status_code = error.status
+        response.headers.update(error.headers)
+        if error.status == 401:
             response.headers["WWW-Authenticate"] = "Bearer"
         return response
 
@@ -187,5 +187,5 @@ def _match(method: str, path: str) -> tuple[Route, dict[str, Any]]:
             return route, found.groupdict()
     if matches:
         allowed = ", ".join(sorted({route.method for route, _ in matches}))
-        raise Refusal(405, f"this route takes {allowed}", headers={"Allow": allowed})
-    raise Refusal(404, "there is nothing at this address")
+        raise HttpError(405, f"this route takes {allowed}", headers={"Allow": allowed})
+    raise HttpError(404, "there is nothing at this address")
