@@ -7,7 +7,8 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from tarry._stores.contract import Claimed, JobRow, NewJob, State, Success
-from tarry._stores.sql.statements import Program, Rows, Statement
+from tarry._stores.sql.schema import SchemaVersion
+from tarry._stores.sql.statements import Program, Rows, Statement, key_batches
 
 T = TypeVar("T")
 
@@ -26,6 +27,8 @@ MUTABLE = (
 # An absent job or record is locked by inserting a placeholder, which has this state or expiry.
 NO_STATE = ""
 NO_EXPIRY = -1.0
+# With `skip_locked`, a transaction waits this many seconds for a record that another one holds.
+BRIEF_WAIT = 0.2
 
 _UPDATE = f"UPDATE {{jobs}} SET {' = ?, '.join(MUTABLE)} = ? WHERE id = ?"
 _changes = attrgetter(*MUTABLE, "id")
@@ -47,18 +50,18 @@ class Dialect(ABC):
     skip_locked = " FOR UPDATE SKIP LOCKED"
     handle = "seq"  # the column by which a job is found fastest
     by_priority = "priority DESC"
-    rest_due = gate_due = "due"  # as the indexes of resting and of gated jobs have it
+    rest_due = gate_due = "due"  # `due`, as the indexes `timed` and `gated` name it
     by_expiry = "{records}"  # the records table, when it is read in order of expiry
-    locks_rows = False  # or else a transaction holds the whole database
-    locks_gaps = False  # looking for an absent row would lock out its neighbours
+    locks_rows = False  # if False, a transaction locks the whole database
+    locks_gaps = False  # a search for an absent row would block inserts of nearby keys
 
     def in_state(self, state: State) -> str:
-        """The condition for a state, spelt so that the planner sees its partial indexes."""
+        """The condition for a state, written so that the planner sees its partial indexes."""
         resting = "" if state in ACTIVE else " AND state NOT IN ('ready', 'running')"
         return f"state = '{state}'{resting}"
 
     def timed(self, state: State) -> str:
-        """The table and the condition for reading a resting state in order of `rest_due`."""
+        """The table and the condition for reading a state outside ACTIVE in order of `rest_due`."""
         return f"{{jobs}}{self.using('timed')} WHERE {self.in_state(state)}"
 
     def using(self, index: str) -> str:
@@ -70,7 +73,7 @@ class Dialect(ABC):
         return f"{{{table}}}"
 
     def ordered_id(self, index: str) -> str:
-        """The id, spelt as one of the indexes orders it."""
+        """The id, written as one of the indexes orders it."""
         return "id"
 
     def unexpired(self) -> Program[tuple[str, list[Any]]]:
@@ -104,33 +107,52 @@ class Dialect(ABC):
             text = "UPDATE {jobs} SET payload = ? WHERE id = ?"
             yield Statement(text, rows, many=True, wait=False)
 
-    def delete(self, table: str, column: str, keys: Collection[Any]) -> Program[None]:
-        among, params = self.among(column, keys)
-        yield Statement(f"DELETE FROM {{{table}}} WHERE {among}", params, wait=False)
+    def delete(self, table: str, column: str, keys: Sequence[Any]) -> Program[None]:
+        for batch, more in key_batches(keys):
+            among, params = self.among(column, batch)
+            yield Statement(f"DELETE FROM {{{table}}} WHERE {among}", params, wait=more)
+
+    def wait_briefly_for(self, keys: Sequence[str]) -> Program[None]:
+        """Make this transaction fail with `RecordLocked` if it has to wait long for the records."""
+        yield from ()
+
+    def version(self) -> Program[SchemaVersion]:
+        if not (yield self.find_schema_table()):
+            return SchemaVersion(0, 0)
+        rows = yield Statement("SELECT version FROM {schema}")
+        numbers = [0, *(row[0] for row in rows)]
+        return SchemaVersion(max(numbers), max(map(abs, numbers)))
 
     @abstractmethod
     def among(self, column: str, values: Collection[Any]) -> tuple[str, list[Any]]:
-        """A condition and its parameters, for any number of values but none."""
+        """The condition that `column` is one of `values`, and its parameters. Needs a value."""
 
     @abstractmethod
     def now(self) -> Program[float]: ...
 
     @abstractmethod
-    def version(self) -> Program[int]:
-        """The schema's version, which is 0 before the first migration."""
+    def find_schema_table(self) -> Statement:
+        """A query that gives a row if {schema} exists."""
 
     @abstractmethod
     def insert(self, jobs: Sequence[NewJob]) -> Program[None]: ...
 
     @abstractmethod
-    def claim(self, queue: str, limit: int, token: str, unless: str) -> Program[list[Claimed]]: ...
+    def claim(
+        self, queue: str, limit: int, token: str, unless: str, others: Sequence[str]
+    ) -> Program[list[Claimed] | None]:
+        """`Store.claim` for unmarked jobs.
+
+        If the queue is not paused and one of the stored queues `others` has a ready job, it
+        claims nothing and returns None.
+        """
 
     @abstractmethod
     def finish(self, successes: Sequence[Success]) -> Program[list[str]]: ...
 
     @abstractmethod
-    def lock_records(self, keys: Sequence[str]) -> Program[Rows]:
-        """Lock sorted keys, absent ones too, and give (key, value, expiry), maybe unwaited for."""
+    def lock_records(self, keys: Sequence[str], wait: bool) -> Program[Rows]:
+        """Lock sorted keys, absent ones too. Give (key, value, expiry); see `Statement.wait`."""
 
     @abstractmethod
     def put_records(self, records: Sequence[tuple[str, bytes, float | None]]) -> Program[None]: ...

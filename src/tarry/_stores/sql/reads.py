@@ -3,8 +3,12 @@
 import sys
 from collections.abc import Collection
 
-from tarry._stores.contract import JobFilter, JobRow, Outlook, Record, State
-from tarry._stores.sql.dialect import ACTIVE, COLUMNS, Dialect, job_row
+from msgspec.structs import replace
+
+from tarry._stores.common.marked_queues import PAUSE_KEYS
+from tarry._stores.contract import FORMAT, JobFilter, JobRow, Outlook, Record, State
+from tarry._stores.sql import marked
+from tarry._stores.sql.dialect import ACTIVE, COLUMNS, Dialect
 from tarry._stores.sql.statements import Program, Statement
 
 _WITHOUT_PAYLOAD = COLUMNS.replace("payload", "NULL")
@@ -16,11 +20,11 @@ def get(sql: Dialect, ids: Collection[str], columns: str = COLUMNS) -> Program[d
         return {}
     among, params = sql.among("id", ids)
     rows = yield Statement(f"SELECT {columns} FROM {{jobs}} WHERE {among}", params)
-    return {row[0]: job_row(row) for row in rows}
+    return (yield from marked.load_jobs(sql, rows))
 
 
 def groups() -> Program[dict[tuple[State, str, str], int]]:
-    """How many resting jobs there are by state, queue and task."""
+    """How many jobs are neither ready nor running, by state, stored queue name and task."""
     rows = yield Statement(
         "SELECT state, queue, task, SUM(n) FROM {tallies} GROUP BY state, queue, task"
     )
@@ -28,17 +32,19 @@ def groups() -> Program[dict[tuple[State, str, str], int]]:
 
 
 def count(sql: Dialect) -> Program[dict[str, dict[State, int]]]:
-    # One statement, so that a job on the move is counted exactly once.
+    # One statement, so that a job that changes its state is counted exactly once.
     parts = [
         f"SELECT queue, '{state}', COUNT(*) FROM {{jobs}}{sql.using(state)} "
         f"WHERE {sql.in_state(state)} GROUP BY queue"
         for state in ACTIVE
     ]
     parts.append("SELECT queue, state, SUM(n) FROM {tallies} GROUP BY queue, state")
+    rows = [row for row in (yield Statement(" UNION ALL ".join(parts))) if row[2]]
+    resolved = yield from marked.resolve(sql, {row[0] for row in rows})
     counts: dict[str, dict[State, int]] = {}
-    for queue, state, n in (yield Statement(" UNION ALL ".join(parts))):
-        if n:
-            counts.setdefault(queue, {})[State(state)] = int(n)
+    for name, state, n in rows:
+        by_state = counts.setdefault(resolved[name][0], {})
+        by_state[State(state)] = by_state.get(state, 0) + int(n)
     return counts
 
 
@@ -48,26 +54,39 @@ def outlook(sql: Dialect) -> Program[Outlook]:
     )
     # One index probe for each queue, however long it is.
     head = (
-        f"SELECT queue, due FROM {{jobs}}{sql.using('ready')} WHERE {sql.in_state(State.READY)} "
-        f"AND queue > ? ORDER BY queue, {sql.by_priority}, due LIMIT 1"
+        f"SELECT queue, -priority, due FROM {{jobs}}{sql.using('ready')} "
+        f"WHERE {sql.in_state(State.READY)} AND queue > ? "
+        f"ORDER BY queue, {sql.by_priority}, due LIMIT 1"
     )
     rows = yield Statement(head, ("",), wait=False)
     now = yield from sql.now()
-    ready: dict[str, float] = {}
+    heads: dict[str, tuple[int, float]] = {}
     while rows:
-        queue, due = rows[0]
-        ready[queue] = due
-        rows = yield Statement(head, (queue,))
+        name, place, due = rows[0]
+        heads[name] = place, due
+        rows = yield Statement(head, (name,))
+    resolved = yield from marked.resolve(sql, heads)
+    ready: dict[str, float] = {}
+    for name in sorted(heads, key=heads.__getitem__):
+        queue, min_format = resolved[name]
+        if min_format <= FORMAT:
+            ready.setdefault(queue, heads[name][1])
     return Outlook(now, ready, scheduled[0][0] if scheduled else None)
 
 
 def find(sql: Dialect, where: JobFilter, limit: int, before: str | None) -> Program[list[JobRow]]:
+    filters = [where]
+    if where.queue is not None:
+        names = yield from marked.stored_names(where.queue)
+        filters = [replace(where, queue=name) for name in names]
     found: list[JobRow] = []
     while (wanted := limit - len(found)) > 0:
-        ids = sorted(set((yield from _candidates(sql, where, wanted, before))), reverse=True)
-        del ids[wanted:]
+        candidates: set[str] = set()
+        for match in filters:
+            candidates.update((yield from _candidates(sql, match, wanted, before)))
+        ids = sorted(candidates, reverse=True)[:wanted]
         jobs = yield from get(sql, ids, _WITHOUT_PAYLOAD)
-        # A job can move on between the two statements.
+        # A job's state can change between the two statements.
         found += (jobs[i] for i in ids if i in jobs and where.state in (None, jobs[i].state))
         if len(ids) < wanted:
             break
@@ -102,7 +121,8 @@ def _candidates(
     ids: list[str] = []
     for state in ACTIVE:
         if where.state in (None, state):
-            # No index orders active jobs by id. A few can be sorted; many are soon met by id.
+            # No index orders active jobs by id. A few are sorted here. If there are many, reading
+            # the id index from its end soon finds enough.
             match = JobFilter(state, where.queue, where.task)
             few = yield from select(state, match, _SORT_UP_TO, newest=False)
             ids += few if len(few) < _SORT_UP_TO else (yield from select("id", match, limit))
@@ -132,10 +152,14 @@ def scan(
     tests = {"name > ?": after} if after is not None and after >= prefix else {"name >= ?": prefix}
     if end := _first_beyond(prefix):
         tests["name < ?"] = end
+    conditions, params = [*tests], [*tests.values()]
+    if PAUSE_KEYS[0].startswith(prefix) or prefix.startswith(PAUSE_KEYS[0]):
+        conditions.append("NOT (name >= ? AND name < ?)")  # the store's own records
+        params += PAUSE_KEYS
     rows = yield Statement(
         f"SELECT name, {'value' if values else 'NULL'}, expires, LENGTH(value) FROM {{records}} "
-        f"WHERE {' AND '.join(tests)} AND {unexpired} ORDER BY name LIMIT ?",
-        [*tests.values(), *now, limit],
+        f"WHERE {' AND '.join(conditions)} AND {unexpired} ORDER BY name LIMIT ?",
+        [*params, *now, limit],
     )
     return [Record(key, value or b"", expires, size) for key, value, expires, size in rows]
 

@@ -1,12 +1,14 @@
 """Operations are generators of statements, so one text runs on any connection, sync or async."""
 
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
 Rows = Sequence[Sequence[Any]]
+
+_KEYS_AT_ONCE = 5000
 
 
 class Statement(NamedTuple):
@@ -24,6 +26,27 @@ Program = Generator[Statement, Rows, T]
 
 def only(statement: Statement) -> Program[Rows]:
     return (yield statement)
+
+
+def key_batches(keys: Sequence[T]) -> Iterator[tuple[Sequence[T], bool]]:
+    """As many keys at a time as one statement should get, and whether more follow."""
+    for start in range(0, len(keys), _KEYS_AT_ONCE):
+        yield keys[start : start + _KEYS_AT_ONCE], start + _KEYS_AT_ONCE < len(keys)
+
+
+def in_turn(statements: Iterable[Statement]) -> Program[None]:
+    """Run the parts of one write. Only the last part travels with later statements.
+
+    A large write is so encoded and sent a part at a time. Neither side then hears nothing from
+    the other for so long that it gives up.
+    """
+    last = None
+    for statement in statements:
+        if last:
+            yield last
+        last = statement
+    if last:
+        yield last._replace(wait=False)
 
 
 def run(program: Program[T], execute: Callable[[Statement], Rows]) -> T:

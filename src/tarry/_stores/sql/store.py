@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from tarry._errors import ConfigError
+from tarry._stores.common import marked_queues
 from tarry._stores.contract import (
     Claimed,
     Decide,
@@ -19,14 +20,17 @@ from tarry._stores.contract import (
     Store,
     Success,
 )
-from tarry._stores.sql import reads, schema, writes
+from tarry._stores.sql import marked, reads, schema, writes
 from tarry._stores.sql.borrowed import joining
 from tarry._stores.sql.borrowed.drivers import AsyncBorrowed, Borrowed
 from tarry._stores.sql.borrowed.unwrap import aunwrap, unwrap
 from tarry._stores.sql.dialect import Dialect
 from tarry._stores.sql.statements import Names, Program, Statement
+from tarry._stores.sql.transact import PauseRecordsMissing, Transact
 
 T = TypeVar("T")
+
+_LOCKED_JOB_RETRY = 0.05  # seconds until a due job that was locked is looked at again
 
 
 class SQLStore(Store):
@@ -38,6 +42,7 @@ class SQLStore(Store):
         self._names = Names(namespace, dialect.quote)
         self._may_migrate = migrate
         self._checked = False
+        self._paused: set[str] = set()  # stored queue names that are known to have a pause record
         # For callers' connections
         self._guest_sql, self._guest_names = dialect, self._names
         self._place: tuple[Any, ...] | None = None
@@ -49,6 +54,10 @@ class SQLStore(Store):
     @abstractmethod
     def _commit(self, program: Callable[[], Program[T]]) -> T:
         """Run statements in one transaction, from the start again if that is safe and needed."""
+
+    def _commit_or_give_up(self, program: Callable[[], Program[T]]) -> T:
+        """`_commit`, but it does not try again after `RecordLocked`."""
+        return self._commit(program)
 
     def _read(self, program: Callable[[], Program[T]]) -> T:
         if not self._checked:
@@ -79,7 +88,7 @@ class SQLStore(Store):
             if not allowed:
                 raise self._outdated()
             yield Statement(text)
-        return version, len(schema.migrations(self._sql.name))
+        return version.latest, max(version.latest, len(schema.migrations(self._sql.name)))
 
     def migrate(self) -> tuple[int, int]:
         return self._commit(lambda: self._sql.migrating(self._upgrade()))
@@ -87,19 +96,39 @@ class SQLStore(Store):
     def migration_sql(self) -> str:
         return "\n".join(f"{text.format_map(self._names)};\n" for text in self._pending())
 
+    def _pause(self, queues: marked.Queues) -> None:
+        """Commit the pause records of stored queues, before any job is stored in them."""
+        if not self._paused.issuperset(queues):
+            self._write(lambda: marked.put_pause_records(self._sql, queues))
+            self._paused.update(queues)
+
     def insert(self, jobs: Sequence[NewJob]) -> None:
         if jobs:
-            self._write(lambda: self._sql.insert(jobs))
+            stored, queues = marked.as_stored(jobs)
+            self._pause(queues)
+            self._insert(stored)
+
+    def _insert(self, jobs: Sequence[NewJob]) -> None:
+        self._write(lambda: self._sql.insert(jobs))
 
     def poll(self) -> Outlook:
         outlook = self._read(lambda: reads.outlook(self._sql))
         if outlook.next_due is None or outlook.next_due > outlook.now:
             return outlook
-        self._write(lambda: writes.promote(self._sql))
-        return self._read(lambda: reads.outlook(self._sql))
+        promoted_until = self._write(lambda: writes.promote(self._sql))
+        outlook = self._read(lambda: reads.outlook(self._sql))
+        if promoted_until and outlook.next_due is not None and outlook.next_due <= promoted_until:
+            # Another transaction holds that job. A time in the past would make workers poll
+            # without a break until it ends.
+            outlook.next_due = outlook.now + _LOCKED_JOB_RETRY
+        return outlook
 
     def claim(self, queue: str, limit: int, token: str, unless: str) -> list[Claimed]:
-        return self._write(lambda: self._sql.claim(queue, limit, token, unless))
+        others = marked_queues.claimable_names(queue)
+        claimed = self._write(lambda: self._sql.claim(queue, limit, token, unless, others))
+        if claimed is None:
+            return self._write(lambda: marked.claim(self._sql, [queue, *others], limit, token))
+        return claimed
 
     def finish(self, successes: Sequence[Success]) -> list[str]:
         return self._write(lambda: self._sql.finish(successes)) if successes else []
@@ -112,7 +141,17 @@ class SQLStore(Store):
         records: Collection[str] = (),
         skip_locked: bool = False,
     ) -> T:
-        return self._write(lambda: writes.transact(self._sql, decide, jobs, records, skip_locked))
+        if not self._checked:
+            self._check_schema()
+        call = Transact(decide, jobs, records, skip_locked)
+        if not jobs and not records:
+            call.decide_early(self.now())
+        commit = self._commit_or_give_up if skip_locked else self._commit
+        while True:
+            try:
+                return commit(lambda: call.program(self._sql, self._paused))
+            except PauseRecordsMissing as missing:
+                self._pause(missing.queues)
 
     def transact_on(
         self,
@@ -126,7 +165,12 @@ class SQLStore(Store):
         place = borrowed.run(self._locate(borrowed), self._names)
         if place != self._place:
             self._admit(place)
-        return borrowed.run(self._step(borrowed, decide, jobs, records), self._guest_names)
+        call = Transact(decide, jobs, records)
+        while True:
+            try:
+                return borrowed.run(self._step(borrowed, call), self._guest_names)
+            except PauseRecordsMissing as missing:
+                self._pause(missing.queues)
 
     async def atransact_on(
         self,
@@ -148,7 +192,12 @@ class SQLStore(Store):
         place = await borrowed.run(self._locate(borrowed), self._names)
         if place != self._place:
             await asyncio.to_thread(self._admit, place)
-        return await borrowed.run(self._step(borrowed, decide, jobs, records), self._guest_names)
+        call = Transact(decide, jobs, records)
+        while True:
+            try:
+                return await borrowed.run(self._step(borrowed, call), self._guest_names)
+            except PauseRecordsMissing as missing:
+                await asyncio.to_thread(self._pause, missing.queues)
 
     def _locate(self, borrowed: Borrowed) -> Program[tuple[Any, ...]]:
         if borrowed.dialect != self._sql.name:
@@ -162,15 +211,13 @@ class SQLStore(Store):
             raise self._foreign_connection()
         self._place = place
 
-    def _step(
-        self, borrowed: Borrowed, decide: Decide[T], jobs: Collection[str], keys: Collection[str]
-    ) -> Program[T]:
+    def _step(self, borrowed: Borrowed, call: Transact[T]) -> Program[T]:
         def program() -> Program[T]:
-            # Only for a file, whose one write lock the caller has. A rollback would undo this too,
-            # so the schema stays unchecked.
+            # Only SQLite gets here unchecked. The caller has its one write lock, so the migration
+            # must run on the caller's connection. A rollback would undo it, so it is not noted.
             if not self._checked:
                 yield from self._upgrade(self._may_migrate)
-            return (yield from writes.transact(self._guest_sql, decide, jobs, keys, False))
+            return (yield from call.program(self._guest_sql, self._paused))
 
         return joining.join(borrowed, program())
 

@@ -11,6 +11,7 @@ from tarry._errors import StoreUnavailable
 from tarry._stores.contract import Claimed, JobRow, NewJob, State, Success
 from tarry._stores.sql.dialect import (
     ACTIVE,
+    BRIEF_WAIT,
     COLUMNS,
     MUTABLE,
     NO_EXPIRY,
@@ -20,21 +21,24 @@ from tarry._stores.sql.dialect import (
     job_values,
 )
 from tarry._stores.sql.server.batches import split
-from tarry._stores.sql.statements import Program, Rows, Statement
+from tarry._stores.sql.statements import Program, Rows, Statement, in_turn, key_batches
 
 T = TypeVar("T")
 
 _NOW = "@@timestamp"  # unlike NOW(), it has no time zone
 _UNEXPIRED = f"(expires IS NULL OR expires > {_NOW})"
 _JOBS = "{jobs} FORCE INDEX (PRIMARY)"
-_LINE = "FROM {jobs} FORCE INDEX (line) WHERE state = 'ready' AND rest_due = 0 AND queue = ?"
+_READY = "FROM {jobs} FORCE INDEX (line) WHERE state = 'ready' AND rest_due = 0"
+_LINE = f"{_READY} AND queue = ?"
 _IN_ORDER = "ORDER BY place, due, seq"
 _INDEXES = {"id": "PRIMARY", "ready": "line", "running": "line"}
 _BYTES_AT_ONCE = 400_000  # under 1 MiB even in hex
 _KEYS_AT_ONCE = 2000
+_DELETE_AT_ONCE = 250
 _INTO = (
     "INSERT INTO {jobs} (id, task, queue, priority, payload, owner, notes, enqueued_at, due, state)"
 )
+_INTO_RECORDS = "INSERT INTO {records} (name, value, expires)"
 _KEEP = "ON DUPLICATE KEY UPDATE id = id"  # INSERT IGNORE would hide other errors too
 _new = attrgetter("id", "task", "queue", "priority", "payload", "owner", "notes")
 _mutable = attrgetter(*MUTABLE)
@@ -44,17 +48,12 @@ def _weigh(row: Iterable[Any]) -> int:
     return 150 + sum([len(value) for value in row if isinstance(value, (bytes, str))])
 
 
-def _values(head: str, row: str, rows: Iterable[Sequence[Any]], tail: str = "") -> list[Statement]:
+def _values(
+    head: str, row: str, rows: Iterable[Sequence[Any]], tail: str = ""
+) -> Iterator[Statement]:
     """INSERTs of a bounded size. The ? in `row` stands for all of a row's values."""
-    return [
-        Statement(f"{head} VALUES {','.join([row] * len(part))} {tail}", part, wait=False)
-        for part in split(map(list, rows), _weigh, _BYTES_AT_ONCE)
-    ]
-
-
-def _send(statements: Iterable[Statement]) -> Program[None]:
-    for statement in statements:  # noqa: UP028 (`yield from` could not pass rows to a list)
-        yield statement
+    for part in split(map(list, rows), _weigh, _BYTES_AT_ONCE):
+        yield Statement(f"{head} VALUES {','.join([row] * len(part))} {tail}", part)
 
 
 def _some(keys: Iterable[str]) -> Iterator[list[str]]:
@@ -96,14 +95,25 @@ class MySQLDialect(Dialect):
         yield from ()
         return _UNEXPIRED, []
 
-    def version(self) -> Program[int]:
-        exists = (
+    def find_schema_table(self) -> Statement:
+        return Statement(
             "SELECT 1 FROM information_schema.tables "
             f"WHERE table_schema = DATABASE() AND table_name = '{self._prefix}schema'"
         )
-        if (yield Statement(exists)):
-            return int((yield Statement("SELECT COALESCE(MAX(version), 0) FROM {schema}"))[0][0])
-        return 0
+
+    def wait_briefly_for(self, keys: Sequence[str]) -> Program[None]:
+        # InnoDB's lock timeout is in whole seconds, but a limit on a statement's time also ends a
+        # wait. The first comment sets it on MariaDB and the second on MySQL. The search also waits
+        # for a row that another transaction has inserted and not yet committed.
+        # With COUNT(*), a small table would be scanned, and the scan would wait for other keys.
+        seconds = BRIEF_WAIT + len(keys) / 5000
+        yield Statement(
+            f"/*M! SET STATEMENT max_statement_time = {seconds:.3f} FOR */ "
+            f"SELECT /*+ MAX_EXECUTION_TIME({seconds * 1000:.0f}) */ COUNT(expires) "
+            f"FROM {self.by_key('records')} WHERE name IN (?) FOR UPDATE",
+            (list(keys),),
+            wait=False,
+        )
 
     def migrating(self, program: Program[T]) -> Program[T]:
         lock = f"SELECT GET_LOCK(CONCAT('tarry', CRC32(DATABASE()), '{self._prefix}'), ?)"
@@ -116,34 +126,45 @@ class MySQLDialect(Dialect):
 
     def insert(self, jobs: Sequence[NewJob]) -> Program[None]:
         if all(job.at is None and job.delay <= 0 for job in jobs):
-            inserts = _values(_INTO, f"(?,{_NOW},{_NOW},'ready')", map(_new, jobs), _KEEP)
-            if len(inserts) == 1:
-                yield inserts[0]._replace(wait=True, alone=True)
-            else:
-                yield from _send(inserts)
+            for insert in _values(_INTO, f"(?,{_NOW},{_NOW},'ready')", map(_new, jobs), _KEEP):
+                yield insert._replace(alone=len(insert.params) == len(jobs))
             return
         # The tallies must know which are new. An id that arrives meanwhile causes a retry.
         found = []
-        for ids in _some(job.id for job in jobs):
+        for batch, more in key_batches(jobs):
             select = "SELECT id FROM {jobs} WHERE id IN (?)"
-            found.append((yield Statement(select, (ids,), wait=False)))
+            found.append((yield Statement(select, ([job.id for job in batch],), wait=more)))
         now = yield from self.now()
-        stored = {row[0] for rows in found for row in rows}
-        new: dict[str, JobRow] = {}
-        for job in jobs:
-            if job.id not in stored and job.id not in new:
-                new[job.id] = job.row(now)
-        yield from self.add_jobs(list(new.values()))
-        yield from self.tally(Tally((job.state, job.queue, job.task) for job in new.values()))
+        seen = {row[0] for rows in found for row in rows}
+        tally = Tally()
 
-    def claim(self, queue: str, limit: int, token: str, unless: str) -> Program[list[Claimed]]:
-        # As a subquery, this could be checked against every job of a paused queue.
-        paused = yield Statement(
-            f"SELECT 1 FROM {{records}} WHERE name = ? AND {_UNEXPIRED}", (unless,), wait=False
+        def new_rows() -> Iterator[JobRow]:
+            for job in jobs:
+                if job.id not in seen:
+                    seen.add(job.id)
+                    row = job.row(now)
+                    tally[row.state, row.queue, row.task] += 1
+                    yield row
+
+        yield from self.add_jobs(new_rows())
+        yield from self.tally(tally)
+
+    def claim(
+        self, queue: str, limit: int, token: str, unless: str, others: Sequence[str]
+    ) -> Program[list[Claimed] | None]:
+        # Inside the claim, the pause could be checked against every job of a paused queue.
+        checks = yield Statement(
+            f"SELECT EXISTS (SELECT 1 FROM {{records}} WHERE name = ? AND {_UNEXPIRED}), "
+            f"EXISTS (SELECT 1 {_READY} AND queue IN (?))",
+            (unless, list(others)),
+            wait=False,
         )
-        # Entries of claimed jobs stay at the front until they are purged. A plain read passes
-        # them ten times as fast as one that locks.
+        # The index entries of claimed jobs stay at the front until InnoDB removes them. A plain
+        # read passes them ten times as fast as a read that locks.
         head = yield Statement(f"SELECT place, due {_LINE} {_IN_ORDER} LIMIT 1", (queue,))
+        paused, others_ready = checks[0]
+        if others_ready and not paused:
+            return None
         if paused or not head:
             return []
         place, due = head[0]
@@ -167,7 +188,7 @@ class MySQLDialect(Dialect):
             by_token.setdefault(success.token, set()).add(success.id)
         # Counts, because the driver is slow over rows. Ids are read only where some are missing.
         owned = f"FROM {_JOBS} WHERE id IN (?) AND token = ? AND state = 'running' AND NOT watched"
-        counting = f"SELECT queue, task, COUNT(*) {owned} GROUP BY queue, task FOR UPDATE"
+        counting = f"SELECT queue, task, COUNT(*) {owned} GROUP BY queue, task{self.skip_locked}"
         parts = []
         for token, wanted in by_token.items():
             for ids in _some(sorted(wanted)):
@@ -177,7 +198,8 @@ class MySQLDialect(Dialect):
         running: set[tuple[str, str]] = set()
         for ids, token, counts in parts:
             if sum(n for _, _, n in counts) < len(ids):
-                rows = yield Statement(f"SELECT id, queue, task {owned} FOR UPDATE", (ids, token))
+                select = f"SELECT id, queue, task {owned}{self.skip_locked}"
+                rows = yield Statement(select, (ids, token))
                 ids, counts = [row[0] for row in rows], [(*row[1:], 1) for row in rows]
             for queue, task, n in counts:
                 tally[State.SUCCEEDED, queue, task] += n
@@ -200,46 +222,48 @@ class MySQLDialect(Dialect):
 
     def reserve_jobs(self, ids: Sequence[str]) -> Program[None]:
         row = f"(?,'','',0,'',NULL,'',0,0,'{NO_STATE}')"
-        return _send(_values(_INTO, row, zip(ids), _KEEP))
+        return in_turn(_values(_INTO, row, zip(ids), _KEEP))
 
-    def add_jobs(self, jobs: Sequence[JobRow]) -> Program[None]:
-        return _send(_values(f"INSERT INTO {{jobs}} ({COLUMNS})", "(?)", map(job_values, jobs)))
+    def add_jobs(self, jobs: Iterable[JobRow]) -> Program[None]:
+        return in_turn(_values(f"INSERT INTO {{jobs}} ({COLUMNS})", "(?)", map(job_values, jobs)))
 
     def save_jobs(self, jobs: Sequence[JobRow], payloads: dict[str, bytes]) -> Program[None]:
-        # The rows exist and are locked, so this only updates: it is the one set-wise way to.
+        # The rows exist and are locked, so this only updates. No UPDATE gives many rows different
+        # values. Columns that it does not name keep their values.
         head = f"INSERT INTO {{jobs}} (id, {', '.join(MUTABLE)}, task, queue, priority, "
         changes = ", ".join(f"{column} = VALUES({column})" for column in MUTABLE)
         rows = ((job.id, *_mutable(job)) for job in jobs)
         tail = f"ON DUPLICATE KEY UPDATE {changes}"
-        yield from _send(_values(f"{head}enqueued_at, payload)", "(?,'','',0,0,'')", rows, tail))
-        for id, payload in payloads.items():
-            text = "UPDATE {jobs} SET payload = ? WHERE id = ?"
-            yield Statement(text, (payload, id), wait=False)
+        yield from in_turn(_values(f"{head}enqueued_at, payload)", "(?,'','',0,0,'')", rows, tail))
+        text = "UPDATE {jobs} SET payload = ? WHERE id = ?"
+        yield from in_turn(Statement(text, (payload, id)) for id, payload in payloads.items())
 
-    def delete(self, table: str, column: str, keys: Collection[Any]) -> Program[None]:
+    def delete(self, table: str, column: str, keys: Sequence[Any]) -> Program[None]:
         # Given a list, MariaDB's DELETE scans a small table whatever the hint says.
-        for some in split(keys, lambda _: 1, 250):
-            listed = " UNION ALL ".join(["SELECT ? AS k"] * len(some))
-            yield Statement(
-                f"DELETE t FROM ({listed}) AS doomed "
-                f"STRAIGHT_JOIN {{{table}}} AS t FORCE INDEX (PRIMARY) ON t.{column} = doomed.k",
-                some,
-                wait=False,
-            )
+        for batch, more in key_batches(keys):
+            for start in range(0, len(batch), _DELETE_AT_ONCE):
+                some = batch[start : start + _DELETE_AT_ONCE]
+                listed = " UNION ALL ".join(["SELECT ? AS k"] * len(some))
+                yield Statement(
+                    f"DELETE t FROM ({listed}) AS listed STRAIGHT_JOIN {{{table}}} AS t "
+                    f"FORCE INDEX (PRIMARY) ON t.{column} = listed.k",
+                    some,
+                    wait=more and start == 0,
+                )
 
-    def lock_records(self, keys: Sequence[str]) -> Program[Rows]:
-        head, row = "INSERT INTO {records} (name, value, expires)", f"(?,'',{NO_EXPIRY})"
-        yield from _send(_values(head, row, zip(keys), "ON DUPLICATE KEY UPDATE name = name"))
+    def lock_records(self, keys: Sequence[str], wait: bool) -> Program[Rows]:
+        row, keep = f"(?,'',{NO_EXPIRY})", "ON DUPLICATE KEY UPDATE name = name"
+        yield from in_turn(_values(_INTO_RECORDS, row, zip(keys), keep))
         # Only a locking read sees past the snapshot of a caller at REPEATABLE READ.
         select = f"SELECT name, value, expires FROM {self.by_key('records')} WHERE name IN (?)"
-        return (yield Statement(f"{select} FOR UPDATE", (list(keys),), wait=False))
+        return (yield Statement(f"{select} FOR UPDATE", (list(keys),), wait=wait))
 
     def put_records(self, records: Sequence[tuple[str, bytes, float | None]]) -> Program[None]:
         tail = "ON DUPLICATE KEY UPDATE value = VALUES(value), expires = VALUES(expires)"
-        return _send(_values("INSERT INTO {records} (name, value, expires)", "(?)", records, tail))
+        return in_turn(_values(_INTO_RECORDS, "(?)", records, tail))
 
     def add_to_tallies(self, changes: Sequence[tuple[str, str, str, int]]) -> Program[None]:
-        return _send(_values("INSERT INTO {tallies} (state, queue, task, n)", "(?)", changes))
+        return in_turn(_values("INSERT INTO {tallies} (state, queue, task, n)", "(?)", changes))
 
     def tidy_tallies(self) -> Program[None]:
         yield Statement("SELECT 1 FROM {schema} WHERE version = 1 FOR UPDATE", wait=False)

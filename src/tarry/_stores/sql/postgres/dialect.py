@@ -10,9 +10,17 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from tarry._stores.contract import Claimed, JobRow, NewJob, Success
-from tarry._stores.sql.dialect import COLUMNS, JOB_COLUMNS, MUTABLE, NO_EXPIRY, NO_STATE, Dialect
+from tarry._stores.sql.dialect import (
+    BRIEF_WAIT,
+    COLUMNS,
+    JOB_COLUMNS,
+    MUTABLE,
+    NO_EXPIRY,
+    NO_STATE,
+    Dialect,
+)
 from tarry._stores.sql.server.batches import split
-from tarry._stores.sql.statements import Program, Rows, Statement
+from tarry._stores.sql.statements import Program, Rows, Statement, in_turn
 
 T = TypeVar("T")
 
@@ -24,7 +32,9 @@ _TYPES = {
     "bool": "watched",
 }
 _TYPE_OF = {column: kind for kind, columns in _TYPES.items() for column in columns.split()}
-_BYTES_AT_ONCE = 32 << 20
+# A statement is kept small, so that a busy server still answers it well within the timeout.
+_BYTES_AT_ONCE = 8 << 20
+_ROW_BYTES = 1000  # what a row counts as, beside its data
 _NOW = "date_part('epoch', statement_timestamp())"
 
 
@@ -60,31 +70,38 @@ INSERT INTO {{tallies}} (state, queue, task, n)
 SELECT 'scheduled', queue, task, COUNT(*) FROM added WHERE state = 'scheduled' GROUP BY queue, task
 """
 # ARRAY() runs its query exactly once. As a join or an IN, it can run again and claim too many.
+# A row of NULLs says that the other queues have ready jobs.
 _CLAIM = f"""
-WITH claimed AS (
+WITH unpaused AS MATERIALIZED (
+    SELECT EXISTS (SELECT FROM {{jobs}} WHERE state = 'ready' AND queue = ANY(?::text[])) AS mixed
+    WHERE NOT EXISTS (SELECT FROM {{records}} WHERE name = ? AND COALESCE(expires > {_NOW}, true))
+), claimed AS (
     UPDATE {{jobs}}
     SET state = 'running', attempt = attempt + 1, token = ?, started_at = (SELECT {_NOW})
     WHERE ctid = ANY(ARRAY(
-        SELECT ctid FROM {{jobs}} WHERE state = 'ready' AND queue = ? AND NOT EXISTS (
-            SELECT FROM {{records}} WHERE name = ? AND COALESCE(expires > {_NOW}, true)
-        )
+        SELECT ctid FROM {{jobs}}
+        WHERE state = 'ready' AND queue = ? AND (SELECT NOT mixed FROM unpaused)
         ORDER BY priority DESC, due, seq LIMIT ? FOR UPDATE SKIP LOCKED
     ))
     RETURNING id, task, attempt, payload, notes, priority, due, seq
 )
-SELECT id, task, attempt, payload, notes FROM claimed ORDER BY priority DESC, due, seq
+(SELECT id, task, attempt, payload, notes FROM claimed ORDER BY priority DESC, due, seq)
+UNION ALL SELECT NULL, NULL, NULL, NULL, NULL FROM unpaused WHERE mixed
 """
-# No join but a look-up for each element can serve this, however small the table seems.
+# This makes the planner look up each id, even if it believes that the table is small.
 _SAME_ID = "j.id = ANY(ARRAY[u.id])"
 
 
-def _finish(result: str, keep: str, which: str) -> str:
-    # The || hides the index of running jobs, which always looks empty to the planner.
+# The || hides the index of running jobs, which always looks empty to the planner.
+_LOCK_RUNNING = "j.state || '' = 'running' AND NOT j.watched FOR UPDATE OF j SKIP LOCKED"
+
+
+def _finish(locked: str, result: str, keep: str, which: str) -> str:
     return f"""
-WITH done AS (
+WITH locked AS MATERIALIZED ({locked} AND {_LOCK_RUNNING}), done AS (
     UPDATE {{jobs}} AS j SET state = 'succeeded', result = {result},
         finished_at = (SELECT {_NOW}), due = (SELECT {_NOW}) + {keep}
-    {which} AND j.state || '' = 'running' AND NOT j.watched RETURNING j.id, j.queue, j.task
+    {which} RETURNING j.id, j.queue, j.task
 ), tallied AS (
     INSERT INTO {{tallies}} (state, queue, task, n)
     SELECT 'succeeded', queue, task, COUNT(*) FROM done GROUP BY queue, task
@@ -94,11 +111,21 @@ SELECT NULL WHERE (SELECT COUNT(*) FROM done) = 0
 """
 
 
-_FINISH_ALIKE = _finish("?", "?::float8", "WHERE j.id = ANY(?::text[]) AND j.token = ?")
+_FINISH_ALIKE = _finish(
+    "SELECT j.ctid AS place FROM {jobs} AS j WHERE j.id = ANY(?::text[]) AND j.token = ?",
+    "?",
+    "?::float8",
+    "WHERE j.ctid = ANY(ARRAY(SELECT place FROM locked))",
+)
 _FINISH_EACH = _finish(
-    "u.result",
-    "u.keep",
-    f"FROM {_unnest(*Success.__struct_fields__)} WHERE {_SAME_ID} AND j.token = u.token",
+    f"SELECT j.ctid AS place, u.result, u.keep FROM {_unnest(*Success.__struct_fields__)}, "
+    f"{{jobs}} AS j WHERE {_SAME_ID} AND j.token = u.token",
+    "locked.result",
+    "locked.keep",
+    "FROM locked WHERE j.ctid = locked.place",
+)
+_WAIT_BRIEFLY = Statement(
+    f"SELECT set_config('lock_timeout', '{BRIEF_WAIT * 1000:.0f}', true)", wait=False
 )
 _SAVE = (
     f"UPDATE {{jobs}} AS j SET {', '.join(f'{column} = u.{column}' for column in MUTABLE)}, "
@@ -106,6 +133,11 @@ _SAVE = (
     f"FROM {_unnest('id', *MUTABLE, 'payload')} WHERE {_SAME_ID}"
 )
 _ADD = f"INSERT INTO {{jobs}} ({COLUMNS}) SELECT * FROM {_unnest(*JOB_COLUMNS)}"
+_PUT = (
+    f"INSERT INTO {{records}} (name, value, expires) SELECT * FROM "
+    f"{_unnest('name', 'value', 'expires')} "
+    "ON CONFLICT (name) DO UPDATE SET value = excluded.value, expires = excluded.expires"
+)
 _TIDY = """
 WITH old AS (
     DELETE FROM {tallies}
@@ -117,10 +149,15 @@ SELECT state, queue, task, SUM(n) FROM old GROUP BY state, queue, task HAVING SU
 """
 
 
+def _weigh_new(job: NewJob) -> int:
+    return _ROW_BYTES + len(job.payload) + len(job.notes)
+
+
 def _parts(jobs: Sequence[JobRow]) -> Iterator[list[JobRow]]:
-    return split(
-        jobs, lambda j: 500 + len(j.payload) + len(j.notes) + len(j.result or b""), _BYTES_AT_ONCE
-    )
+    def weigh(job: JobRow) -> int:
+        return _ROW_BYTES + len(job.payload) + len(job.notes) + len(job.result or b"")
+
+    return split(jobs, weigh, _BYTES_AT_ONCE)
 
 
 class PostgresDialect(Dialect):
@@ -148,44 +185,48 @@ class PostgresDialect(Dialect):
         yield from ()
         return f"COALESCE(expires > {_NOW}, true)", []
 
-    def version(self) -> Program[int]:
+    def find_schema_table(self) -> Statement:
         exists = "SELECT 1 FROM pg_class WHERE relname = ? AND pg_table_is_visible(oid)"
-        if (yield Statement(exists, (f"{self._prefix}schema",))):
-            return int((yield Statement("SELECT COALESCE(MAX(version), 0) FROM {schema}"))[0][0])
-        return 0
+        return Statement(exists, (f"{self._prefix}schema",))
 
     def migrating(self, program: Program[T]) -> Program[T]:
         yield self._lock("migrate")
+        # While ALTER TABLE waits for a caller's transaction, it blocks everyone else.
+        yield _WAIT_BRIEFLY
         return (yield from program)
+
+    def wait_briefly_for(self, keys: Sequence[str]) -> Program[None]:
+        yield _WAIT_BRIEFLY
 
     def insert(self, jobs: Sequence[NewJob]) -> Program[None]:
         if len(jobs) == 1 and (j := jobs[0]).at is None and j.delay <= 0:
             values = (j.id, j.task, j.queue, j.priority, j.payload, j.owner, j.notes)
             yield Statement(_INSERT_ONE, values, alone=True)
             return
-        parts = list(split(jobs, lambda j: 3000 + len(j.payload) + len(j.notes), _BYTES_AT_ONCE))
-        for part in parts:
-            yield Statement(_INSERT, _arrays(part, _NEW), alone=len(parts) == 1)
+        for part in split(jobs, _weigh_new, _BYTES_AT_ONCE):
+            yield Statement(_INSERT, _arrays(part, _NEW), alone=len(part) == len(jobs))
 
     def insert_fresh(self, jobs: Sequence[NewJob]) -> Program[None]:
         # ON CONFLICT costs each row a second index look-up and a second log record.
-        if (
-            50 <= len(jobs) <= 50_000
-            and all(job.at is None and job.delay <= 0 for job in jobs)
-            and sum([len(job.payload) + len(job.notes) for job in jobs]) < _BYTES_AT_ONCE
-        ):
-            yield Statement(_INSERT_READY, _arrays(jobs, _READY), alone=True)
+        if len(jobs) >= 50 and all(job.at is None and job.delay <= 0 for job in jobs):
+            for part in split(jobs, _weigh_new, _BYTES_AT_ONCE):
+                yield Statement(_INSERT_READY, _arrays(part, _READY), alone=len(part) == len(jobs))
         else:
             yield from self.insert(jobs)
 
     def insert_again(self, jobs: Sequence[NewJob]) -> Program[None]:
-        # The same ids in another order deadlock, which takes the server a second to see each time.
+        # Two inserts of the same ids in different orders deadlock, and the server needs a second
+        # to notice. So repeated inserts run one at a time.
         if len(jobs) > 1:
             yield self._lock("insert")
         yield from self.insert(jobs)
 
-    def claim(self, queue: str, limit: int, token: str, unless: str) -> Program[list[Claimed]]:
-        rows = yield Statement(_CLAIM, (token, queue, unless, limit), alone=True)
+    def claim(
+        self, queue: str, limit: int, token: str, unless: str, others: Sequence[str]
+    ) -> Program[list[Claimed] | None]:
+        rows = yield Statement(_CLAIM, (list(others), unless, token, queue, limit), alone=True)
+        if rows and rows[0][0] is None:
+            return None
         return [Claimed(*row) for row in rows]
 
     def finish(self, successes: Sequence[Success]) -> Program[list[str]]:
@@ -193,11 +234,10 @@ class PostgresDialect(Dialect):
         outcomes = set(map(attrgetter("result", "keep", "token"), successes))
         if len(outcomes) == 1:
             result, keep, token = outcomes.pop()
-            batches = [(_FINISH_ALIKE, [result, keep, ids, token], ids)]
+            batches = [(_FINISH_ALIKE, [ids, token, result, keep], ids)]
         else:
-            ordered = sorted(successes, key=attrgetter("id"))  # the order in which all lock
             batches = []
-            for part in split(ordered, lambda s: 500 + len(s.result), _BYTES_AT_ONCE):
+            for part in split(successes, lambda s: _ROW_BYTES + len(s.result), _BYTES_AT_ONCE):
                 arrays = _arrays(part, Success.__struct_fields__)
                 batches.append((_FINISH_EACH, arrays, arrays[0]))
         missed: set[str] = set()
@@ -216,15 +256,16 @@ class PostgresDialect(Dialect):
         )
 
     def add_jobs(self, jobs: Sequence[JobRow]) -> Program[None]:
-        for part in _parts(jobs):
-            yield Statement(_ADD, _arrays(part, JOB_COLUMNS), wait=False)
+        return in_turn(Statement(_ADD, _arrays(part, JOB_COLUMNS)) for part in _parts(jobs))
 
     def save_jobs(self, jobs: Sequence[JobRow], payloads: dict[str, bytes]) -> Program[None]:
-        for part in _parts(jobs):
+        def save(part: list[JobRow]) -> Statement:
             changed = [payloads.get(job.id) for job in part]
-            yield Statement(_SAVE, [*_arrays(part, ("id", *MUTABLE)), changed], wait=False)
+            return Statement(_SAVE, [*_arrays(part, ("id", *MUTABLE)), changed])
 
-    def lock_records(self, keys: Sequence[str]) -> Program[Rows]:
+        return in_turn(map(save, _parts(jobs)))
+
+    def lock_records(self, keys: Sequence[str], wait: bool) -> Program[Rows]:
         # A conflict locks the row even though nothing is updated. Advisory locks would do for a
         # few keys, but a server has room for only some thousands of them.
         yield Statement(
@@ -234,17 +275,13 @@ class PostgresDialect(Dialect):
             wait=False,
         )
         select = "SELECT name, value, expires FROM {records} WHERE name = ANY(?::text[])"
-        return (yield Statement(select, (list(keys),), wait=False))
+        return (yield Statement(select, (list(keys),), wait=wait))
 
     def put_records(self, records: Sequence[tuple[str, bytes, float | None]]) -> Program[None]:
-        for part in split(records, lambda record: 800 + len(record[1]), _BYTES_AT_ONCE):
-            yield Statement(
-                "INSERT INTO {records} (name, value, expires) "
-                f"SELECT * FROM {_unnest('name', 'value', 'expires')} ON CONFLICT (name) "
-                "DO UPDATE SET value = excluded.value, expires = excluded.expires",
-                [list(column) for column in zip(*part, strict=True)],
-                wait=False,
-            )
+        return in_turn(
+            Statement(_PUT, [list(column) for column in zip(*part, strict=True)])
+            for part in split(records, lambda record: _ROW_BYTES + len(record[1]), _BYTES_AT_ONCE)
+        )
 
     def add_to_tallies(self, changes: Sequence[tuple[str, str, str, int]]) -> Program[None]:
         yield Statement(

@@ -2,27 +2,31 @@
 
 import itertools
 import random
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any, TypeVar
 
 from tarry._errors import StoreUnavailable, TarryError
 from tarry._stores.common.url import URL
-from tarry._stores.contract import NewJob
+from tarry._stores.contract import NewJob, RecordLocked
 from tarry._stores.sql.borrowed import joining
 from tarry._stores.sql.dialect import Dialect
-from tarry._stores.sql.server.link import Conflict, Link, Lost, Silent
+from tarry._stores.sql.server.link import ABANDONED_AFTER, Conflict, Link, Lost, Silent
 from tarry._stores.sql.server.options import pool_size
 from tarry._stores.sql.server.pool import SQLPool
 from tarry._stores.sql.statements import Names, Program, Rows, Statement, run
 from tarry._stores.sql.store import SQLStore
+from tarry._stores.timeouts import call_timeout
 
 T = TypeVar("T")
 
 _TIDY_EVERY = 1000
-_DECIDE_AT_MOST = 30
+_MAX_CONFLICTS = 30
+_MAX_SLOW_ATTEMPTS = 4
+_LONG_SILENCE = ABANDONED_AFTER / 2
 
 
 class _Attempt:
@@ -32,7 +36,10 @@ class _Attempt:
         self._link, self._write, self._timeout = link, write, timeout
         self._batch: list[Statement] = []
         self._rows: list[list[Sequence[Any]]] = []
-        self._deadline: float | None = deadline
+        self._started = self._answered = monotonic()
+        self._wait_for = deadline - self._started
+        self.worked = 0.0  # seconds from the start to the last request
+        self.was_silent = False  # for so long that the server may have ended the transaction
         self.may_have_committed = False
 
     def run(self, program: Program[T]) -> T:
@@ -52,15 +59,20 @@ class _Attempt:
         return rows
 
     def _send(self, commit: bool) -> None:
-        link = self._link
+        link, now = self._link, monotonic()
+        self.worked = now - self._started
+        if link.in_transaction and now - self._answered > _LONG_SILENCE:
+            # Ask first. If the connection broke under the COMMIT, its outcome would be unknown.
+            self.was_silent = True
+            link.exchange([Statement("SELECT 1")], now + self._wait_for)
         if commit:
             if link.in_transaction and link.dropped():
                 raise Lost("the server ended the transaction")
             self.may_have_committed = True
-        # Each answer shows that the server is alive, and earns it a full timeout again.
-        deadline, self._deadline = self._deadline or monotonic() + self._timeout, None
         begin = self._write and not link.in_transaction
-        answers = link.exchange(self._batch, deadline, begin, commit)
+        answers = link.exchange(self._batch, monotonic() + self._wait_for, begin, commit)
+        # Each answer shows that the server is alive, so the next request gets the full timeout.
+        self._answered, self._wait_for = monotonic(), self._timeout
         for rows, answer in zip(self._rows, answers, strict=True):
             rows += answer
         self._batch, self._rows = [], []
@@ -85,29 +97,56 @@ class ServerStore(SQLStore):
     def _commit(self, program: Callable[[], Program[T]]) -> T:
         return self._run(program, write=True, repeatable=False)
 
-    def _run(self, program: Callable[[], Program[T]], write: bool, repeatable: bool) -> T:
-        deadline = monotonic() + self.timeout
-        conflicts, reconnected = 0, False
+    def _commit_or_give_up(self, program: Callable[[], Program[T]]) -> T:
+        return self._run(program, write=True, repeatable=False, wait_for_locks=False)
+
+    def _run(
+        self,
+        program: Callable[[], Program[T]],
+        write: bool,
+        repeatable: bool,
+        wait_for_locks: bool = True,
+    ) -> T:
+        """Run a program, and again after a conflict, a lock timeout or a lost connection."""
+        timeout = call_timeout(self.timeout)
+        deadline = monotonic() + timeout
+        conflicts = losses = 0
         while True:
             attempt = None
             try:
                 link = self._pool.take(deadline)
-                attempt = _Attempt(link, write, deadline, self.timeout)
+                attempt = _Attempt(link, write, deadline, timeout)
                 return self._run_on(link, attempt, program)
-            except Conflict as conflict:
-                conflicts += 1
-                if conflicts == _DECIDE_AT_MOST or monotonic() > deadline:
-                    raise StoreUnavailable(f"{self.description} refused: {conflict}") from None
-                sleep(random.uniform(0, 0.002 * conflicts))
             except Silent:
                 raise StoreUnavailable(
-                    f"{self.description} did not answer within {self.timeout:g} s"
+                    f"{self.description} did not answer within {timeout:g} s"
                 ) from None
-            except Lost as lost:
+            except (Conflict, RecordLocked, Lost) as error:
+                failure = error
+            slow = attempt is not None and attempt.was_silent
+            if attempt and slow:
+                deadline += attempt.worked
+            late = monotonic() > deadline
+            if isinstance(failure, RecordLocked):
+                if late or not wait_for_locks:
+                    raise failure
+                time.sleep(random.uniform(0, 0.05))
+            elif isinstance(failure, Conflict):
+                conflicts += 1
+                if late or conflicts == _MAX_CONFLICTS:
+                    raise StoreUnavailable(f"{self.description} refused: {failure}")
+                time.sleep(random.uniform(0, 0.002 * conflicts))
+            else:
+                losses += 1
+                if slow and losses >= _MAX_SLOW_ATTEMPTS:
+                    raise StoreUnavailable(
+                        f"{self.description} ended a transaction {losses} times, because this "
+                        f"process took over {ABANDONED_AFTER} s to prepare it while its jobs or "
+                        "records kept changing. Nothing was written. Write fewer jobs at a time"
+                    )
                 safe = attempt and (repeatable or not attempt.may_have_committed)
-                if reconnected or not safe or monotonic() > deadline:
-                    raise StoreUnavailable(f"{self.description} is unavailable: {lost}") from None
-                reconnected = True
+                if late or not safe or (losses > 1 and not slow):
+                    raise StoreUnavailable(f"{self.description} is unavailable: {failure}")
 
     def _run_on(self, link: Link, attempt: _Attempt, program: Callable[[], Program[T]]) -> T:
         reusable = False
@@ -116,7 +155,7 @@ class ServerStore(SQLStore):
             reusable = True
             return result
         except Lost:
-            self._pool.close_idle()  # what befell one has most likely befallen all
+            self._pool.close_idle()  # the other connections are most likely broken too
             raise
         except Exception:
             with suppress(Lost, TarryError):
@@ -130,7 +169,7 @@ class ServerStore(SQLStore):
                 self._pool.discard(link)
 
     def _admit(self, place: tuple[Any, ...]) -> None:
-        # Asked afresh, because a restart or a failover changes the answer.
+        # Asked each time, because a restart or a failover changes the answer.
         if self._query(lambda: joining.place(self._sql.name)) != place:
             raise self._foreign_connection()
         if not self._checked:
@@ -142,9 +181,7 @@ class ServerStore(SQLStore):
         """Names that mean the store's tables on any connection to its database."""
         return self._names
 
-    def insert(self, jobs: Sequence[NewJob]) -> None:
-        if not jobs:
-            return
+    def _insert(self, jobs: Sequence[NewJob]) -> None:
         if not self._checked:
             self._check_schema()
         ways = iter([self._sql.insert_fresh])

@@ -8,7 +8,7 @@ import msgspec
 
 from tarry._stores.contract import Claimed, NewJob, State, Success
 from tarry._stores.sql.dialect import Dialect, Tally
-from tarry._stores.sql.statements import Program, Statement
+from tarry._stores.sql.statements import Program, Rows, Statement
 
 _INSERT = (
     "INSERT INTO {jobs} (id, task, queue, priority, owner, enqueued_at, payload, state, due, notes)"
@@ -50,10 +50,8 @@ class SQLiteDialect(Dialect):
         yield from ()
         return self.clock()
 
-    def version(self) -> Program[int]:
-        if (yield Statement("SELECT 1 FROM sqlite_master WHERE name = ?", (self._schema_table,))):
-            return int((yield Statement("SELECT COALESCE(MAX(version), 0) FROM {schema}"))[0][0])
-        return 0
+    def find_schema_table(self) -> Statement:
+        return Statement("SELECT 1 FROM sqlite_master WHERE name = ?", (self._schema_table,))
 
     def insert(self, jobs: Sequence[NewJob]) -> Program[None]:
         now = self.clock()
@@ -69,15 +67,22 @@ class SQLiteDialect(Dialect):
         if tally:
             yield from self.tally(tally)
 
-    def claim(self, queue: str, limit: int, token: str, unless: str) -> Program[list[Claimed]]:
+    def claim(
+        self, queue: str, limit: int, token: str, unless: str, others: Sequence[str]
+    ) -> Program[list[Claimed] | None]:
         now = self.clock()
-        if (
-            yield Statement(
-                "SELECT 1 FROM {records} WHERE name = ? AND (expires IS NULL OR expires > ?)",
-                (unless, now),
-            )
-        ):
+        among, params = self.among("queue", others)
+        ((paused, others_ready),) = yield Statement(
+            "SELECT EXISTS (SELECT 1 FROM {records} "
+            "WHERE name = ? AND (expires IS NULL OR expires > ?)), "
+            "EXISTS (SELECT 1 FROM {jobs} INDEXED BY {jobs_ready} "
+            f"WHERE state = 'ready' AND {among})",
+            (unless, now, *params),
+        )
+        if paused:
             return []
+        if others_ready:
+            return None
         # Not UPDATE ... RETURNING, which loses the order.
         rows = yield Statement(
             f"SELECT id, task, attempt + 1, payload, notes {_FIRST_IN_LINE}", (queue, limit)
@@ -104,12 +109,10 @@ class SQLiteDialect(Dialect):
         done = {row[0] for row in finished}
         return [success.id for success in successes if success.id not in done]
 
-    def lock_records(self, keys: Sequence[str]) -> Program[list[tuple[str, bytes, float | None]]]:
+    def lock_records(self, keys: Sequence[str], wait: bool) -> Program[Rows]:
         among, params = self.among("name", keys)
-        rows = yield Statement(
-            f"SELECT name, value, expires FROM {{records}} WHERE {among}", params
-        )
-        return [(key, value, expires) for key, value, expires in rows]
+        select = f"SELECT name, value, expires FROM {{records}} WHERE {among}"
+        return (yield Statement(select, params))
 
     def put_records(self, records: Sequence[tuple[str, bytes, float | None]]) -> Program[None]:
         yield Statement(
