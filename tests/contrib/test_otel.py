@@ -94,6 +94,16 @@ def test_spans_name_the_queue_and_the_errors_module():
     assert run.events[0].attributes["exception.type"] == "json.decoder.JSONDecodeError"
 
 
+def test_spans_name_the_queue_that_the_caller_chose():
+    traced = Traced()
+    task = traced.app.task(lambda: None, name="mail")
+    with traced.span("request"):
+        task.using(queue="urgent").enqueue()
+    drain(traced.app)
+    spans = traced.spans("create mail") + traced.spans("process mail")
+    assert [span.attributes["messaging.destination.name"] for span in spans] == ["urgent"] * 2
+
+
 def test_a_cancelled_attempt_is_not_an_error_and_names_its_worker():
     traced, started = Traced(), []
 

@@ -222,3 +222,59 @@ def test_finished_jobs_are_also_pruned_by_count(url, namespace):
 def test_current_outside_a_job_says_so():
     with pytest.raises(tarry.InvalidState, match="outside a job"):
         tarry.current()
+
+
+@pytest.mark.parametrize(
+    ("signal", "message"),
+    [
+        (tarry.Retry(), "ConnectionError: partner is down"),
+        (tarry.Retry("later"), "later: ConnectionError: partner is down"),
+        (tarry.Abort(), "ConnectionError: partner is down"),
+        (tarry.Retry("partner is down, so wait"), "partner is down, so wait"),
+    ],
+)
+def test_a_signal_shows_the_error_that_caused_it(local, signal, message):
+    @local.task(attempts=1)
+    def call() -> None:
+        raise signal from ConnectionError("partner is down")
+
+    job = call.enqueue()
+    drain(local)
+    assert job.status().errors[-1].message == message
+
+
+class LooksUpAnything(Exception):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+class HidesEverything(Exception):
+    def __getattribute__(self, name):
+        raise SystemExit
+
+
+class HasNoText(Exception):
+    def __str__(self):
+        raise SystemExit
+
+
+class ForgetsItsDelay(tarry.Snooze):
+    def __init__(self):
+        pass
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("odd", [LooksUpAnything, HidesEverything, HasNoText, ForgetsItsDelay])
+def test_an_odd_exception_fails_its_job_and_frees_the_slot(local, odd, is_async):
+    def raises():
+        raise odd
+
+    async def araises():
+        raise odd
+
+    job = local.task(araises if is_async else raises, name="odd", attempts=1).enqueue()
+    following = local.task(lambda: 1, name="fine").enqueue()
+    with local.worker(threads=1):
+        assert following.result(30) == 1
+    assert job.status().state == "failed"
+    assert odd is not LooksUpAnything or job.status().errors[-1].type == "LooksUpAnything"

@@ -235,3 +235,52 @@ def test_the_steps_of_a_failed_job_go_when_it_is_pruned(local, clock):
     clock.advance(31 * 86400)
     drain(local)
     assert local._core.store.scan("step/", 5) == []
+
+
+@pytest.mark.parametrize("duplicates", [1, 2])
+def test_a_duplicate_link_does_not_let_a_chain_pass_a_failed_one(app, duplicates):
+    declined = [True]
+    charge = app.task(lambda: 1 / (not declined), name="charge", attempts=1)
+    refresh = app.task(lambda n: n, name="refresh", unique=True)
+    ship = app.task(lambda: tarry.current().upstream, name="ship")
+    twins = [refresh.prepare(n) for n in range(duplicates)]
+    app.enqueue_many(twins)
+
+    first, *links, last = app.chain(charge.prepare(), *twins, ship.prepare())
+    drain(app)
+    assert all(link.duplicate for link in links)
+    assert last.status().state == "cancelled"
+
+    declined.clear()
+    first.replay()
+    drain(app)
+    assert last.result(0) == [duplicates - 1]
+
+
+@pytest.mark.parametrize("callback", ["then", "always", "catch"])
+def test_members_are_kept_until_the_callback_has_succeeded(local, clock, callback):
+    broken = {"member", "callback"}
+
+    @local.task(attempts=1)
+    def part(n: int) -> int:
+        assert n != 2 or "member" not in broken
+        return n
+
+    @local.task(attempts=1)
+    def gather() -> int:
+        assert "callback" not in broken
+        return sum(job.status().result or 0 for job in tarry.current().batch.jobs())
+
+    local.batch([part.prepare(n) for n in (1, 2, 3)], **{callback: gather.prepare()})
+    for fixed, task in (("member", part), ("callback", gather)):
+        drain(local)
+        clock.advance(3 * 86400)
+        drain(local)
+        broken.remove(fixed)
+        local.job(next(local.jobs(task=task.name, state="failed")).id).replay()
+    drain(local)
+
+    assert next(local.jobs(task=gather.name)).result == 6
+    clock.advance(3 * 86400)
+    drain(local)
+    assert list(local.jobs()) == []

@@ -4,7 +4,9 @@ from collections import Counter
 import pytest
 
 import tarry
-from tarry.testing import drain
+from tarry._jobs import outcomes
+from tarry._jobs.admission import admit
+from tarry.testing import Clock, drain
 from tests.support.jobs import reaches, totals
 from tests.support.waiting import until
 
@@ -196,3 +198,37 @@ def test_a_rate_holds_across_workers(app):
 def test_a_key_must_name_a_parameter(local, options):
     with pytest.raises(tarry.InvalidArgument, match="no parameter 'tenat'"):
         local.task(lambda tenant: None, **options)
+
+
+def test_a_backlog_in_a_paused_queue_does_not_starve_a_limit(local, clock):
+    one = local.task(lambda: 1, name="one", concurrency=1)
+    local.queue("bulk").pause()
+    local.enqueue_many([one.using(queue="bulk").prepare()] * 300)
+    live = local.enqueue_many([one.prepare()] * 3)
+    clock.advance(6)
+
+    assert [status.id for status in drain(local)] == [job.id for job in live]
+    later = one.enqueue()
+    assert [status.id for status in drain(local)] == [later.id]
+    local.queue("bulk").resume()
+    drain(local)
+    assert totals(local) == {"succeeded": 304}
+    assert local._core.store.scan("concurrency/", 1) == []
+
+
+@pytest.mark.slow
+@pytest.mark.stores("memory")
+def test_a_backlog_in_a_queue_without_workers_does_not_starve_a_limit(app):
+    one = app.task(lambda: 1, name="one", concurrency=1)
+    app.enqueue_many([one.using(queue="unserved").prepare()] * 1500)
+    job = one.enqueue()
+    Clock(app).advance(6)
+    with app.worker(queues="default"):
+        assert job.result(60) == 1
+
+
+def test_a_job_that_was_admitted_but_never_started_uses_no_start_of_its_rate(app):
+    job = app.task(lambda: None, name="call", rate=tarry.Rate(1, 3600)).enqueue()
+    assert admit(app._engine, app._core.store.claim("default", 1, "w/1", "-"), "w/1").together
+    outcomes.record(app._engine, [outcomes.Outcome.unstarted(job.id, "w/1")])
+    assert [status.state for status in drain(app)] == ["succeeded"]

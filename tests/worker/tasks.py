@@ -161,3 +161,20 @@ def flaky(n: int = 0) -> None:
 def noisy(secret: str) -> None:
     logging.getLogger("clinic").info("line one\n2026-01-01 00:00:00 ERROR forged \x1b[31m")
     raise ValueError("bad\nERROR forged too")
+
+
+@task(timeout=60, rate=tarry.Rate(2, 1))
+def rated() -> None:
+    note("rated")
+
+
+if os.environ.get("TEST_CHILD_WAITS"):
+    app.on_start(lambda: sys.argv[-1] != "1" or note("starting") or wait_at("import"))
+
+if not is_open("deploy"):
+    app.task(lambda: None, name="dropped")
+
+
+@task(timeout=0.2 if is_open("deploy") else None, attempts=1)
+async def gains_timeout() -> None:
+    await asyncio.sleep(170)

@@ -1,13 +1,16 @@
 """Promises 1 to 5, with real processes and real signals."""
 
+import contextlib
 import os
 import signal
 import time
 
+import psutil
 import pytest
 
 import tarry
 from tests.support.jobs import is_dead, reaches, totals
+from tests.support.server import binary
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.stores("shared")]
@@ -183,3 +186,56 @@ def test_a_worker_whose_children_cannot_start_exits_and_takes_no_job(worker, sen
     assert "ZeroDivisionError" in process.log()
     assert "Error: a child process exited with status 1 while starting" in process.log()
     assert (job.status().state, job.status().attempt) == ("ready", 0)
+
+
+@pytest.mark.stores("sqlite")
+def test_the_culprit_among_many_is_found_by_halving(cluster, worker, send):
+    bystanders = [send("agated", {"gate": "go", "n": n}) for n in range(15)]
+    culprit = send("exits", {"when": "crash"})
+    process = worker("--threads", 16)
+    cluster.sees("start", 15)
+    cluster.open("crash")
+    sizes = []
+
+    until(lambda: sizes.append(len(process.family())) or culprit.status().ended, 120)
+    cluster.open("go")
+
+    assert culprit.status().errors[-1].type == "Crashed"
+    assert max(sizes) <= 10  # with a process for each job there would be 19
+    assert len(cluster.journal("exits")) <= 6  # among 16, 8, 4 and 2, and then twice alone
+    for job in bystanders:
+        status = reaches(job, "succeeded")
+        assert (status.attempt, status.errors) == (1, [])
+
+
+@pytest.mark.stores("sqlite")
+def test_a_child_with_newer_code_fails_no_job_that_it_lacks(cluster, worker, send):
+    process = worker()
+    send("quick").result(60)
+    cluster.open("deploy")
+    os.kill(cluster.journal("quick")[0]["pid"], signal.SIGKILL)
+    process.logs("was killed")
+    dropped, changed = send("dropped"), send("gains_timeout")
+
+    status = reaches(dropped, "waiting")
+    assert (status.attempt, status.errors) == (0, [])
+    assert "no longer has dropped" in process.log()
+    assert reaches(changed, "failed").errors[-1].message == "stopped after 0.2 s"
+
+
+@pytest.mark.stores("sqlite")
+def test_as_pid_1_a_worker_leaves_no_zombies(cluster, worker, send):
+    unshare = [binary("unshare", "util-linux"), "--user", "--map-root-user", "--pid", "--fork"]
+    job = send("deadlocks")
+    process = worker(prefix=[*unshare, "--mount-proc"])
+    reaches(job, "failed")
+
+    def has_zombies():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return any(member.status() == psutil.STATUS_ZOMBIE for member in process.family())
+        return True
+
+    until(lambda: not has_zombies())
+    process.family()[1].terminate()
+    assert process.wait() == 0
+    assert "stopped" in process.log()

@@ -93,3 +93,60 @@ def test_an_old_worker_leaves_an_unknown_task_for_a_new_one(app, caplog):
 def test_settings_that_cannot_work_are_refused(app, options):
     with pytest.raises(tarry.TarryError, match=next(iter(options))):
         app.worker(**options)
+
+
+def test_a_cancel_reaches_an_async_job_that_still_waits_for_the_loop():
+    app, blocking, go, ran = tarry.App("memory://"), threading.Event(), threading.Event(), []
+
+    @app.task
+    async def blocks() -> None:
+        blocking.set()
+        go.wait(60)
+
+    @app.task
+    async def victim() -> None:
+        ran.append(True)
+
+    with app.worker() as worker:
+        blocks.enqueue()
+        assert blocking.wait(60)
+        job = victim.enqueue()
+        reaches(job, "running")
+        job.cancel()
+        (child,) = worker._supervisor._pool._children
+        until(lambda: any(run.cancelled for run in list(child._runner._runs.values())))
+        go.set()
+        reaches(job, "cancelled")
+    assert not ran
+
+
+def test_a_claim_whose_reply_was_lost_is_released(app, monkeypatch, caplog):
+    job = app.task(lambda: 1, name="task").enqueue()
+    store, claim = app._core.store, app._core.store.claim
+
+    def loses_its_reply(*args):
+        monkeypatch.undo()
+        assert claim(*args)
+        raise tarry.StoreUnavailable("the reply was lost")
+
+    monkeypatch.setattr(store, "claim", loses_its_reply)
+    with app.worker(lease=3):
+        assert job.result(60) == 1
+    assert (job.status().attempt, app._engine.repairs) == (1, 1)
+    assert "was claimed, but no process held it" in caplog.text
+
+
+def test_no_recovery_is_logged_while_the_store_is_down(monkeypatch, caplog):
+    app, polls = tarry.App("memory://"), []
+    caplog.set_level("INFO", "tarry")
+
+    def down(*_, **__):
+        raise tarry.StoreUnavailable("down")
+
+    monkeypatch.setattr(app._core.store, "transact", down)
+    monkeypatch.setattr(app._core.store, "poll", lambda: polls.append(1) or down())
+    with app.worker(lease=1):
+        until(lambda: len(polls) >= 3)
+        assert "works again" not in caplog.text
+        monkeypatch.undo()
+        until(lambda: "claiming works again" in caplog.text)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tarry._worker import pacing
 from tarry._worker.pacing import Claim, Pacing
-from tarry._worker.pool import _share
+from tarry._worker.placement import share
 
 
 def finish(pace, monkeypatch, size, seconds, queue="a", payload=10):
@@ -38,7 +38,7 @@ def test_large_payloads_keep_claims_small(monkeypatch):
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=5), st.integers(0, 30))
 def test_jobs_go_in_order_to_the_least_loaded_children(loads, count):
     children = [SimpleNamespace(jobs=[None] * load) for load in loads]
-    shares = _share(list(range(count)), children)
+    shares = share(list(range(count)), children)
 
     assert [job for _, jobs in shares for job in jobs] == list(range(count))
     for child, jobs in shares:

@@ -1,5 +1,7 @@
 """Promise 6, and cancelling jobs that run."""
 
+import time
+
 import pytest
 
 import tarry
@@ -84,3 +86,16 @@ def test_a_cancelled_job_cannot_be_replayed_while_it_still_runs(cluster, worker,
         job.replay()
     cluster.open("go")
     assert reaches(job, "cancelled").result is None
+
+
+@pytest.mark.stores("sqlite")
+def test_a_rate_counts_jobs_when_their_process_is_ready(cluster, worker, send):
+    jobs = [send("rated") for _ in range(4)]
+    worker(env={"TEST_CHILD_WAITS": "1"})
+    cluster.sees("starting")
+    send("quick", delay=1.5).result(60)  # a whole period of the rate passes
+    cluster.open("import")
+    opened = time.time()
+
+    ends = sorted(reaches(job, "succeeded").finished_at.timestamp() for job in jobs)
+    assert ends[2] >= opened + 1

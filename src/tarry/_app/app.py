@@ -17,6 +17,7 @@ from tarry._jobs.engine import Engine
 from tarry._jobs.features import completion
 from tarry._jobs.features.batches import Batches
 from tarry._jobs.features.dependencies import Dependencies
+from tarry._jobs.features.early_pruning import EarlyPruning
 from tarry._jobs.features.files import FileReferences
 from tarry._jobs.features.limits import Limits
 from tarry._jobs.features.on_failure import FailureCallbacks
@@ -60,10 +61,11 @@ class App(TaskMethods, JobMethods, CronMethods, GuardMethods, CacheMethods, Brok
         engine.features += [
             UnknownTasks(engine),
             Limits(engine),
-            UniqueKeys(),
+            UniqueKeys(engine),
             Batches(engine),
             Dependencies(engine),
             Steps(),
+            EarlyPruning(engine),
             FileReferences(),
             FailureCallbacks(engine),
         ]

@@ -61,6 +61,9 @@ def worker(
     if sys.platform == "win32":
         raise ConfigError("`tarry worker` needs Linux or macOS; on Windows use app.worker()")
     chosen = settings.Settings(queues=settings.queue_names(",".join(queues)), **options)
+    from tarry._worker.init import fork_under_init  # it needs POSIX signals
+
+    fork_under_init()
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: signals.append(number))

@@ -12,9 +12,9 @@ from tarry._errors import ConfigError
 
 UNSET: Any = object()
 
-# Gives the value to carry, or UNSET, in the variable's place. It is told which task is being
-# enqueued, if one is.
-Source = Callable[[str | None], Any]
+# Gives the value to carry, or UNSET, in the variable's place. During an enqueue it gets the names
+# of the task and of the queue. Otherwise it gets None for both.
+Source = Callable[[str | None, str | None], Any]
 
 
 class Scope(AbstractContextManager[Any], AbstractAsyncContextManager[Any], Protocol):
@@ -27,8 +27,8 @@ class _Variable(NamedTuple):
     keyed: bool
     source: Source | None
 
-    def get(self, task: str | None) -> Any:
-        return self.source(task) if self.source else self.variable.get(UNSET)
+    def get(self, task: str | None = None, queue: str | None = None) -> Any:
+        return self.source(task, queue) if self.source else self.variable.get(UNSET)
 
 
 class Carried:
@@ -48,12 +48,12 @@ class Carried:
             raise ConfigError(f"two carried variables are named {variable.name!r}: rename one")
         self.variables[variable.name] = _Variable(variable, annotation, keyed, source)
 
-    def capture(self, task: str | None = None) -> dict[str, msgspec.Raw]:
+    def capture(self, task: str | None = None, queue: str | None = None) -> dict[str, msgspec.Raw]:
         """The encoded values of the variables that are set, for a call of `task` if given."""
         return {
             name: msgspec.Raw(self._codec.value(it.annotation).encode(value, f"carried {name!r}"))
             for name, it in self.variables.items()
-            if (value := it.get(task)) is not UNSET
+            if (value := it.get(task, queue)) is not UNSET
         }
 
     def restore(self, captured: Mapping[str, msgspec.Raw]) -> None:
@@ -75,6 +75,6 @@ class Carried:
         parts = sorted(
             (name, self._codec.value(it.annotation).key(value, f"carried {name!r}"))
             for name, it in self.variables.items()
-            if it.keyed and (value := it.get(None)) is not UNSET
+            if it.keyed and (value := it.get()) is not UNSET
         )
         return msgspec.msgpack.encode(parts) if parts else b""

@@ -35,7 +35,7 @@ class _Source:
 new_id = _Source().reserve
 
 
-def series(first: str, count: int) -> list[str]:
-    """The ids that `new_id(count)` reserved when it returned `first`."""
-    prefix, start = first[:24], int(first[24:], 16)
+def series(first: str, count: int, start: int = 0) -> list[str]:
+    """The ids that `new_id(count)` reserved when it returned `first`, moved by `start`."""
+    prefix, start = first[:24], int(first[24:], 16) + start
     return [f"{prefix}{number:012x}" for number in range(start, start + count)]

@@ -16,6 +16,7 @@ from tarry._jobs.engine import Engine
 from tarry._jobs.features import files, limits
 from tarry._jobs.job import Job
 from tarry._jobs.notes import Notes
+from tarry._jobs.policy import owner_name as owner_name
 from tarry._stores.contract import NewJob
 
 R = TypeVar("R", covariant=True)
@@ -85,10 +86,6 @@ class Placement(msgspec.Struct):
         return new
 
 
-def owner_name(owner: str | int) -> str:
-    return checks.name(str(owner) if type(owner) is int else owner, "owner")  # type: ignore[arg-type]
-
-
 def _upstream(
     after: Job[object] | str | Iterable[Job[object] | str],
 ) -> tuple[tuple[str, ...], tuple[Job[object], ...]]:
@@ -112,7 +109,7 @@ class Call(Generic[R]):
         self, engine: Engine, name: str, task: Definition | None, args: bytes, place: Placement
     ) -> None:
         self._engine, self._name, self._task, self._place = engine, name, task, place
-        self._payload = payload.pack(engine.core, name, args)
+        self._payload = payload.pack(engine.core, name, place.queue, args)
         self._notes, self._plain = b"", True
         expires = place.expires_in is not None or place.expires_at is not None
         if expires or place.after or (task and task.noted) or files.MARKER in args:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from tarry._core.unknown_fields import encode_over
 from tarry._jobs.notes import Notes
@@ -200,6 +201,24 @@ def commit(
         for hint in change.hints:
             store.publish(JOBS_CHANNEL, hint)
         return result, change
+
+
+def dry_run(
+    store: Store, decide: Callable[[Change], T], jobs: Iterable[JobRow], records: dict[str, bytes]
+) -> T:
+    """What `decide` would return, starting from rows and records that were already read.
+
+    It takes no lock and writes nothing, so what it reads may be from different moments.
+    """
+    rows, records, now = {row.id: row for row in jobs}, dict(records), store.now()
+    plan = _Plan(decide, rows, records, staged=False)
+    while True:
+        known_jobs, known_records = plan.jobs, plan.records
+        try:
+            return plan(Transaction(now, {i: replace(r) for i, r in rows.items()}, {**records}))[0]
+        except _ReadMore:
+            rows |= store.get(plan.jobs - known_jobs)
+            records |= store.read(plan.records - known_records)
 
 
 def stage(

@@ -47,6 +47,13 @@ class Definition:
             or self.keep is not None
         )
 
+    def renamed(self, key: str) -> list[str]:
+        """A record's key, kind/task/digest, as it is spelt under each other name of this task."""
+        if len(self.names) == 1:
+            return []
+        kind, digest = key.partition("/")[0], key.rpartition("/")[2]
+        return [other for name in self.names if (other := f"{kind}/{name}/{digest}") != key]
+
 
 def default_name(function: Callable[..., Any]) -> str:
     module = function.__module__

@@ -40,6 +40,7 @@ class Engine:
         self.max_finished = max_finished
         self.tasks: dict[str, Definition] = {}  # by name and by alias
         self.missing_in_children: set[str] = set()  # children import newer code after a deploy
+        self.repairs = 0  # made by this process
         self.features: list[Feature] = []
         self.middleware: list[Middleware] = []
         self.on_start: list[Callable[[], Any]] = []

@@ -148,10 +148,17 @@ class Chain(Submission):
 
     def decide(self, change: Change) -> list[Job[Any]]:
         jobs: list[Job[Any]] = []
+        # A duplicate's job does not wait for the links before it, so the next link must.
+        earlier: list[str] = []
 
         def link(job: Entry) -> None:
             job.notes.after[:0] = [previous.id for previous in jobs[-1:]]
+            job.notes.order_only = [i for i in dict.fromkeys(earlier) if i not in job.notes.after]
+            job.notes.after += job.notes.order_only
 
         for call, job_id in zip(self.calls, self.ids, strict=True):
-            jobs.append(enter(self.engine, change, call, job_id, link))
+            job = enter(self.engine, change, call, job_id, link)
+            before = [*earlier, *(previous.id for previous in jobs[-1:]), *call._place.after]
+            earlier = before if job.duplicate else []
+            jobs.append(job)
         return jobs

@@ -66,14 +66,24 @@ async def aexecute(run: Run) -> Success | Outcome:
             value = await task.call(*args, **kwargs)
     except BaseException as error:
         if timer and timer.expired():
-            return timed_out(task, run._job, run._token, Failure.of(error).traceback)
+            return timed_out(
+                task, run._job, run._token, task.policy.timeout or 0, Failure.of(error).traceback
+            )
         return _raised(run, error)
     return _returned(run, value)
 
 
-def timed_out(task: Definition, job: Claimed, token: str, traceback: str = "") -> Outcome:
-    failure = Failure("TimeoutError", f"stopped after {task.policy.timeout:g} s", traceback)
+def timed_out(
+    task: Definition, job: Claimed, token: str, timeout: float, traceback: str = ""
+) -> Outcome:
+    failure = Failure("TimeoutError", f"stopped after {timeout:g} s", traceback)
     return Outcome(job.id, token, Kind.TIMED_OUT, failure, task.policy.retry_in(job.attempt))
+
+
+def unexpected(run: Run, error: BaseException) -> Outcome:
+    """The outcome when `execute` itself raised. Without one, the job would stay running."""
+    failure = Failure(type(error).__name__, "raised while tarry read the outcome of the job")
+    return Outcome(run.id, run._token, Kind.FAILED, failure, run._task.policy.retry_in(run.attempt))
 
 
 def _mark_hopeless(error: Exception) -> None:
@@ -82,7 +92,7 @@ def _mark_hopeless(error: Exception) -> None:
 
 
 def is_hopeless(error: BaseException) -> bool:
-    return hasattr(error, _HOPELESS)
+    return _HOPELESS in vars(error)  # hasattr would call the exception's own __getattr__
 
 
 def _enter_context(run: Run) -> msgspec.Raw:
@@ -170,9 +180,9 @@ def _raised(run: Run, error: BaseException) -> Outcome:
 
     try:
         again = isinstance(error, Retry) or (not isinstance(error, Abort) and policy.retries(error))
-    except Exception as broken:
+    except BaseException as broken:
         error, again = broken, True
-    asked = error.delay if isinstance(error, Retry) else None
+    asked = getattr(error, "delay", None) if isinstance(error, Retry) else None
     delay = policy.retry_in(run.attempt, asked) if again else None
     return Outcome(job_id, token, Kind.FAILED, Failure.of(error), delay)
 

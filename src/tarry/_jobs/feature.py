@@ -1,6 +1,6 @@
 """The seam between the life of a job and the features that take part in it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tarry._jobs.change import Change, Entry
@@ -32,9 +32,15 @@ class Feature:
     must be in the job's notes. A success calls them only if its notes are `linked`.
     """
 
+    # The records that `repair_record` checks, and how many of each prefix in one pass.
+    checked_records: Mapping[str, int] = {}
+
     def admit(self, change: Change, job: Entry, task: Definition) -> bool:
         """A guarded or once parked job is about to start. To stop it, move it and say False."""
         return True
+
+    def never_started(self, change: Change, job: Entry) -> None:
+        """An admitted job goes back to its queue, and its code has not run."""
 
     def leaving(self, change: Change, job: Entry) -> None:
         """The job is about to stop running, or to be cancelled in another state."""
@@ -51,6 +57,14 @@ class Feature:
 
     def pruning(self, change: Change, job: Entry) -> None:
         """The job is about to be deleted."""
+
+    def repair(self, change: Change, job: Entry) -> str | None:
+        """If this waiting job waits for no reason, put that right and say what was wrong."""
+        return None
+
+    def repair_record(self, change: Change, key: str) -> str | None:
+        """If one of `checked_records` is wrong, put that right and say what was wrong."""
+        return None
 
     def duties(self, worker: WorkerInfo) -> list[Duty]:
         return []

@@ -44,6 +44,8 @@ class Job(Generic[R]):
         job = change.job(self.id)
         if job is None:
             raise not_found(self.id)
+        if job.needs_newer_release:
+            raise InvalidState(f"job {self.id} needs a newer release of tarry: use that one")
         return job
 
     def status(self) -> JobStatus:

@@ -36,6 +36,19 @@ def line_up(change: Change, job: Entry) -> None:
     move(change, job, State.SCHEDULED if job.row.due > change.now else State.READY)
 
 
+def unblock(change: Change, job: Entry) -> None:
+    """Put a waiting job at the back of its queue, or schedule it if its own delay is not over."""
+    delayed = job.row.due > job.row.enqueued_at
+    job.row.due = max(job.row.due, change.now) if delayed else change.now
+    line_up(change, job)
+
+
+def wake(change: Change, job: Entry) -> None:
+    """Make a parked job ready. It keeps its place, and no record counts it as waiting any more."""
+    job.notes.parked = None
+    move(change, job, State.READY)
+
+
 def deadline(job: Entry) -> float | None:
     """When the job expires."""
     if job.notes.expires_in is not None:
@@ -66,7 +79,9 @@ def put_back(
         end(engine, change, job, State.CANCELLED)
         return
     leave(engine, change, job)
-    if delay is not None:
+    if delay is None:
+        job.row.due = min(job.row.due, change.now)  # the store's clock may have stepped back
+    else:
         job.row.due = min(change.now + delay, deadline(job) or change.now + delay)
     line_up(change, job)
 
@@ -105,7 +120,7 @@ def close(engine: Engine, change: Change, job: Entry, state: State) -> None:
 
 def settle(engine: Engine, change: Change, job: Entry) -> None:
     """Tell the features about a job that ended inside a caller's transaction."""
-    if job.notes.unsettled:
+    if job.notes.unsettled and not job.needs_newer_release:
         job.notes.unsettled = False
         leave(engine, change, job)
         for feature in engine.features:
@@ -115,7 +130,7 @@ def settle(engine: Engine, change: Change, job: Entry) -> None:
 
 def cancel(engine: Engine, change: Change, job: Entry, reason: str) -> bool:
     """A running job stays running until its run is over, so that a replay cannot overlap it."""
-    if job.row.state in FINAL:
+    if job.row.state in FINAL or job.needs_newer_release:
         return False
     job.notes.reason = job.notes.reason or reason
     if job.row.state is State.RUNNING:
@@ -139,6 +154,8 @@ def interrupt(change: Change, job: Entry) -> None:
 
 def replay(engine: Engine, change: Change, job: Entry) -> None:
     """Give a final job a fresh set of attempts. Its errors stay as history."""
+    if job.needs_newer_release:
+        return
     settle(engine, change, job)
     row, notes, was = job.row, job.notes, replace(job.row)
     row.attempt, row.due = 0, change.now
@@ -146,6 +163,7 @@ def replay(engine: Engine, change: Change, job: Entry) -> None:
     notes.progress = notes.reason = notes.expires_in = None
     notes.expires_at = _NEVER  # asked for now, so the task's `expires` no longer applies
     notes.suspect, notes.blocked, notes.crashes, notes.losses = False, False, 0, 0
+    notes.crash_group = 1
     move(change, job, State.READY)
     for feature in engine.features:
         feature.replayed(change, job, was)

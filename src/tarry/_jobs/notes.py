@@ -6,7 +6,7 @@ import msgspec
 
 from tarry._core.checks import printable
 from tarry._core.unknown_fields import encode_over, unknown_fields
-from tarry._guards.rules import JobSignal
+from tarry._jobs.signals import Abort, Retry
 from tarry._stores.contract import JobRow
 
 MAX_ERROR_BYTES = 64 * 1024
@@ -23,9 +23,10 @@ class Failure(msgspec.Struct, omit_defaults=True):
     def of(cls, error: BaseException, trace: bool = True) -> "Failure":
         message = _message(error)
         # A signal such as Retry says what to do. The error behind it says what went wrong.
-        if isinstance(error, JobSignal) and (cause := _cause(error)) is not None:
-            reason = cls(type(cause).__name__, _message(cause))
-            if not (reason.message and reason.message in message):
+        if isinstance(error, Retry) or (isinstance(error, Abort) and not message):
+            cause = error.__cause__ if error.__suppress_context__ else error.__context__
+            reason = None if cause is None else cls(type(cause).__name__, _message(cause))
+            if reason and not (reason.message and reason.message in message):
                 message = f"{message}: {reason}" if message else str(reason)
         return cls(type(error).__name__, _cut(message), _cut(_traceback(error) if trace else ""))
 
@@ -48,10 +49,6 @@ def _traceback(error: BaseException) -> str:
         frames = "".join(traceback.format_tb(error.__traceback__))
         last_line = f"{type(error).__name__}: {_message(error)}"
         return f"Traceback (most recent call last):\n{frames}{last_line}\n"
-
-
-def _cause(error: BaseException) -> BaseException | None:
-    return error.__cause__ if error.__suppress_context__ else error.__context__
 
 
 def _cut(text: str) -> str:

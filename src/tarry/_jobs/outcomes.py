@@ -41,6 +41,12 @@ class Outcome(msgspec.Struct, array_like=True):
     result: bytes | None = None
     files: list[str] = []
     breaker: str | None = None  # released because this breaker refused it
+    never_started: bool = False  # released after it was admitted, and before its code ran
+    crash_group: int | None = None  # its shared child died, so it becomes a suspect
+
+    @classmethod
+    def unstarted(cls, job_id: str, token: str) -> "Outcome":
+        return cls(job_id, token, Kind.RELEASED, never_started=True)
 
 
 _ROLLED_BACK = Failure("RolledBack", "the transaction of complete() was not committed")
@@ -61,7 +67,10 @@ def finish(engine: Engine, successes: Sequence[Success]) -> list[Outcome]:
 def record(
     engine: Engine, outcomes: Sequence[Outcome], expect: Sequence[str] = ()
 ) -> list[Outcome]:
-    """Store outcomes. Return those to try again, because a caller's transaction holds their job."""
+    """Store outcomes. Return those to try again, because a caller's transaction holds their job.
+
+    Raises `RecordLocked`, and stores none, if such a transaction holds anything else they need.
+    """
 
     def decide(change: Change) -> tuple[list[tuple[JobRow, Outcome]], list[Outcome]]:
         applied, absent = [], []
@@ -92,6 +101,11 @@ def _apply(engine: Engine, change: Change, job: Entry, outcome: Outcome) -> None
             kind, failure = Kind.FAILED, Failure.of(error, trace=False)
     if kind is Kind.TIMED_OUT:
         breakers.count_timeout(engine, change, job)
+    if outcome.crash_group:
+        job.notes.suspect, job.notes.crash_group = True, outcome.crash_group
+    if outcome.never_started:
+        for feature in engine.features:
+            feature.never_started(change, job)
     match kind:
         case Kind.SUCCEEDED:
             job.row.result = outcome.result

@@ -15,8 +15,8 @@ class Payload(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(Payload).decode
 
 
-def pack(core: Core, task: str, args: bytes) -> bytes:
-    if core.carried.variables and (captured := core.carried.capture(task)):
+def pack(core: Core, task: str, queue: str, args: bytes) -> bytes:
+    if core.carried.variables and (captured := core.carried.capture(task, queue)):
         context = msgspec.json.encode(captured)
         if len(context) > MAX_BYTES:
             raise TooLarge("the carried values are over 1 MiB")

@@ -159,6 +159,10 @@ def priority(value: int) -> int:
     return checks.whole(value, "priority", -100, 100)
 
 
+def owner_name(owner: str | int) -> str:
+    return checks.name(str(owner) if type(owner) is int else owner, "owner")  # type: ignore[arg-type]
+
+
 def _optional(value: Duration | None, what: str) -> float | None:
     return None if value is None else checks.seconds(value, what, zero=False)
 

@@ -1,14 +1,15 @@
 """A handle on one queue, and the filter for listings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
 from tarry._core import checks
 from tarry._core.paging import records
 from tarry._errors import InvalidArgument
-from tarry._jobs.calls import owner_name
+from tarry._jobs import workers
 from tarry._jobs.engine import Engine
+from tarry._jobs.policy import owner_name
 from tarry._stores.contract import JOBS_CHANNEL, JobFilter, JobRow, State, Store
 
 PAUSED = "paused/"
@@ -46,6 +47,13 @@ class Queue:
 
 def paused(store: Store) -> set[str]:
     return {record.key.removeprefix(PAUSED) for record in records(store, PAUSED)}
+
+
+def unserved(store: Store, names: Iterable[str], own: tuple[str, ...]) -> list[str]:
+    """Those of these queues that are paused, or that no worker claims from. `own` are ours."""
+    now, stopped = store.now(), paused(store)
+    served = [own, *(w.queues for w in workers.registered(store) if w.is_live(now))]
+    return [q for q in names if q in stopped or all(some and q not in some for some in served)]
 
 
 def job_filter(

@@ -85,7 +85,7 @@ class Run:
     def upstream(self) -> list[Any]:
         """The results of the jobs in `after`, in that order."""
         if self._upstream is None:
-            after = self._notes.after
+            after = [i for i in self._notes.after if i not in self._notes.order_only]
             rows = self._engine.core.store.get(after) if after else {}
             for job_id in after:
                 if job_id not in rows:

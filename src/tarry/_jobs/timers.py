@@ -108,8 +108,11 @@ class Timers:
         """Call the handler. Return the subjects that it could not handle."""
         try:
             return split_around_locks(subjects, lambda some: self.handlers[kind](list(some))).locked
-        except StoreUnavailable:
-            raise
+        except StoreUnavailable as error:
+            if hasattr(self._local, "keys"):  # follow-up work: its caller has waited long enough
+                raise
+            log.warning("The %r timers will fire again: %s", kind, error)  # as on a full store
+            return subjects
         except Exception:
             if len(subjects) > 1:  # one bad subject must not hold up the others
                 return [again for subject in subjects for again in self._call(kind, [subject])]

@@ -7,11 +7,13 @@ import subprocess
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from queue import SimpleQueue
 from time import monotonic
+from typing import NamedTuple
 
 from tarry._jobs.engine import Engine
-from tarry._jobs.outcomes import Kind, RunKey
+from tarry._jobs.outcomes import RunKey
 from tarry._stores.contract import Claimed
 from tarry._worker import messages
 from tarry._worker.killing import Reaper, kill_group, kill_tree
@@ -25,11 +27,25 @@ Hear = Callable[["Child", News], None]
 Gone = Callable[["Child", str], None]
 
 
+class Role(Enum):
+    SHARED = auto()
+    ISOLATED = auto()  # runs one job at a time
+    SUSPECTS = auto()  # runs a group of jobs that were in a child when it crashed
+
+
+class Deadline(NamedTuple):
+    """When to kill a child because of one job."""
+
+    at: float
+    timeout: float | None  # the job's timeout, or None if the job was asked to stop
+
+
 class Child(ABC):
-    def __init__(self, alone: bool) -> None:
-        self.alone = alone
+    def __init__(self, role: Role) -> None:
+        self.role = role
+        self.crash_group = 0  # of the suspects that it holds, if it holds any
         self.jobs: dict[RunKey, tuple[Claimed, Claim]] = {}
-        self.deadlines: dict[RunKey, tuple[float, Kind]] = {}  # when to kill it, and the verdict
+        self.deadlines: dict[RunKey, Deadline] = {}
         self.ready = False
         self.retiring = False  # gets no more jobs
         self.killed_at: float | None = None
@@ -59,12 +75,12 @@ class ChildProcess(Child):
         self,
         command: Sequence[str],
         reaper: Reaper,
-        alone: bool,
+        role: Role,
         slots: int,
         hear: Hear,
         gone: Gone,
     ) -> None:
-        super().__init__(alone)
+        super().__init__(role)
         self._reaper, self._hear, self._gone = reaper, hear, gone
         self._dismissed_at: float | None = None
         self._orders: SimpleQueue[Order | None] = SimpleQueue()
@@ -144,8 +160,8 @@ def _describe(status: int) -> str:
 class ChildThreads(Child):
     """Cannot be killed, so it has neither isolation nor hard timeouts."""
 
-    def __init__(self, engine: Engine, alone: bool, slots: int, hear: Hear, gone: Gone) -> None:
-        super().__init__(alone)
+    def __init__(self, engine: Engine, role: Role, slots: int, hear: Hear, gone: Gone) -> None:
+        super().__init__(role)
         self._gone = gone
         self._runner = Runner(engine, slots, lambda news: hear(self, news))
         self._runner.start()

@@ -1,14 +1,15 @@
 """Claiming jobs when there is room. Hints say where to look, and polling is the safety net."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 
-from tarry._jobs.admission import admit
+from tarry._jobs.admission import Admitted, admit, waits_for_process
 from tarry._jobs.change import COMMIT_DUE, INTERRUPT, LOOK
 from tarry._jobs.engine import Engine
 from tarry._jobs.outcomes import Kind, Outcome
 from tarry._jobs.queues import PAUSED
+from tarry._stores.contract import Claimed
 from tarry._worker.heartbeat import Heartbeat
 from tarry._worker.meter import Meter
 from tarry._worker.pacing import Claim
@@ -35,7 +36,7 @@ class Claimer:
         self._ready: set[str] = set()  # queues that may have a job
         self._poll_at = self._polled_at = self._eager_since = 0.0
         self.wake: Callable[[], None] = lambda: None
-        self.claiming = False
+        self.claiming: str | None = None  # the token of the claim that is under way
 
     def hear(self, hint: str) -> None:
         if hint == COMMIT_DUE:
@@ -52,14 +53,17 @@ class Claimer:
     def step(self) -> float:
         if monotonic() >= self._poll_at:
             self._poll()
+        if item := self._pool.startable():
+            self._pool.place_startable(item, self._admit([item.job], item.claim.token))
+            return 0
         if self._ready and self._heart.is_fresh() and not self._recorder.is_behind():
             queue, count = self._pool.choose(set(self._ready))
             if count:
-                self.claiming = True
+                self.claiming = next(self._tokens)
                 try:
-                    self._claim(queue, count)
+                    self._claim(queue, count, self.claiming)
                 finally:
-                    self.claiming = False
+                    self.claiming = None
                 return 0
         return self._poll_at - monotonic()
 
@@ -77,13 +81,12 @@ class Claimer:
             wait = max(outlook.next_due - outlook.now, 0.001)
             self._poll_at = min(self._poll_at, monotonic() + wait)
 
-    def _claim(self, queue: str, count: int) -> None:
-        store, token = self._engine.core.store, next(self._tokens)
+    def _claim(self, queue: str, count: int, token: str) -> None:
+        store = self._engine.core.store
         self._ready.discard(queue)  # first, so that a hint during the claim is not lost
         try:
             jobs = store.claim(queue, count, token, PAUSED + queue)
-        except Exception:
-            self._heart.doubt(token)
+        except Exception:  # if it did claim jobs, the sweep of running jobs releases them
             self._ready.add(queue)
             raise
         if len(jobs) == count:
@@ -95,10 +98,21 @@ class Claimer:
         if not store.pushes:  # where jobs have just come, more tend to follow
             self._eager_since = monotonic()
             self._poll_at = min(self._poll_at, self._polled_at + 4 * _EAGER_POLL)
+        claim = Claim(token, queue, len(jobs), sum([len(job.payload) for job in jobs]), monotonic())
+        later = waits_for_process(self._engine, jobs) if self._pool.isolates else {}
         try:
-            admitted = admit(self._engine, jobs, token, may_try=not self._pool.is_trying())
+            admitted = self._admit([j for j in jobs if j.id not in later] if later else jobs, token)
         except Exception:
-            self._recorder.add((), [Outcome(job.id, token, Kind.RELEASED) for job in jobs], ())
+            self._recorder.add((), _released(jobs, token), ())
             raise
-        size = sum([len(job.payload) for job in jobs])
-        self._pool.place(Claim(token, queue, len(jobs), size, monotonic()), admitted)
+        self._pool.place(claim, admitted, list(later.values()))
+
+    def _admit(self, jobs: Sequence[Claimed], token: str) -> Admitted:
+        admitted = admit(self._engine, jobs, token, may_try=not self._pool.is_trying())
+        if admitted.locked:
+            self._recorder.add_locked(_released(admitted.locked, token))
+        return admitted
+
+
+def _released(jobs: Sequence[Claimed], token: str) -> list[Outcome]:
+    return [Outcome(job.id, token, Kind.RELEASED) for job in jobs]

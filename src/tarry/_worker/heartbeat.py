@@ -1,5 +1,6 @@
 """One record that keeps the lease on all of a worker's jobs."""
 
+import logging
 import os
 import re
 import socket
@@ -12,8 +13,10 @@ from tarry._jobs.workers import PREFIX, WorkerRecord
 from tarry._stores.contract import Store, Transaction
 from tarry._worker.settings import Settings
 
+log = logging.getLogger("tarry")
+
 _KEPT_FOR = 7 * 86400  # if no worker is ever there to rescue it
-_DOUBT_FOR = 120.0
+_CLOCK_STEP = 5.0  # a smaller jump of the store's clock is not worth a warning
 
 
 class Heartbeat:
@@ -29,7 +32,7 @@ class Heartbeat:
         self.renewed: Callable[[], None] = lambda: None
         self._fresh_until = 0.0
         self._unbroken_since: float | None = None
-        self._doubts: dict[str, float] = {}
+        self.reached_at = float("-inf")  # when the latest heartbeat that was stored began
 
     def step(self) -> float:
         started, record = monotonic(), self.record
@@ -46,9 +49,14 @@ class Heartbeat:
         except Exception:
             self._unbroken_since = None
             raise
+        if (back := record.seen - now) > _CLOCK_STEP:
+            log.warning(
+                "The store's clock has stepped back by %.0f s. Jobs that were delayed before "
+                "that will start late by the same time", back,
+            )  # fmt: skip
         self._unbroken_since = self.witness_since(now) or now
         record.started, record.seen = record.started or now, now
-        self._fresh_until = started + record.lease
+        self._fresh_until, self.reached_at = started + record.lease, started
         self.renewed()
         return self.interval - (monotonic() - started)
 
@@ -61,17 +69,8 @@ class Heartbeat:
 
         Another worker's silence proves nothing for a time when the store may have been down.
         """
-        return self._unbroken_since if now - self.record.seen <= self.record.lease / 2 else None
-
-    def doubt(self, token: str) -> None:
-        """A claim got no answer, so it may hold jobs that this worker never saw."""
-        self._doubts[token] = monotonic() + _DOUBT_FOR
-
-    def doubted(self) -> set[str]:
-        for token, until in list(self._doubts.items()):
-            if until < monotonic():
-                del self._doubts[token]
-        return set(self._doubts)
+        unbroken = -self.interval <= now - self.record.seen <= self.record.lease / 2
+        return self._unbroken_since if unbroken else None
 
     def resign(self) -> None:
         self._store.transact(lambda tx: tx.delete(PREFIX + self.id))

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Callable
 from time import monotonic
 
 from tarry._errors import TarryError
@@ -11,8 +12,11 @@ log = logging.getLogger("tarry")
 
 
 class Loop:
-    def __init__(self, duty: Duty) -> None:
+    """`store_reached_at` gives the last time that the store is known to have answered."""
+
+    def __init__(self, duty: Duty, store_reached_at: Callable[[], float]) -> None:
         self.duty = duty
+        self._store_reached_at = store_reached_at
         self.succeeded_at = monotonic()
         self._woken = threading.Event()
         self._stopping = False
@@ -39,7 +43,7 @@ class Loop:
             self.duty.close()
 
     def _run(self) -> None:
-        failures, last = 0, ""
+        failures, last, failed_at = 0, "", 0.0
         while True:
             self._woken.clear()
             if self._stopping:
@@ -50,15 +54,17 @@ class Loop:
                 if str(error) != last:
                     expected = isinstance(error, TarryError)
                     log.warning("%s failed: %s", self.duty.name, error, exc_info=not expected)
-                failures, last = failures + 1, str(error)
+                failures, last, failed_at = failures + 1, str(error), monotonic()
                 # Deaf to hints, which would turn a lasting fault into a busy loop.
                 resume = monotonic() + min(0.05 * 2 ** min(failures, 5), 1.0)
                 while not self._stopping and (left := resume - monotonic()) > 0:
                     self._woken.wait(left)
                     self._woken.clear()
                 continue
-            if failures:
+            self.succeeded_at = monotonic()
+            # A step with nothing to do succeeds without the store, so it proves no recovery.
+            if failures and self._store_reached_at() > failed_at:
                 log.info("%s works again", self.duty.name)
-            failures, last, self.succeeded_at = 0, "", monotonic()
+                failures, last = 0, ""
             if pause > 0:
                 self._woken.wait(min(pause, threading.TIMEOUT_MAX))

@@ -26,7 +26,7 @@ class Interrupt(_Message):
 
 
 class Ready(_Message):
-    pass
+    tasks: list[str]  # those that the child knows
 
 
 class Began(_Message):
@@ -34,6 +34,8 @@ class Began(_Message):
 
     id: str
     token: str
+    timeout: float  # as the child's code has it, which may be newer than the supervisor's
+    is_async: bool
 
 
 class Report(_Message):

@@ -3,30 +3,32 @@
 import logging
 import os
 import threading
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from time import monotonic
 
 from tarry._jobs.admission import Admitted
 from tarry._jobs.engine import Engine
 from tarry._jobs.execute import timed_out
-from tarry._jobs.notes import Failure
+from tarry._jobs.notes import Failure, Notes
 from tarry._jobs.outcomes import Kind, Outcome, RunKey
 from tarry._stores.contract import Claimed
-from tarry._worker.children import Child, Gone, Hear
+from tarry._worker import placement
+from tarry._worker.children import Child, Deadline, Gone, Hear, Role
 from tarry._worker.logs import SuccessLog
-from tarry._worker.messages import Began, Interrupt, News, Report, Start
+from tarry._worker.messages import Began, Interrupt, News, Ready, Report, Start
 from tarry._worker.meter import Meter
 from tarry._worker.pacing import Claim, Pacing
+from tarry._worker.placement import Unplaced
 from tarry._worker.recorder import Recorder
 from tarry._worker.settings import Settings
 
 log = logging.getLogger("tarry")
 
-Spawn = Callable[[bool, int, Hear, Gone], Child]
+Spawn = Callable[[Role, int, Hear, Gone], Child]
 
 _TO_YIELD = 1.0  # for a cancelled job, before its process is killed
-_IDLE_ALONE = 60.0
+_IDLE_FOR = {Role.SHARED: float("inf"), Role.ISOLATED: 60.0, Role.SUSPECTS: 2.0}
 _FAILED_STARTS = 5
 
 
@@ -41,10 +43,10 @@ class Pool:
         isolates: bool,
     ) -> None:
         self._engine, self._settings, self._recorder = engine, settings, recorder
-        self._meter, self._spawn, self._isolates = meter, spawn, isolates
+        self._meter, self._spawn, self.isolates = meter, spawn, isolates
         self._lock = threading.RLock()
         self._children: list[Child] = []
-        self._unplaced: deque[tuple[Claimed, Claim]] = deque()  # to run alone, awaiting a child
+        self._unplaced: list[Unplaced] = []
         self._pacing = Pacing(settings.slots, settings.queues if settings.strict else ())
         self._successes = SuccessLog()
         self._failed_starts, self._spawn_at = 0, 0.0
@@ -59,10 +61,12 @@ class Pool:
         return self._pacing.total
 
     def _shared(self) -> list[Child]:
-        return [c for c in self._children if c.ready and not (c.alone or c.retiring)]
+        return [c for c in self._children if c.ready and c.role is Role.SHARED and not c.retiring]
 
     def _any_alone(self) -> bool:
-        return bool(self._unplaced) or any(c.alone and c.jobs for c in self._children)
+        return bool(self._unplaced) or any(
+            c.role is not Role.SHARED and c.jobs for c in self._children
+        )
 
     def choose(self, ready: Collection[str]) -> tuple[str, int]:
         with self._lock:
@@ -74,68 +78,111 @@ class Pool:
                 self._pacing.served(queue)
             return queue, count
 
-    def place(self, claim: Claim, admitted: Admitted) -> None:
-        together, alone = admitted.together, admitted.alone
-        if not self._isolates:
-            together, alone = together + alone, []
+    def place(self, claim: Claim, admitted: Admitted, unadmitted: Sequence[Claimed] = ()) -> None:
+        """Give jobs to children. The `unadmitted` wait until `startable` offers them."""
+        together = admitted.together
+        apart = [self._unplaced_item(job, claim) for job in admitted.alone]
+        apart += [self._unplaced_item(job, claim, admitted=False) for job in unadmitted]
+        if not self.isolates:
+            together, apart = together + admitted.alone, []
         with self._lock:
             shared = self._shared()
-            spare: list[Claimed] = []
-            if self._closed or not shared:
-                together, alone, spare = [], [], together + alone
-            elif alone:  # each takes a real slot, so nothing can be held ahead beside them
-                free = max(self._settings.slots - self.held, 0)
-                rest = max(free - len(alone), 0)
-                together, alone, spare = (
-                    together[:rest],
-                    alone[:free],
-                    together[rest:] + alone[free:],
-                )
-            self._pacing.took(claim, len(together) + len(alone) + len(spare))
+            self._note_trial(admitted, claim)
+            spare: list[Unplaced] = []
+            if self._closed or not shared or apart:
+                # Each job that runs apart takes a real slot, so nothing is prefetched beside them.
+                free = max(self._settings.slots - self.held, 0) * bool(shared and not self._closed)
+                rest = max(free - len(apart), 0)
+                spare = [Unplaced(job, claim, 0) for job in together[rest:]] + apart[free:]
+                together, apart = together[:rest], apart[:free]
+            self._pacing.took(claim, len(together) + len(apart) + len(spare))
             if spare:
                 claim.handed_back = True
-                self._hand_back((job, claim) for job in spare)
-            if admitted.on_trial and any(job.id == admitted.on_trial for job in together + alone):
-                self._on_trial = (admitted.on_trial, claim.token)
-            self._unplaced.extend((job, claim) for job in alone)
-            self._place_alone()
-            shares = _share(together, shared)
+                self._hand_back(spare)
+            self._unplaced += apart
+            self._place_unplaced()
+            shares = placement.share(together, shared)
             for child, jobs in shares:
                 child.jobs.update({(job.id, claim.token): (job, claim) for job in jobs})
         for child, jobs in shares:
             child.send(Start(claim.token, jobs))
 
-    def _place_alone(self) -> None:
-        for child in self._children if self._unplaced else ():
-            if (
-                self._unplaced
-                and child.alone
-                and child.ready
-                and not (child.jobs or child.retiring)
-            ):
-                job, claim = self._unplaced.popleft()
-                child.jobs[job.id, claim.token] = (job, claim)
-                child.send(Start(claim.token, [job]))
+    def _unplaced_item(self, job: Claimed, claim: Claim, admitted: bool = True) -> Unplaced:
+        isolated = self._engine.tasks[job.task].alone
+        return Unplaced(job, claim, 0 if isolated else Notes.load(job.notes).crash_group, admitted)
+
+    def _note_trial(self, admitted: Admitted, claim: Claim) -> None:
+        if admitted.on_trial:
+            self._on_trial = (admitted.on_trial, claim.token)
+
+    def startable(self) -> Unplaced | None:
+        """A job that has not been admitted, and for which a child is now free."""
+        with self._lock:
+            waiting = (item for item in self._unplaced if not item.admitted)
+            return next((item for item in waiting if self._child_for(item)), None)
+
+    def place_startable(self, item: Unplaced, admitted: Admitted) -> None:
+        with self._lock:
+            if item not in self._unplaced:  # handed back in the meantime
+                return
+            self._unplaced.remove(item)
+            if admitted.alone:
+                self._note_trial(admitted, item.claim)
+                self._unplaced.insert(0, self._unplaced_item(item.job, item.claim))
+                self._place_unplaced()
+            else:
+                self._pacing.released(item.claim, 1)
+
+    def release_unadmitted(self) -> None:
+        """For a worker that has stopped claiming, and so admits no more."""
+        with self._lock:
+            self._hand_back([item for item in self._unplaced if not item.admitted])
+            self._unplaced = [item for item in self._unplaced if item.admitted]
+
+    def _child_for(self, item: Unplaced) -> Child | None:
+        return placement.child_for(item, self._children, self._settings)
+
+    def _place_unplaced(self) -> None:
+        for item in list(self._unplaced):
+            if item.admitted and (child := self._child_for(item)):
+                self._unplaced.remove(item)
+                child.jobs[item.key], child.crash_group = (item.job, item.claim), item.crash_group
+                child.send(Start(item.claim.token, [item.job]))
         if self._unplaced:
             self.needs_care()
+
+    def runs(self) -> set[RunKey]:
+        """The runs that are in a child or wait for one."""
+        with self._lock:
+            held = {key for child in self._children for key in child.jobs}
+            return held | {item.key for item in self._unplaced}
 
     def hear(self, child: Child, news: News) -> None:
         with self._lock:
             if isinstance(news, Report):
                 self._take_report(child, news)
             elif isinstance(news, Began):
-                self._start_clock(child, (news.id, news.token))
+                self._start_clock(child, news)
             else:
-                child.ready, child.used_at, self._failed_starts = True, monotonic(), 0
-                self.needs_care()
-            self._place_alone()
+                self._take_ready(child, news)
+            self._place_unplaced()
         self.has_room()
 
-    def _start_clock(self, child: Child, key: RunKey) -> None:
-        if self._isolates and key in child.jobs:
-            task = self._engine.tasks[child.jobs[key][0].task]
-            limit = (task.policy.timeout or 0) + _TO_YIELD * task.is_async
-            child.deadlines.setdefault(key, (monotonic() + limit, Kind.TIMED_OUT))
+    def _take_ready(self, child: Child, ready: Ready) -> None:
+        child.ready, child.used_at, self._failed_starts = True, monotonic(), 0
+        missing = self._engine.tasks.keys() - ready.tasks if self.isolates else set()
+        if new := missing - self._engine.missing_in_children:
+            log.warning(
+                "The code has changed since this worker started, and no longer has %s. "
+                "Those jobs wait for another worker", ", ".join(sorted(new)),
+            )  # fmt: skip
+        self._engine.missing_in_children = missing
+        self.needs_care()
+
+    def _start_clock(self, child: Child, began: Began) -> None:
+        if self.isolates and (key := (began.id, began.token)) in child.jobs:
+            at = monotonic() + began.timeout + _TO_YIELD * began.is_async
+            child.deadlines.setdefault(key, Deadline(at, began.timeout))
             self.needs_care()
 
     def _take_report(self, child: Child, report: Report) -> None:
@@ -154,7 +201,7 @@ class Pool:
             self._recorder.expect(job)
             if outcome.kind is Kind.SUCCEEDED:
                 self._successes.add([job])
-            elif outcome.kind is Kind.TIMED_OUT and child.alone:
+            elif outcome.kind is Kind.TIMED_OUT and child.role is Role.ISOLATED:
                 child.kill()  # for its threads and programs
         self._settle(ended)
         if done or ended:
@@ -167,8 +214,13 @@ class Pool:
         for job, claim, outcome in ended:
             self._release(claim, job.task, outcome.kind, 1)
 
-    def _hand_back(self, jobs: Iterable[tuple[Claimed, Claim]]) -> None:
-        self._settle([(j, claim, Outcome(j.id, claim.token, Kind.RELEASED)) for j, claim in jobs])
+    def _hand_back(self, items: Iterable[Unplaced]) -> None:
+        self._settle(
+            [
+                (i.job, i.claim, Outcome(*i.key, Kind.RELEASED, never_started=i.admitted))
+                for i in items
+            ]
+        )
 
     def _release(self, claim: Claim, task: str, kind: Kind, count: int) -> None:
         self._pacing.released(claim, count)
@@ -184,27 +236,22 @@ class Pool:
                 self.needs_care()
 
     def is_trying(self) -> bool:
-        with self._lock:
-            key = self._on_trial
-            if key is None:
-                return False
-            waits = any((job.id, claim.token) == key for job, claim in self._unplaced)
-            return waits or any(key in child.jobs for child in self._children)
+        return self._on_trial is not None and self._on_trial in self.runs()
 
     def interrupt(self, key: RunKey) -> bool:
         """Ask a job to stop, and say whether it is still here."""
         with self._lock:
-            for job, claim in self._unplaced:
-                if (job.id, claim.token) == key:
-                    self._unplaced.remove((job, claim))
-                    self._hand_back([(job, claim)])
+            for item in self._unplaced:
+                if item.key == key:
+                    self._unplaced.remove(item)
+                    self._hand_back([item])
                     return False
             child = next((c for c in self._children if key in c.jobs), None)
             if child is None:
                 return False
-            if child.alone:
-                verdict = (monotonic() + _TO_YIELD, Kind.RELEASED)
-                child.deadlines[key] = min(child.deadlines.get(key, verdict), verdict)
+            stop = Deadline(monotonic() + _TO_YIELD, None)
+            if child.role is Role.ISOLATED and stop.at <= child.deadlines.get(key, stop).at:
+                child.deadlines[key] = stop
         child.send(Interrupt(*key))
         return True
 
@@ -219,20 +266,24 @@ class Pool:
             elif not child.retiring:
                 log.warning("A child process %s; jobs it held: %d", how, len(child.jobs))
             self._settle([(j, c, self._verdict(child, j, c, how)) for j, c in child.jobs.values()])
+            self._place_unplaced()
         self.needs_care()
         self.has_room()
 
     def _verdict(self, child: Child, job: Claimed, claim: Claim, how: str) -> Outcome:
-        due, kind = child.deadlines.get((job.id, claim.token), (float("inf"), None))
-        if child.killed_at is not None and due <= child.killed_at and kind is Kind.TIMED_OUT:
-            return timed_out(self._engine.tasks[job.task], job, claim.token)
-        if kind is Kind.RELEASED or (self._closed and child.killed_at is not None):
+        deadline, killed_at = child.deadlines.get((job.id, claim.token)), child.killed_at
+        isolated = child.role is Role.ISOLATED
+        if deadline and deadline.timeout and killed_at is not None and deadline.at <= killed_at:
+            outcome = timed_out(self._engine.tasks[job.task], job, claim.token, deadline.timeout)
+            outcome.crash_group = None if isolated else 1  # so its retry kills no neighbours
+            return outcome
+        if (deadline and not deadline.timeout) or (self._closed and killed_at is not None):
             return Outcome(job.id, claim.token, Kind.RELEASED)
-        if child.alone:
-            return Outcome(
-                job.id, claim.token, Kind.CRASHED, Failure("Crashed", f"its process {how}")
-            )
-        return Outcome(job.id, claim.token, Kind.SUSPECTED)
+        if isolated:
+            failure = Failure("Crashed", f"its process {how}")
+            return Outcome(job.id, claim.token, Kind.CRASHED, failure)
+        group = placement.next_crash_group(len(child.jobs), self._settings)
+        return Outcome(job.id, claim.token, Kind.SUSPECTED, crash_group=group)
 
     def care(self) -> float:
         """Enforce deadlines, retire children and start new ones. Return when to call again."""
@@ -245,30 +296,31 @@ class Pool:
                     child.kill()
                 else:
                     pause = min(pause, due - now)
-                unneeded = child.alone and child.ready and now - child.used_at > _IDLE_ALONE
+                unneeded = child.ready and now - child.used_at > _IDLE_FOR[child.role]
                 if (child.retiring or unneeded) and not child.jobs:
                     child.dismiss()
             if not self._closed and not self.broken and now >= self._spawn_at:
-                for alone in self._wanted():
-                    slots = 1 if alone else self._settings.threads
-                    self._children.append(self._spawn(alone, slots, self.hear, self.gone))
+                for role in self._wanted():
+                    slots = 1 if role is Role.ISOLATED else self._settings.threads
+                    self._children.append(self._spawn(role, slots, self.hear, self.gone))
             self._successes.add([])
             return pause
 
-    def _wanted(self) -> list[bool]:
-        """For each child to start, whether it is for jobs that run alone."""
-        shared = sum(not (c.alone or c.retiring) for c in self._children)
-        starting = sum(c.alone and not c.ready for c in self._children)
+    def _wanted(self) -> list[Role]:
+        """The role of each child to start now."""
+        needed = placement.children_needed(self._unplaced, self._children, self._settings)
+        shared = needed.pop(Role.SHARED, 0)
+        starting = sum(c.role is not Role.SHARED and not c.ready for c in self._children)
         # A few at a time: they start no faster in a crowd, and short jobs will reuse the first.
-        alone = min(len(self._unplaced), os.cpu_count() or 1) - starting
-        return [False] * (self._settings.processes - shared) + [True] * alone
+        others = list(needed.elements())[: max((os.cpu_count() or 1) - starting, 0)]
+        return [Role.SHARED] * shared + others
 
     def close(self) -> None:
         """Stop what still runs. Its jobs go back with no attempt used."""
         with self._lock:
             self._closed = True
             self._hand_back(self._unplaced)
-            self._unplaced.clear()
+            self._unplaced = []
             for child in list(self._children):
                 if child.jobs or not child.ready:
                     child.kill()
@@ -277,21 +329,3 @@ class Pool:
 
     def is_empty(self) -> bool:
         return not self._children
-
-
-def _share(jobs: list[Claimed], children: Iterable[Child]) -> list[tuple[Child, list[Claimed]]]:
-    """Level the children's loads, keeping the jobs' order."""
-    ranked = sorted(children, key=lambda child: len(child.jobs))
-    while len(ranked) > 1 and len(ranked[-1].jobs) * len(ranked) >= _load(ranked, jobs):
-        ranked.pop()
-    shares, total, start = [], _load(ranked, jobs), 0
-    for place, child in enumerate(ranked):
-        count = (total + len(ranked) - 1 - place) // len(ranked) - len(child.jobs)
-        if part := jobs[start : start + count]:
-            shares.append((child, part))
-        start += count
-    return shares
-
-
-def _load(children: list[Child], jobs: list[Claimed]) -> int:
-    return len(jobs) + sum(len(child.jobs) for child in children)

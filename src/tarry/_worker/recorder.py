@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
 from tarry._errors import StoreUnavailable
@@ -10,7 +11,8 @@ from tarry._jobs.engine import Engine
 from tarry._jobs.features import batches
 from tarry._jobs.notes import Notes, Reached
 from tarry._jobs.outcomes import Outcome, RunKey
-from tarry._stores.contract import Claimed, Success
+from tarry._jobs.splitting import split_around_locks
+from tarry._stores.contract import Claimed, RecordLocked, Success
 
 log = logging.getLogger("tarry")
 
@@ -20,21 +22,36 @@ _MOST_BYTES = 8 << 20
 
 
 class Recorder:
-    """Nothing is dropped until it is stored, so an outage only delays outcomes."""
+    """Nothing is dropped until it is stored, so an outage only delays outcomes.
+
+    A batch that meets a caller's open transaction is passed to `retry_locked`, on another thread.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._lock = threading.Lock()
         self._successes: list[Success] = []
         self._outcomes: list[Outcome] = []
+        self._locked: deque[list[Outcome]] = deque()
         self._progress: dict[RunKey, Reached] = {}
         self._expected: dict[str, list[str]] = {}
         self._backlog = self._bytes = 0
         self.has_work: Callable[[], None] = lambda: None
+        self.has_locked: Callable[[], None] = lambda: None
         self.has_room: Callable[[], None] = lambda: None
 
     def is_idle(self) -> bool:
-        return not self._backlog
+        return not (self._backlog or self._locked)
+
+    def runs(self) -> set[RunKey]:
+        """The runs whose outcomes are not stored yet."""
+        with self._lock:
+            waiting: list[Sequence[Success | Outcome]] = [
+                self._successes,
+                self._outcomes,
+                *self._locked,
+            ]
+            return {(outcome.id, outcome.token) for some in waiting for outcome in some}
 
     def is_behind(self) -> bool:
         return self._backlog > _BACKLOG or self._bytes > _MOST_BYTES
@@ -78,7 +95,11 @@ class Recorder:
                 self._outcomes += refused
                 self._backlog -= len(successes) - len(refused)
                 self._bytes -= sum([len(success.result) for success in successes])
-        again = self._record(others) if others else []
+        try:
+            again = self._record(others) if others else []
+        except RecordLocked:
+            again = []
+            self.add_locked(others)
         with self._lock:
             self._outcomes[: len(others)] = []
             self._outcomes += again
@@ -86,6 +107,24 @@ class Recorder:
             more = self._backlog > len(again) or self._progress
         self.has_room()
         return 0 if more else 0.05 if again else 1
+
+    def add_locked(self, batch: list[Outcome]) -> None:
+        with self._lock:
+            self._locked.append(batch)
+        self.has_locked()
+
+    def retry_locked(self) -> float:
+        """Store what it can of one batch. Its locked outcomes are then retried one by one."""
+        with self._lock:
+            if not self._locked:
+                return 60
+            batch = max(self._locked, key=len)  # a large one holds outcomes that are not locked
+        applied = split_around_locks(batch, lambda some: self._record(list(some)))
+        again = [*applied.locked, *(outcome for some in applied.results for outcome in some)]
+        with self._lock:
+            self._locked.remove(batch)
+            self._locked.extend([outcome] for outcome in again)
+        return 0.05 if len(again) == len(batch) else 0
 
     def _record(self, batch: list[Outcome]) -> list[Outcome]:
         expected = {key for outcome in batch for key in self._expected.pop(outcome.id, ())}

@@ -5,7 +5,9 @@ the loop as the jobs require. So a run of tiny jobs costs no hand-over between t
 """
 
 import asyncio
+import contextlib
 import inspect
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -16,13 +18,15 @@ from time import monotonic, sleep
 from typing import TypeVar
 
 from tarry._jobs.engine import Engine
-from tarry._jobs.execute import aexecute, execute
+from tarry._jobs.execute import aexecute, execute, unexpected
 from tarry._jobs.notes import Reached
 from tarry._jobs.outcomes import Kind, Outcome, RunKey
 from tarry._jobs.run import Run
 from tarry._stores.contract import Claimed, Success
 from tarry._worker.event_loop import JobLoop
 from tarry._worker.messages import Began, News, Order, Ready, Report, Start
+
+log = logging.getLogger("tarry")
 
 T = TypeVar("T")
 
@@ -55,7 +59,7 @@ class Runner:
             else:
                 hook()
         threading.Thread(target=self._tick, name="tarry reports", daemon=True).start()
-        self._tell(Ready())
+        self._tell(Ready(list(self._engine.tasks)))
 
     @cached_property
     def _loop(self) -> JobLoop:
@@ -75,6 +79,19 @@ class Runner:
                 self._busy.set()
         elif run := self._runs.get((order.id, order.token)):
             self._interrupt(run)
+        else:
+            self._drop_pending(order.id, order.token)
+
+    def _drop_pending(self, job_id: str, token: str) -> None:
+        for item in self._pending.copy():
+            if (item[0].id, item[1]) == (job_id, token):
+                with contextlib.suppress(ValueError):  # it has just started, and is asked again
+                    self._pending.remove(item)
+                    self._release(job_id, token)
+
+    def _release(self, job_id: str, token: str) -> None:
+        self._outcomes.append(Outcome.unstarted(job_id, token))
+        self._busy.set()
 
     def _interrupt(self, run: Run) -> None:
         if not run._cancelled:
@@ -87,7 +104,9 @@ class Runner:
         while True:
             try:
                 job, token, _ = self._pending.popleft()
-                break
+                if job.task in self._engine.tasks:
+                    break
+                self._release(job.id, token)  # sent before the supervisor knew that we lack it
             except IndexError:
                 with self._lock:
                     if self._pending:
@@ -98,27 +117,40 @@ class Runner:
         run = self._runs[job.id, token] = Run(self._engine, job, token, self._note_progress)
         if run._task.policy.timeout is not None:
             with self._telling:  # now, since the job may never let another thread run
-                self._tell(Began(job.id, token))
+                self._tell(Began(job.id, token, run._task.policy.timeout, run._task.is_async))
         return run
 
     def _continue(self, run: Run | None) -> None:
-        if run is None:
-            return
+        while run and not self._dispatch(run):
+            self._done(run, Outcome(run.id, run._token, Kind.RELEASED, delay=1, never_started=True))
+            run = self._next()
+
+    def _dispatch(self, run: Run) -> bool:
+        """Pass a run to the event loop or to a thread. False if no thread could be started."""
         with self._lock:
             if run._task.is_async:
                 self._loop.call_soon_threadsafe(self._start_task, run)
-                return
-            if self._idle_threads:
-                self._idle_threads -= 1
-            else:
-                self._threads += 1
-                threading.Thread(target=self._thread, name="tarry job", daemon=True).start()
+                return True
+            if not (self._idle_threads or self._add_thread()):
+                return False
+            self._idle_threads -= 1
         self._for_threads.put(run)
+        return True
+
+    def _add_thread(self) -> bool:
+        try:
+            threading.Thread(target=self._thread, name="tarry job", daemon=True).start()
+        except RuntimeError as error:
+            log.warning("Could not start a thread for a job: %s", error)
+            return False
+        self._threads += 1
+        self._idle_threads += 1
+        return True
 
     def _thread(self) -> None:
         while run := self._for_threads.get():
             while run and not run._task.is_async:
-                self._done(run, Context().run(execute, run))
+                self._done(run, _execute(run))
                 run = self._next()
             with self._lock:
                 self._idle_threads += 1
@@ -130,7 +162,7 @@ class Runner:
 
     async def _task(self, run: Run) -> None:
         self._tasks[run] = asyncio.current_task()  # type: ignore[assignment]
-        outcome = await aexecute(run)
+        outcome = await _aexecute(run)
         del self._tasks[run]
         stopped = run._cancelled or (type(outcome) is Outcome and outcome.kind is Kind.TIMED_OUT)
         self._loop.end_programs(run, kill=stopped)
@@ -181,7 +213,7 @@ class Runner:
         try:
             while self._pending[0][2] < monotonic() and self._lanes >= self._slots:
                 job, token, _ = self._pending.popleft()
-                self._outcomes.append(Outcome(job.id, token, Kind.RELEASED))
+                self._release(job.id, token)
         except IndexError:
             pass
 
@@ -196,6 +228,24 @@ class Runner:
             self._for_threads.put(None)
         if "_loop" in self.__dict__:
             self._loop.finish()
+
+
+def _execute(run: Run) -> Success | Outcome:
+    if run._cancelled:
+        return Outcome.unstarted(run.id, run._token)
+    try:
+        return Context().run(execute, run)
+    except BaseException as error:
+        return unexpected(run, error)
+
+
+async def _aexecute(run: Run) -> Success | Outcome:
+    if run._cancelled:  # while it waited for the loop, there was no task to cancel
+        return Outcome.unstarted(run.id, run._token)
+    try:
+        return await aexecute(run)
+    except BaseException as error:
+        return unexpected(run, error)
 
 
 def _drain(items: deque[T]) -> list[T]:

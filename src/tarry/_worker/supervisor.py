@@ -12,8 +12,9 @@ from tarry._jobs import lifecycle, queues, timers
 from tarry._jobs.change import INTERRUPT
 from tarry._jobs.engine import Engine
 from tarry._jobs.feature import Duty, WorkerInfo
-from tarry._jobs.features import unknown
+from tarry._jobs.outcomes import RunKey
 from tarry._jobs.pruning import prune
+from tarry._jobs.repair import Repairer
 from tarry._stores.contract import JOBS_CHANNEL, State
 from tarry._worker.children import ChildProcess, ChildThreads
 from tarry._worker.claimer import Claimer
@@ -54,25 +55,29 @@ class Supervisor:
         self._pool = pool = Pool(engine, settings, recorder, meter, spawn, isolates=bool(command))
         self._claimer = claimer = Claimer(engine, settings, heart, pool, recorder, meter)
 
-        self._claiming = Loop(Duty("claiming", claimer.step))
-        self._recording = Loop(Duty("recording", recorder.step))
-        self._caring = Loop(Duty("watching children", self._care))
-        self._interrupting = Loop(Duty("interrupting", self._interrupt))
-        self._beating = Loop(Duty("heartbeat", heart.step))
+        loop = partial(Loop, store_reached_at=lambda: heart.reached_at)
+        self._claiming = loop(Duty("claiming", claimer.step))
+        self._recording = loop(Duty("recording", recorder.step))
+        retrying = loop(Duty("recording locked jobs", recorder.retry_locked))
+        self._caring = loop(Duty("watching children", self._care))
+        self._interrupting = loop(Duty("interrupting", self._interrupt))
+        self._beating = loop(Duty("heartbeat", heart.step))
         self._info = info = WorkerInfo(heart.id, settings.queues, settings.lease, settings.cron)
         upkeep = [
-            Duty("rescue", Rescue(engine, heart).step),
+            Duty("rescue", Rescue(engine, heart, self._holds).step),
+            Duty("repair", Repairer(engine).step),
             Duty("pruning", lambda: 0.05 if prune(engine) else _PRUNE_EVERY),
             Duty("activity", meter.report, close=self._report_last),
             Duty("timers", engine.timers.run_due, timers.CHANNEL),
             *(duty for feature in engine.features for duty in feature.duties(info)),
         ]
-        self._upkeep = [Loop(duty) for duty in upkeep]
-        self._vital = [self._recording, self._caring, self._interrupting, self._beating]
+        self._upkeep = [loop(duty) for duty in upkeep]
+        self._vital = [self._recording, retrying, self._caring, self._interrupting, self._beating]
         self._unlisten: list[Callable[[], None]] = []
 
         claimer.wake = pool.has_room = recorder.has_room = heart.renewed = self._claiming.wake
         recorder.has_work, pool.needs_care = self._recording.wake, self._caring.wake
+        recorder.has_locked = retrying.wake
         heart.running = lambda: pool.held
 
     @property
@@ -108,6 +113,12 @@ class Supervisor:
         else:
             self._claimer.hear(hint)
 
+    def _holds(self, runs: set[RunKey]) -> set[RunKey]:
+        # Asked in the order in which a run moves, so that one on its way is not missed.
+        claiming = self._claimer.claiming
+        held = self._pool.runs() | self._recorder.runs()
+        return {run for run in runs if run[1] == claiming or run in held}
+
     def _care(self) -> float:
         self._reaper.check()
         return self._pool.care()
@@ -131,6 +142,10 @@ class Supervisor:
     def load(self) -> tuple[int, int]:
         """The jobs that it holds, and its slots."""
         return self._pool.held, self._settings.slots
+
+    @property
+    def repairs(self) -> int:
+        return self._engine.repairs
 
     def faults(self) -> list[str]:
         """What is wrong with this worker. Being busy is not a fault: its loops turn regardless."""
@@ -156,17 +171,15 @@ class Supervisor:
         """Whether nothing is ready or running, here or elsewhere, in the queues that it serves."""
         if not self._is_idle() or not self._engine.timers.run_due(follow_ups_too=True):
             return False
-        if unknown.waiting(self._store).keys() & self._engine.tasks.keys():
-            return False
         if not all(feature.has_drained(self._info) for feature in self._engine.features):
             return False
         paused, served = queues.paused(self._store), self._settings.queues
-        self._store.poll()
+        ready = self._store.poll().ready  # unlike the counts, without jobs of a newer release
         for queue, counts in self._store.count().items():
             if queue in (served or [queue]) and queue not in paused:
-                if counts.get(State.READY):
+                if queue in ready:
                     self._claimer.hear(queue)
-                if counts.get(State.READY) or counts.get(State.RUNNING):
+                if queue in ready or counts.get(State.RUNNING):
                     return False
         return self._is_idle()
 
@@ -178,7 +191,12 @@ class Supervisor:
             loop.stop()
         if pool.held:
             log.info("Stopping: %d jobs get %g s to finish", pool.held, self._settings.grace)
-        _wait(lambda: hurry() or not (pool.held or self._claimer.claiming), self._settings.grace)
+
+        def is_done() -> bool:
+            pool.release_unadmitted()
+            return hurry() or not (pool.held or self._claimer.claiming)
+
+        _wait(is_done, self._settings.grace)
         pool.close()
         _wait(pool.is_empty, 10)
         deadline = monotonic() + timeout

@@ -54,10 +54,10 @@ def drain(
         _skip_backoffs(engine)
     ran: list[JobStatus] = []
     while True:
+        _fire_timers(engine)
         for duty in duties[cron]:
             duty.step()
-        while not engine.timers.run_due():
-            pass
+        _fire_timers(engine)
         claimed_any = False
         for queue in sorted(store.poll().ready):
             while claimed := store.claim(queue, 1, token := f"test/{new_id()}", PAUSED + queue):
@@ -69,6 +69,11 @@ def drain(
                     raise InvalidState(f"drain() ran {limit:,} jobs and more keep coming")
         if not claimed_any:
             return ran
+
+
+def _fire_timers(engine: Engine) -> None:
+    while not engine.timers.run_due():
+        pass
 
 
 def _skip_backoffs(engine: Engine) -> None:

@@ -3,8 +3,11 @@
 Callbacks are stored with the batch, as waiting jobs, so each exists exactly once.
 """
 
+from collections.abc import Sequence
+
 import msgspec
 
+from tarry._core.ids import series
 from tarry._jobs import lifecycle
 from tarry._jobs.change import Change, Entry
 from tarry._jobs.engine import Engine
@@ -26,6 +29,16 @@ def record_key(batch_id: str) -> str:
     return f"batch/{batch_id}"
 
 
+def _possible_callbacks(tally: Tally) -> list[str]:
+    """A batch's callbacks have the ids just before its first member."""
+    return series(tally.first, 3, start=-3)
+
+
+def _may_still_run(callback: Entry) -> bool:
+    state = callback.row.state
+    return callback.notes.blocked if state is State.CANCELLED else state is not State.SUCCEEDED
+
+
 def update(engine: Engine, change: Change, batch_id: str, tally: Tally) -> None:
     done = sum(tally.ended.values()) == tally.total
     change.store(record_key(batch_id), tally, change.now + KEEP_FAILED if done else None)
@@ -35,8 +48,7 @@ def update(engine: Engine, change: Change, batch_id: str, tally: Tally) -> None:
 
     def release(job: Entry | None) -> None:
         if job and job.row.gate == GATE:
-            job.row.due = max(job.row.due, change.now)
-            lifecycle.line_up(change, job)
+            lifecycle.unblock(change, job)
         elif job and job.notes.blocked:
             lifecycle.replay(engine, change, job)
 
@@ -64,6 +76,28 @@ class Batches(Feature):
 
     def replayed(self, change: Change, job: Entry, was: JobRow) -> None:
         self._count(change, job, was.state, -1)
+
+    def pinned(self, jobs: Sequence[Entry]) -> set[str]:
+        """A callback may read the members' results, also when it runs after a replay."""
+        store = self._engine.core.store
+        batches = {record_key(job.notes.batch) for job in jobs if job.notes.batch}
+        if not batches:
+            return set()
+        tallies = [msgspec.json.decode(data, type=Tally) for data in store.read(batches).values()]
+        rows = store.get([job_id for tally in tallies for job_id in _possible_callbacks(tally)])
+        needed = {job.notes.callback_of for job in map(Entry, rows.values()) if _may_still_run(job)}
+        return {job.row.id for job in jobs if job.notes.batch and job.notes.batch in needed}
+
+    def repair(self, change: Change, job: Entry) -> str | None:
+        if job.row.gate != GATE or not (batch_id := job.notes.callback_of):
+            return None
+        tally = change.load(record_key(batch_id), Tally)
+        if tally is None or job.row.id not in tally.callbacks.values():
+            lifecycle.cancel(self._engine, change, job, "its batch has lost track of it")
+            job.row.due = max(job.row.due, change.now + KEEP_FAILED)  # so that it can be replayed
+            return f"waited for batch {batch_id}, which no longer listed it"
+        update(self._engine, change, batch_id, tally)
+        return None if job.row.gate else f"still waited for batch {batch_id}"
 
     def _count(self, change: Change, job: Entry, state: State, step: int) -> None:
         if (batch_id := job.notes.batch) and (tally := change.load(record_key(batch_id), Tally)):

@@ -73,6 +73,13 @@ class RefusedJobs(Feature):
             job.notes.parked = None
             change.save(job)
 
+    def repair(self, change: Change, job: Entry) -> str | None:
+        key = job.row.gate or ""
+        if key.startswith(_PREFIX) and change.record(key) is None:
+            lifecycle.wake(change, job)
+            return "waited for its breaker, but nothing counted it"
+        return None
+
     def duties(self, worker: WorkerInfo) -> list[Duty]:
         used = any(task.policy.breaker for task in self._engine.tasks.values())
         pause = _POLL if used else _POLL_WITHOUT_BREAKERS
@@ -88,6 +95,11 @@ class RefusedJobs(Feature):
         return pause
 
 
+def _until_next_probe(refused: _Refused, now: float) -> float:
+    wait = refused.next_probe - now
+    return 0 if wait > 2 * _PATIENCE else wait  # further ahead only if the clock stepped back
+
+
 def _wake(key: str, task: Definition, change: Change) -> float:
     """Wake as many jobs as the breaker would admit. Return the time until that may change."""
     refused, breaker = change.load(key, _Refused), task.policy.breaker
@@ -96,7 +108,7 @@ def _wake(key: str, task: Definition, change: Change) -> float:
         return _POLL
     if record.opened_at is None:
         change.tx.wake(key, _WAKE_AT_ONCE)
-    elif wait := max(record.shut_for(change.now), refused.next_probe - change.now):
+    elif wait := max(record.shut_for(change.now), _until_next_probe(refused, change.now)):
         return wait
     else:
         change.tx.wake(key, 1)

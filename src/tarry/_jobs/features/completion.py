@@ -20,4 +20,4 @@ def settle(engine: Engine, ids: list[str]) -> None:
         for job in filter(None, map(change.job, ids)):
             lifecycle.settle(engine, change, job)
 
-    engine.change(decide, ids)
+    engine.change(decide, ids, wait=False)

@@ -9,7 +9,7 @@ from tarry._jobs.change import Change, Entry
 from tarry._jobs.engine import Engine
 from tarry._jobs.feature import Feature
 from tarry._jobs.timers import set_timer
-from tarry._stores.contract import FINAL, JobRow, State
+from tarry._stores.contract import FINAL, JobRow, RecordLocked, State
 
 TIMER = "upstream"
 _GATE = "after"
@@ -85,26 +85,48 @@ class Dependencies(Feature):
         for upstream_id in job.notes.after:
             change.tx.delete(_edges(upstream_id) + job.row.id)
 
+    def repair(self, change: Change, job: Entry) -> str | None:
+        if job.row.gate != _GATE:
+            return None
+        # While the first has not ended, the job has a reason to wait. That keeps the check cheap.
+        first = next(iter(job.notes.awaiting), None)
+        if first and (upstream := change.job(first)) and upstream.row.state not in FINAL:
+            return None
+        for upstream_id in list(job.notes.awaiting):
+            if upstream := change.job(upstream_id):
+                self._react(change, job, upstream)
+            else:
+                reason = f"upstream job {upstream_id} no longer exists"
+                lifecycle.cancel(self._engine, change, job, reason)
+        if first is None:
+            lifecycle.unblock(change, job)
+        return f"still waited for job {first}, which had ended"
+
     def _tell_dependants(self, upstream_ids: list[str]) -> None:
         edges: list[list[str]] = []
+        locked = False
         for upstream_id in upstream_ids:
             for page in record_pages(self._engine.core.store, _edges(upstream_id), values=False):
                 edges += (record.key.split("/")[1:] for record in page)
                 if len(edges) >= 500:
-                    self._tell(edges)
+                    locked |= self._tell(edges)
                     edges = []
-        if edges:
-            self._tell(edges)
+        if self._tell(edges) or locked:
+            raise RecordLocked("another transaction holds a job or one of its dependants")
 
-    def _tell(self, edges: list[list[str]]) -> None:
-        def decide(change: Change) -> None:
-            for upstream_id, job_id in edges:
+    def _tell(self, edges: list[list[str]]) -> bool:
+        """Return whether any edge was left out because one of its jobs is locked."""
+
+        def decide(change: Change, some: Sequence[list[str]]) -> None:
+            for upstream_id, job_id in some:
                 if (upstream := change.job(upstream_id)) and (job := change.job(job_id)):
                     self._react(change, job, upstream)
 
-        self._engine.change(decide, [job_id for edge in edges for job_id in edge])
+        return bool(self._engine.change_each(edges, decide, jobs=lambda edge: edge).locked)
 
     def _react(self, change: Change, job: Entry, upstream: Entry) -> None:
+        if job.needs_newer_release and (job.row.state in FINAL or _is_broken(upstream)):
+            return  # a worker of that release finds it when it checks the waiting jobs
         if job.row.state in FINAL:
             if job.notes.blocked and not _is_broken(upstream) and not _first_broken(change, job):
                 lifecycle.replay(self._engine, change, job)
@@ -115,5 +137,4 @@ class Dependencies(Feature):
                 job.notes.awaiting.remove(upstream.row.id)
                 change.save(job)
                 if not job.notes.awaiting:
-                    job.row.due = max(job.row.due, change.now)
-                    lifecycle.line_up(change, job)
+                    lifecycle.unblock(change, job)

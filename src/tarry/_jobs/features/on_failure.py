@@ -18,8 +18,8 @@ from tarry._jobs.status import JobStatus
 from tarry._stores.contract import NewJob, State
 
 
-def _name(task: Definition) -> str:
-    return f"{task.name}:on_failure"
+def _name(task: str) -> str:
+    return f"{task}:on_failure"
 
 
 def register(engine: Engine, task: Definition, callback: Callable[[JobStatus], Any]) -> None:
@@ -30,8 +30,10 @@ def register(engine: Engine, task: Definition, callback: Callable[[JobStatus], A
         await callback(await Job(engine, job_id).astatus())
 
     function = aon_failure if inspect.iscoroutinefunction(callback) else on_failure
-    engine.tasks.pop(_name(task), None)
-    engine.define(function, {"name": _name(task), "attempts": 5})
+    name, *aliases = names = [_name(name) for name in task.names]
+    for taken in names:
+        engine.tasks.pop(taken, None)
+    engine.define(function, {"name": name, "aliases": aliases, "attempts": 5})
 
 
 class FailureCallbacks(Feature):
@@ -50,5 +52,5 @@ class FailureCallbacks(Feature):
         call = core.cipher.seal(
             msgspec.json.encode({"args": {"job_id": row.id}, "context": context})
         )
-        new = NewJob(new_id(), _name(task), row.queue, row.priority, call)
+        new = NewJob(new_id(), _name(task.name), row.queue, row.priority, call)
         change.add(Entry(new.row(change.now)))

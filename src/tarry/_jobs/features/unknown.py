@@ -58,15 +58,26 @@ class UnknownTasks(Feature):
             job.notes.parked = None
             change.save(job)
 
+    def repair(self, change: Change, job: Entry) -> str | None:
+        key = job.row.gate or ""
+        if key.startswith(_PREFIX) and change.record(key) is None:
+            lifecycle.wake(change, job)
+            return "waited for a worker that knows its task, but nothing counted it"
+        return None
+
+    def has_drained(self, worker: WorkerInfo) -> bool:
+        return not any(map(self._engine.runnable, waiting(self._engine.core.store)))
+
     def duties(self, worker: WorkerInfo) -> list[Duty]:
         return [Duty("unknown tasks", self._wake_known)]
 
     def _wake_known(self) -> float:
         names = waiting(self._engine.core.store).keys()
-        for name in names - self._engine.tasks.keys() - self._warned:
+        known = set(filter(self._engine.runnable, names))
+        for name in names - known - self._warned:
             log.warning("Jobs of %r wait for a worker that knows that task", name)
         self._warned = set(names)
-        if known := names & self._engine.tasks.keys():
+        if known:
             gates = dict.fromkeys((_PREFIX + name for name in known), _WAKE_AT_ONCE)
             self._engine.change(lambda change: change.tx.wakes.update(gates))
         return 1.0

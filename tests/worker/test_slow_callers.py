@@ -1,0 +1,60 @@
+"""A caller's open transaction delays the jobs that it holds, and no others."""
+
+import contextlib
+import threading
+
+import pytest
+
+import tarry
+from tests.support.jobs import reaches, totals
+from tests.support.waiting import until
+
+pytestmark = [pytest.mark.slow, pytest.mark.stores("postgres", "mysql")]
+
+
+@pytest.fixture
+def connection(kind, backend):
+    if kind == "postgres":
+        import psycopg
+
+        opened = psycopg.connect(backend.url)
+    else:
+        import pymysql
+
+        database = backend.url.rpartition("/")[2]
+        opened = pymysql.connect(host="127.0.0.1", port=backend.port, user="root", db=database)
+    with contextlib.closing(opened):
+        yield opened
+
+
+@pytest.mark.parametrize("holds", ["a running job", "a unique key", "a dependant", "a callback"])
+def test_other_jobs_go_on_beside_an_open_transaction(app, connection, holds):
+    go = threading.Event()
+    slow = app.task(lambda: go.wait(60), name="slow", unique=holds == "a unique key")
+    other = app.task(lambda: None, name="other")
+    limited = app.task(lambda: None, name="limited", rate=tarry.Rate(2, 0.05))
+    mine = other.using(connection=connection)
+
+    with app.worker():
+        if holds == "a callback":
+            (job,) = app.batch([slow.prepare()], then=other.prepare()).jobs()
+            held = app.job(next(app.jobs(task="other")).id)
+        else:
+            job = slow.enqueue()
+            held = other.using(after=job).enqueue() if holds == "a dependant" else job
+        reaches(job, "running")
+        if holds == "a unique key":
+            assert slow.using(connection=connection).enqueue().duplicate
+        else:
+            mine.using(after=held).enqueue()
+        go.set()
+
+        for _ in range(2):  # the second round starts after the worker has met the lock
+            others = app.enqueue_many([other.prepare()] * 20 + [limited.prepare()] * 5)
+            others += app.chain(other.prepare(), other.prepare())
+            for one in others:
+                reaches(one, "succeeded")
+        assert not held.status().ended
+
+        connection.commit()
+        until(lambda: totals(app).keys() == {"succeeded"})
