@@ -22,6 +22,7 @@ The mark's arguments are added to the server's settings: `private_server("max_co
 """
 
 import contextlib
+import gc
 import itertools
 import os
 import signal
@@ -82,6 +83,17 @@ def pytest_configure(config):
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node):
     node.workerinput["run_folder"] = str(Server.run_folder)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collection imports many libraries. The garbage collector need never scan their objects."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def tier_of(node):

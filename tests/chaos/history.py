@@ -32,6 +32,19 @@ class Run:
         return next((w["time"] for w in self.writes if w["kind"] == "completion"), self.end)
 
 
+def final_state(status):
+    """What the checks need to know of a stored job."""
+    return {
+        "job": status.id,
+        "task": status.task,
+        "request": status.owner,
+        "state": status.state,
+        "result": status.result,
+        "progress": status.progress and status.progress.message,
+        "errors": [(error.type, error.message) for error in status.errors],
+    }
+
+
 def grouped(items, key):
     groups = defaultdict(list)
     for item in items:

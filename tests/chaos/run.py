@@ -6,7 +6,7 @@ import re
 import time
 
 from tests.chaos.database import TABLES, Database
-from tests.chaos.history import History
+from tests.chaos.history import History, final_state
 from tests.chaos.injector import Injector
 from tests.chaos.report import Report
 from tests.chaos.settings import CONCURRENCY, STALLED, TENANTS
@@ -112,16 +112,7 @@ def _record_final_state(system):
         for text in re.findall(r"^\S+ \S+ WARNING (Repaired.*)", process.log(), re.MULTILINE):
             note("repair", text=text)
     for job in system.app.jobs():
-        note(
-            "stored",
-            job=job.id,
-            task=job.task,
-            request=job.owner,
-            state=job.state,
-            result=job.result,
-            progress=job.progress and job.progress.message,
-            errors=[(error.type, error.message) for error in job.errors],
-        )
+        note("stored", **final_state(job))
     if system.has_sql:
         with contextlib.closing(Database(system.backend.url)) as database:
             for table in TABLES:

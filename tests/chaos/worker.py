@@ -3,15 +3,19 @@
 From those the checker knows who owned a job at any time, without asking tarry.
 """
 
+import contextlib
 import time
 
+import tarry
+from tarry._jobs.features import early_pruning
 from tarry._worker.heartbeat import Heartbeat
+from tests.chaos.history import final_state
 from tests.chaos.journal import note
 from tests.chaos.work import cache, cron, flows, jobs, limits, locks, takeover  # noqa: F401
 from tests.chaos.work.base import app
 
 _store = app._core.store
-_claim, _beat = _store.claim, Heartbeat.step
+_claim, _beat, _prune = _store.claim, Heartbeat.step, early_pruning.delete_unneeded
 
 
 def claim(queue, limit, token, unless):
@@ -28,4 +32,13 @@ def beat(heart):
     return pause
 
 
-_store.claim, Heartbeat.step = claim, beat
+def prune_early(engine, rows):
+    """A full Redis loses succeeded jobs on purpose. Journal them first, so they are checked too."""
+    for row in rows:
+        with contextlib.suppress(tarry.JobNotFound):  # another worker has pruned it
+            if (status := app.job(row.id).status()).state == "succeeded":
+                note("stored", **final_state(status))
+    return _prune(engine, rows)
+
+
+_store.claim, Heartbeat.step, early_pruning.delete_unneeded = claim, beat, prune_early

@@ -57,16 +57,14 @@ def _use_up_space(system, random):
 def _limit_redis_memory(system):
     """First the memory is nearly full, so that tarry starts to save room. Then it is full."""
     server = system.backend
-    began = time.monotonic()
     try:
-        for fraction_used, seconds in ((0.85, _LASTS), (1.5, 0)):
+        for fraction_used, seconds in ((0.9, _LASTS), (1.5, 0)):
             used = int(server.info()["used_memory"])
             server.ask("CONFIG", "SET", "maxmemory", int(used / fraction_used))
             time.sleep(seconds)
         yield
     finally:
         server.ask("CONFIG", "SET", "maxmemory", 0)
-        system.journal.note("memory_low", began=began)
 
 
 @contextlib.contextmanager
