@@ -27,10 +27,11 @@ _KINDS = {
     **dict.fromkeys(("mysqlgis", "mysql-connector"), _MYSQL),
     **dict.fromkeys(("redis", "rediss", "valkey", "valkeys", "unix", "sentinel"), _REDIS),
 }
+_AZURE_REDIS = re.compile(r"[\w.-]+(:\d+)?,\w+=")  # host:port,password=KEY,ssl=True
 
 
 def _kind(url: str) -> _Kind:
-    kind = _KINDS.get(scheme_of(url)[0])
+    kind = _REDIS if _AZURE_REDIS.match(clean_url(url)) else _KINDS.get(scheme_of(url)[0])
     if kind is None:
         raise ConfigError(
             f"{redact(url)!r} is not a store URL. It must start with sqlite:///, postgresql://, "

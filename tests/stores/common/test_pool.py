@@ -10,6 +10,8 @@ from tarry._stores.common import pool as pools
 from tarry._stores.common.pool import ConnectionPool, PoolTimeout, ServerFull
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.logic
+
 
 class FakeServer:
     def __init__(self, room=100):

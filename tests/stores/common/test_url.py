@@ -3,7 +3,10 @@
 import pytest
 
 from tarry._errors import ConfigError
+from tarry._stores import open_store
 from tarry._stores.common.url import parse_url, redact
+
+pytestmark = pytest.mark.logic
 
 
 @pytest.mark.parametrize("password", ["s3cret", "s3cret@/#?[:+", "s3cret?a=b", "s3cret &é"])
@@ -16,6 +19,19 @@ def test_a_password_needs_no_escapes_and_is_never_shown(form, password):
     assert (url.hosts, url.path) == ([("a", 1), ("::1", None)], "my db")
     assert url.pairs == [("x", "1+2"), ("x", "b@c")]
     assert "s3cret" not in repr(url) + redact(text)
+
+
+@pytest.mark.parametrize("password", ["ab/c?d=e", "123?d=e", "a@b?d=e"])
+def test_known_options_tell_a_password_from_the_options(password):
+    url = parse_url(f"redis://:{password}@host/0?user=ann@corp", known_options=["user"])
+    assert (url.password, url.hosts) == (password, [("host", None)])
+    assert url.options == {"user": "ann@corp"}
+
+
+def test_azures_connection_string_opens_the_redis_store():
+    store = open_store("127.0.0.1:6380,password=s3cret=,ssl=True,abortConnect=False")
+    assert type(store).__name__ == "RedisStore"
+    assert "s3cret" not in store.description
 
 
 def test_an_option_without_a_value_is_not_part_of_the_path():

@@ -40,6 +40,11 @@ def types(family):
     ]
 
 
+def mysqlclient():
+    how = "apt-get install libmariadb-dev pkg-config, then pip install mysqlclient"
+    return pytest.importorskip("MySQLdb", reason=f"mysqlclient is missing: {how}")
+
+
 class Caller:
     def __init__(self, name, url, autocommit=False):
         self.how, _, self.driver = name.rpartition(" ")
@@ -95,9 +100,7 @@ class Caller:
                     ssl_disabled=True,
                 )
             case "mysqldb":
-                how = "apt-get install libmariadb-dev pkg-config, then pip install mysqlclient"
-                driver = pytest.importorskip("MySQLdb", reason=f"mysqlclient is missing: {how}")
-                connection = driver.connect(
+                connection = mysqlclient().connect(
                     **mysql,
                     cursorclass=importlib.import_module("MySQLdb.cursors").DictCursor,
                     charset="latin1",

@@ -173,7 +173,9 @@ assert not {"asyncpg", "aiosqlite", "psycopg2"} & set(sys.modules)
 
 @pytest.mark.slow
 @pytest.mark.stores("sqlite", *SERVERS)
-def test_django_commits_and_rolls_back_and_no_other_driver_is_imported(store, url, namespace):
+def test_django_commits_and_rolls_back_and_no_other_driver_is_imported(kind, store, url, namespace):
+    if kind == "mysql":
+        callers.mysqlclient()
     subprocess.run([sys.executable, "-c", DJANGO, url, namespace], check=True)
     assert claim(store) == [1, 2, 3]
 

@@ -1,6 +1,7 @@
 """A server that has no room for another connection."""
 
 import contextlib
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -9,6 +10,7 @@ import pytest
 
 from tarry._errors import StoreUnavailable
 from tarry._stores import open_store
+from tarry._stores.sql.server.connection import ConnectionLost
 from tests.stores.contract.helpers import in_threads, increment
 from tests.support.waiting import until
 
@@ -73,6 +75,23 @@ def test_calls_wait_at_the_limit_of_the_server(kind, backend, url, namespace):
         backend.start()
     with contextlib.ExitStack() as others:
         check_waits_for_room(f"{url}?pool_size=4", namespace, take_all_room)
+
+
+@pytest.mark.stores("postgres", "mysql")
+def test_calls_wait_when_a_refusal_gives_no_known_reason(store, monkeypatch):
+    def refuse():
+        refusals.append(None)
+        raise ConnectionLost("FATAL: désolé, trop de clients sont déjà connectés")
+
+    refusals = []
+    store.migrate()
+    held = store._pool.take(time.monotonic() + 30)
+    monkeypatch.setattr(store._pool, "_new_connection", refuse)
+    with ThreadPoolExecutor(1) as background:
+        waiting = background.submit(increment, store)
+        until(lambda: refusals and not store._pool._connecting)
+        store._pool.give(held)
+        assert waiting.result() == 1
 
 
 @pytest.mark.stores("postgres")

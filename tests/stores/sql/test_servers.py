@@ -94,7 +94,7 @@ def test_sqlalchemy_urls_are_accepted(kind, url, namespace):
 
 
 def test_a_server_that_is_too_old_is_refused(kind, url, monkeypatch):
-    monkeypatch.setattr("tarry._stores.sql.postgres.link._OLDEST", 99)
+    monkeypatch.setattr("tarry._stores.sql.postgres.connection._OLDEST", 99)
     monkeypatch.setattr("tarry._stores.sql.mysql.session._OLDEST_MARIADB", (99,))
     monkeypatch.setattr("tarry._stores.sql.mysql.session._OLDEST_MYSQL", (99,))
     with opened(url) as store, pytest.raises(ConfigError, match="tarry needs"):

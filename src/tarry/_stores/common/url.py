@@ -1,7 +1,7 @@
 """Splitting the URL of a store or broker as people write it, and hiding its password."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
@@ -62,14 +62,15 @@ class URL:
         return int(text)
 
 
-def parse_url(text: str) -> URL:
+def parse_url(text: str, known_options: Collection[str] = ()) -> URL:
     """Split a URL. Raise `ConfigError` if a host or port is malformed.
 
     `urlsplit` is no help: it knows one host, and cuts an unescaped password at "/", "?" or "#".
+    With `known_options`, a "?" before an "@" belongs to the password unless one of them follows.
     """
     text = clean_url(text)
     scheme, suffix = scheme_of(text)
-    rest, query = _split_options(text.partition("://")[2])
+    rest, query = _split_options(text.partition("://")[2], known_options)
     login, _, location = rest.rpartition("@")
     user, colon, password = login.partition(":")
     servers, _, path = location.partition("/")
@@ -92,11 +93,16 @@ def parse_url(text: str) -> URL:
     )
 
 
-def _split_options(rest: str) -> tuple[str, str]:
+def _split_options(rest: str, known: Collection[str]) -> tuple[str, str]:
     for mark in _OPTIONS_START.finditer(rest):
         before, after = rest[: mark.start()], rest[mark.end() :]
-        in_password = "@" in after and not re.search("[@/]", before) and not parse_hosts(before)
-        if not in_password:
+        if "@" not in after:
+            return before, after
+        if known:
+            names = (pair.partition("=")[0] for pair in after.partition("@")[0].split("&"))
+            if any(name in known for name in names):
+                return before, after
+        elif re.search("[@/]", before) or parse_hosts(before):
             return before, after
     return rest, ""
 

@@ -9,7 +9,7 @@ writes, and a write then fails with an error that says so.
 import math
 import re
 
-from tarry._stores.sql.server.link import ABANDONED_AFTER
+from tarry._stores.sql.server.connection import ABANDONED_AFTER
 
 IDLE_TIMEOUT = 28800  # outside a transaction; the pool closes an idle connection long before
 _OLDEST_MARIADB = (10, 6)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from tarry._stores.common.notifier import Callback, Notifier
 from tarry._stores.common.url import parse_url
+from tarry._stores.sql.mysql.connection import MySQLConnection
 from tarry._stores.sql.mysql.dialect import MySQLDialect
-from tarry._stores.sql.mysql.link import MySQLLink
 from tarry._stores.sql.mysql.options import read_options
 from tarry._stores.sql.server.store import ServerStore
 from tarry._stores.sql.statements import Names
@@ -21,11 +21,11 @@ class MySQLStore(ServerStore):
         self._guest_sql = MySQLDialect(prefix, timeout, locks_gaps=True)  # at REPEATABLE READ
         self._notifier = Notifier()
 
-    def _connect(self) -> MySQLLink:
-        return MySQLLink(self._url, self._options, self._names, self.timeout)
+    def _connect(self) -> MySQLConnection:
+        return MySQLConnection(self._url, self._options, self._names, self.timeout)
 
     def publish(self, channel: str, message: str = "") -> None:
         self._notifier.publish(channel, message)
 
-    def listen(self, channel: str, hear: Callback) -> Callable[[], None]:
-        return self._notifier.listen(channel, hear)
+    def listen(self, channel: str, callback: Callback) -> Callable[[], None]:
+        return self._notifier.listen(channel, callback)

@@ -1,7 +1,7 @@
 """PostgreSQL's statements. Batches travel as arrays, so each statement has one text and one plan.
 
 A queue's statistics are always out of date, so each statement is written to leave the planner
-one way to run it, given the settings in `link.py`.
+one way to run it, given the settings in `session.py`.
 """
 
 import zlib

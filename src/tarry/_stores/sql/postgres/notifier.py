@@ -12,8 +12,8 @@ import msgspec
 
 from tarry._stores.common.notifier import Notification, ServerNotifier, Subscription
 from tarry._stores.common.pool import ServerFull
-from tarry._stores.sql.postgres.link import PostgresLink
-from tarry._stores.sql.server.link import Lost, ready
+from tarry._stores.sql.postgres.connection import PostgresConnection
+from tarry._stores.sql.server.connection import ConnectionLost, wait_for_socket
 from tarry._stores.sql.statements import Statement
 
 _NOTIFY = "SELECT 1 FROM unnest(?::text[]) AS payload, pg_notify(?, payload)"
@@ -31,11 +31,11 @@ class PostgresNotifier(ServerNotifier):
         self,
         channel: str,
         execute: Callable[[Statement], object],
-        connect: Callable[[], PostgresLink],
+        connect: Callable[[], PostgresConnection],
         pool_starved: Callable[[], bool],
         timeout: float,
     ) -> None:
-        super().__init__(Lost, ServerFull)
+        super().__init__(ConnectionLost, ServerFull)
         self._channel, self._execute, self._connect = channel, execute, connect
         self._pool_starved = pool_starved
         self._ping_every = min(_PING_EVERY, timeout)
@@ -59,14 +59,14 @@ class PostgresNotifier(ServerNotifier):
             while subscription.active and not self._pool_starved():
                 for payload in connection.notifications():
                     self._deliver(payload)
-                if ready(connection.fileno(), 0.25):
+                if wait_for_socket(connection.fileno(), 0.25):
                     answered_at = monotonic()
                 elif monotonic() - answered_at > self._ping_every:
                     self._run(connection, "SELECT 1")
                     answered_at = monotonic()
             subscription.retry_after = 1.0  # long enough for the pool to take the free place
 
-    def _run(self, connection: PostgresLink, sql: str) -> None:
+    def _run(self, connection: PostgresConnection, sql: str) -> None:
         connection.exchange([Statement(sql)], monotonic() + self._ping_every)
 
     def _deliver(self, payload: bytes) -> None:

@@ -9,7 +9,7 @@ an operator stops writes, and a write then fails with an error that says so.
 import math
 
 from tarry._stores.sql.postgres.options import PostgresOptions
-from tarry._stores.sql.server.link import ABANDONED_AFTER
+from tarry._stores.sql.server.connection import ABANDONED_AFTER
 from tarry._stores.sql.statements import Statement
 
 # A queue's statistics are always out of date, so the planner is left one way to run a statement.

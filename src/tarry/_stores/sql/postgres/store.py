@@ -6,8 +6,8 @@ from contextlib import suppress
 from tarry._errors import TarryError
 from tarry._stores.common.notifier import Callback
 from tarry._stores.common.url import parse_url
+from tarry._stores.sql.postgres.connection import PostgresConnection
 from tarry._stores.sql.postgres.dialect import PostgresDialect
-from tarry._stores.sql.postgres.link import PostgresLink
 from tarry._stores.sql.postgres.notifier import PostgresNotifier
 from tarry._stores.sql.postgres.options import read_options
 from tarry._stores.sql.server.store import ServerStore
@@ -25,8 +25,8 @@ class PostgresStore(ServerStore):
         self._namespace = namespace
         self._direct: bool | None = None
 
-    def _connect(self) -> PostgresLink:
-        connection = PostgresLink(self._url, self._options, self._names, self.timeout)
+    def _connect(self) -> PostgresConnection:
+        connection = PostgresConnection(self._url, self._options, self._names, self.timeout)
         self._direct = connection.direct
         return connection
 
@@ -52,8 +52,8 @@ class PostgresStore(ServerStore):
     def publish(self, channel: str, message: str = "") -> None:
         self._notifier.publish(channel, message)
 
-    def listen(self, channel: str, hear: Callback) -> Callable[[], None]:
-        return self._notifier.listen(channel, hear)
+    def listen(self, channel: str, callback: Callback) -> Callable[[], None]:
+        return self._notifier.listen(channel, callback)
 
     def close(self) -> None:
         self._notifier.close()

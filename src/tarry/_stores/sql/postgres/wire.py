@@ -1,4 +1,7 @@
-"""Parameters in PostgreSQL's own formats. psycopg's dumpers take many times longer over arrays."""
+"""Parameters in PostgreSQL's binary format.
+
+With psycopg's dumpers instead, `enqueue_many` takes about 40% more CPU time in the client.
+"""
 
 from collections.abc import Callable, Sequence
 from struct import Struct

@@ -14,7 +14,13 @@ from tarry._stores.common.url import URL
 from tarry._stores.contract import NewJob, RecordLocked
 from tarry._stores.sql.borrowed import joining
 from tarry._stores.sql.dialect import Dialect
-from tarry._stores.sql.server.link import ABANDONED_AFTER, Conflict, Link, Lost, Silent
+from tarry._stores.sql.server.connection import (
+    ABANDONED_AFTER,
+    Conflict,
+    ConnectionLost,
+    NoAnswer,
+    SQLConnection,
+)
 from tarry._stores.sql.server.options import pool_size
 from tarry._stores.sql.server.pool import SQLPool
 from tarry._stores.sql.statements import Names, Program, Rows, Statement, run
@@ -32,8 +38,10 @@ _LONG_SILENCE = ABANDONED_AFTER / 2
 class _Attempt:
     """One run of a program. Statements that need not be waited for go with the next that must."""
 
-    def __init__(self, link: Link, write: bool, deadline: float, timeout: float) -> None:
-        self._link, self._write, self._timeout = link, write, timeout
+    def __init__(
+        self, connection: SQLConnection, write: bool, deadline: float, timeout: float
+    ) -> None:
+        self._connection, self._write, self._timeout = connection, write, timeout
         self._batch: list[Statement] = []
         self._rows: list[list[Sequence[Any]]] = []
         self._started = self._answered = monotonic()
@@ -44,7 +52,7 @@ class _Attempt:
 
     def run(self, program: Program[T]) -> T:
         result = run(program, self._execute)
-        if self._batch or self._link.in_transaction:
+        if self._batch or self._connection.in_transaction:
             self._send(commit=self._write)
         return result
 
@@ -59,18 +67,18 @@ class _Attempt:
         return rows
 
     def _send(self, commit: bool) -> None:
-        link, now = self._link, monotonic()
+        connection, now = self._connection, monotonic()
         self.worked = now - self._started
-        if link.in_transaction and now - self._answered > _LONG_SILENCE:
+        if connection.in_transaction and now - self._answered > _LONG_SILENCE:
             # Ask first. If the connection broke under the COMMIT, its outcome would be unknown.
             self.was_silent = True
-            link.exchange([Statement("SELECT 1")], now + self._wait_for)
+            connection.exchange([Statement("SELECT 1")], now + self._wait_for)
         if commit:
-            if link.in_transaction and link.dropped():
-                raise Lost("the server ended the transaction")
+            if connection.in_transaction and connection.closed_by_server():
+                raise ConnectionLost("the server ended the transaction")
             self.may_have_committed = True
-        begin = self._write and not link.in_transaction
-        answers = link.exchange(self._batch, monotonic() + self._wait_for, begin, commit)
+        begin = self._write and not connection.in_transaction
+        answers = connection.exchange(self._batch, monotonic() + self._wait_for, begin, commit)
         # Each answer shows that the server is alive, so the next request gets the full timeout.
         self._answered, self._wait_for = monotonic(), self._timeout
         for rows, answer in zip(self._rows, answers, strict=True):
@@ -89,7 +97,7 @@ class ServerStore(SQLStore):
         self._scheduling = itertools.count(1)
 
     @abstractmethod
-    def _connect(self) -> Link: ...
+    def _connect(self) -> SQLConnection: ...
 
     def _query(self, program: Callable[[], Program[T]]) -> T:
         return self._run(program, write=False, repeatable=True)
@@ -114,14 +122,14 @@ class ServerStore(SQLStore):
         while True:
             attempt = None
             try:
-                link = self._pool.take(deadline)
-                attempt = _Attempt(link, write, deadline, timeout)
-                return self._run_on(link, attempt, program)
-            except Silent:
+                connection = self._pool.take(deadline)
+                attempt = _Attempt(connection, write, deadline, timeout)
+                return self._run_on(connection, attempt, program)
+            except NoAnswer:
                 raise StoreUnavailable(
                     f"{self.description} did not answer within {timeout:g} s"
                 ) from None
-            except (Conflict, RecordLocked, Lost) as error:
+            except (Conflict, RecordLocked, ConnectionLost) as error:
                 failure = error
             slow = attempt is not None and attempt.was_silent
             if attempt and slow:
@@ -148,25 +156,27 @@ class ServerStore(SQLStore):
                 if late or not safe or (losses > 1 and not slow):
                     raise StoreUnavailable(f"{self.description} is unavailable: {failure}")
 
-    def _run_on(self, link: Link, attempt: _Attempt, program: Callable[[], Program[T]]) -> T:
+    def _run_on(
+        self, connection: SQLConnection, attempt: _Attempt, program: Callable[[], Program[T]]
+    ) -> T:
         reusable = False
         try:
             result = attempt.run(program())
             reusable = True
             return result
-        except Lost:
+        except ConnectionLost:
             self._pool.close_idle()  # the other connections are most likely broken too
             raise
         except Exception:
-            with suppress(Lost, TarryError):
-                link.rollback(monotonic() + min(self.timeout, 1.0))
+            with suppress(ConnectionLost, TarryError):
+                connection.rollback(monotonic() + min(self.timeout, 1.0))
                 reusable = True
             raise
         finally:
             if reusable:
-                self._pool.give(link)
+                self._pool.give(connection)
             else:
-                self._pool.discard(link)
+                self._pool.discard(connection)
 
     def _admit(self, place: tuple[Any, ...]) -> None:
         # Asked each time, because a restart or a failover changes the answer.

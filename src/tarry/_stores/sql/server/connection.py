@@ -16,15 +16,15 @@ class Conflict(Exception):
     """The transaction clashed with another and was not committed. It can be run again."""
 
 
-class Lost(Exception):
+class ConnectionLost(Exception):
     """The connection is gone. The statements that were last sent may or may not have run."""
 
 
-class Silent(Lost):
+class NoAnswer(ConnectionLost):
     """The server did not answer by the deadline."""
 
 
-class Link(ABC):
+class SQLConnection(ABC):
     def __init__(self) -> None:
         self.in_transaction = False
         self._pid = os.getpid()
@@ -48,12 +48,12 @@ class Link(ABC):
         if os.getpid() == self._pid:  # in a forked child, this would end the parent's session
             self._disconnect()
 
-    def dropped(self) -> bool:
+    def closed_by_server(self) -> bool:
         """Whether the server has closed the connection. It sends nothing else between requests."""
-        return ready(self.fileno(), 0.0)
+        return wait_for_socket(self.fileno(), 0.0)
 
 
-def ready(fd: int, timeout: float, write: bool = False) -> bool:
+def wait_for_socket(fd: int, timeout: float, write: bool = False) -> bool:
     """Wait until a socket can be read, or with `write` also until it can be written."""
     if not hasattr(select, "poll"):  # Windows
         return any(select.select([fd], [fd] if write else [], [fd], timeout))
@@ -63,7 +63,7 @@ def ready(fd: int, timeout: float, write: bool = False) -> bool:
 
 
 def time_left(deadline: float) -> float:
-    """The seconds until the deadline. Raises `Silent` if there are none."""
+    """The seconds until the deadline. Raises `NoAnswer` if there are none."""
     if (left := deadline - monotonic()) <= 0:
-        raise Silent
+        raise NoAnswer
     return left

@@ -20,7 +20,13 @@ from tarry._stores.contract import RecordLocked
 from tarry._stores.sql.postgres import wire
 from tarry._stores.sql.postgres.options import PostgresOptions
 from tarry._stores.sql.postgres.session import settings_statement
-from tarry._stores.sql.server.link import Conflict, Link, Lost, ready, time_left
+from tarry._stores.sql.server.connection import (
+    Conflict,
+    ConnectionLost,
+    SQLConnection,
+    time_left,
+    wait_for_socket,
+)
 from tarry._stores.sql.statements import Names, Rows, Statement, numbered
 from tarry._stores.timeouts import call_timeout
 
@@ -49,7 +55,7 @@ _SYNC, _ROWS = pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.TUPLES_OK
 _FAILED = pq.ExecStatus.FATAL_ERROR
 
 
-class PostgresLink(Link):
+class PostgresConnection(SQLConnection):
     """Behind a pooler it keeps nothing in the session: no setting, no prepared statement."""
 
     def __init__(self, url: URL, options: PostgresOptions, names: Names, timeout: float) -> None:
@@ -65,7 +71,7 @@ class PostgresLink(Link):
                 raise ServerFull(reason) from None
             if _MISCONFIGURED.search(reason):
                 raise url.error(reason) from None
-            raise Lost(reason) from None
+            raise ConnectionLost(reason) from None
         self._pg = self._connection.pgconn
         self._loader = Transformer()
         self._texts: dict[str, tuple[bytes, list[str]]] = {}
@@ -76,7 +82,7 @@ class PostgresLink(Link):
         except BaseException as error:
             self.close()
             # A pooler accepts its client first, and learns only later that the server is full.
-            if isinstance(error, Lost) and _SERVER_FULL.search(str(error)):
+            if isinstance(error, ConnectionLost) and _SERVER_FULL.search(str(error)):
                 raise ServerFull(error) from None
             raise
 
@@ -141,7 +147,7 @@ class PostgresLink(Link):
             results = self._receive(deadline)
         except psycopg.OperationalError as error:
             self.close()
-            raise Lost(" ".join(str(error).split())) from None
+            raise ConnectionLost(" ".join(str(error).split())) from None
         except BaseException:
             self.close()  # it may have a request half sent, or an answer half read
             raise
@@ -173,16 +179,18 @@ class PostgresLink(Link):
             result = pg.get_result()
             if result is None:
                 if pg.status != pq.ConnStatus.OK:
-                    raise Lost("the server closed the connection")
+                    raise ConnectionLost("the server closed the connection")
             elif result.status == _SYNC:
                 return results
-            elif result.status == _FAILED and isinstance(error := self._failure(result), Lost):
+            elif result.status == _FAILED and isinstance(
+                error := self._failure(result), ConnectionLost
+            ):
                 raise error
             else:
                 results.append(result)
 
     def _wait(self, deadline: float, write: bool = False) -> float:
-        while not ready(self._pg.socket, time_left(deadline), write):
+        while not wait_for_socket(self._pg.socket, time_left(deadline), write):
             pass
         self._pg.consume_input()
         return monotonic() + call_timeout(self._timeout)  # progress shows that the server is alive
@@ -199,7 +207,7 @@ class PostgresLink(Link):
             return RecordLocked(f"{self._url.description}: another transaction holds a lock")
         # After 25006 (read-only) it connects again, because the name may now lead to a new primary.
         if code in ("", "25006") or field(pq.DiagnosticField.SEVERITY_NONLOCALIZED) != "ERROR":
-            return Lost(reason or "the server closed the connection")
+            return ConnectionLost(reason or "the server closed the connection")
         if code in ("42501", "42P01", "42P07", "3F000"):  # privileges, tables, schemas
             return self._url.error(reason)
         return StoreUnavailable(f"{self._url.description} failed: {reason}")
@@ -209,14 +217,14 @@ class PostgresLink(Link):
         try:
             self._pg.consume_input()
         except psycopg.OperationalError as error:
-            raise Lost(str(error)) from None
+            raise ConnectionLost(str(error)) from None
         return [notification.extra for notification in iter(self._pg.notifies, None)]
 
     def fileno(self) -> int:
         try:
             return self._pg.socket
         except psycopg.OperationalError as error:
-            raise Lost(str(error)) from None
+            raise ConnectionLost(str(error)) from None
 
     def _disconnect(self) -> None:
         self._connection.close()

@@ -19,7 +19,14 @@ from tarry._stores.sql.mysql.options import MySQLOptions
 from tarry._stores.sql.mysql.tls import TLSMode
 from tarry._stores.sql.mysql_text import fetch, render
 from tarry._stores.sql.server.batches import split
-from tarry._stores.sql.server.link import ABANDONED_AFTER, Conflict, Link, Lost, Silent, time_left
+from tarry._stores.sql.server.connection import (
+    ABANDONED_AFTER,
+    Conflict,
+    ConnectionLost,
+    NoAnswer,
+    SQLConnection,
+    time_left,
+)
 from tarry._stores.sql.statements import Names, Rows, Statement
 from tarry._stores.timeouts import call_timeout
 
@@ -43,7 +50,7 @@ _BEGIN = [f"SET wait_timeout = {ABANDONED_AFTER}", "BEGIN"]
 _RESTORE_TIMEOUT = f"SET wait_timeout = {session.IDLE_TIMEOUT}"
 
 
-class MySQLLink(Link):
+class MySQLConnection(SQLConnection):
     def __init__(self, url: URL, options: MySQLOptions, names: Names, timeout: float) -> None:
         super().__init__()
         self._url, self._names, self._timeout = url, names, timeout
@@ -130,8 +137,8 @@ class MySQLLink(Link):
                 answers.append(fetch(cursor))
         except (pymysql.Error, OSError) as error:
             failure = self._failure(error)
-            if isinstance(failure, Lost) and monotonic() >= deadline:
-                raise Silent from None
+            if isinstance(failure, ConnectionLost) and monotonic() >= deadline:
+                raise NoAnswer from None
             raise failure from None
         return answers
 
@@ -144,7 +151,7 @@ class MySQLLink(Link):
         if code in _MISCONFIGURED:
             return self._url.error(reason)
         if code < 1000 or 2000 <= code < 3000 or code in _DISCONNECTED or code in _READ_ONLY:
-            return Lost(reason)
+            return ConnectionLost(reason)
         if code == 1064:  # its message quotes the statement, and so perhaps a job's arguments
             reason = "it does not understand a statement"
         return StoreUnavailable(f"{self._url.description} failed: {reason}")
