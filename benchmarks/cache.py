@@ -16,7 +16,7 @@ from benchmarks.cache_plot import plot
 from benchmarks.harness import table
 from benchmarks.servers import STORES, server
 from tarry._cache import entries
-from tarry._cache.address import Address, folder_of, key_name
+from tarry._cache.address import CacheAddress, entry_prefix, key_name
 from tests.support.proxy import Proxy
 
 PARTS = ["local", "redis", "cold", "expiry", "waiting", "memory"]
@@ -172,10 +172,10 @@ def memory(urls, scale):
             raise AssertionError("every key is in the store")
 
         def fill(tx):
-            draft = entries.Draft(b'"%b"' % (b"x" * 100), 3600, 0, 0)
+            new_entry = entries.NewEntry(b'"%b"' % (b"x" * 100), 3600, 0, 0)
             for number in range(first, min(first + 5000, total)):
-                address = Address(folder_of("row:*"), key_name(f"row:{number}"))
-                entries.write(tx, address, entries.Lease(str(number)), draft)
+                address = CacheAddress(entry_prefix("row:*"), key_name(f"row:{number}"))
+                entries.write(tx, address, entries.LoadLease(str(number)), new_entry)
 
         for first in range(0, total, 5000):  # noqa: B007
             app._core.store.transact(fill)

@@ -7,14 +7,14 @@ from itertools import count
 from pathlib import Path
 
 import tarry
-from tarry._cache import site
+from tarry._cache import runtime
 from tests.cache.helpers import waiting
 from tests.support.cluster import is_open, note, wait_at
 from tests.support.waiting import until
 
 CALLERS = 25
 
-site._PATIENCE = 10  # a loaded test machine must not pass for an outage
+runtime.STORE_TIMEOUT = 10  # a loaded test machine must not pass for an outage
 app = tarry.App()
 folder = Path(os.environ["TEST_FOLDER"])
 step = 0

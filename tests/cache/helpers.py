@@ -1,19 +1,19 @@
 from tests.support.waiting import until
 
 
-def site(app):
-    return app._cache_service.site()
+def runtime(app):
+    return app._cache_service.runtime()
 
 
 def waiting(app):
     """How many callers in this app wait for a load that another runs."""
-    flights = site(app).flights._all()
+    flights = runtime(app).flights._all()
     return sum(it.followers + (not it.holds_lease and not it.loaded) for it in flights if it.lease)
 
 
-def settle(app):
+def wait_for_loads(app):
     """Until no load or refresh is under way."""
-    until(lambda: not site(app).flights._all())
+    until(lambda: not runtime(app).flights._all())
 
 
 def stats(app, name="doctors"):

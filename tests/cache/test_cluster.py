@@ -56,9 +56,9 @@ class Crowd:
 
         def decide(tx):
             for record in found:
-                head, sealed = entries._split(record.value)
-                head.fresh_until -= seconds
-                tx.put(record.key, entries.encode(head) + b"\n" + sealed, record.expires - seconds)
+                header, body = entries._split(record.value)
+                header.fresh_until -= seconds
+                tx.put(record.key, entries.encode(header) + b"\n" + body, record.expires - seconds)
 
         store.transact(decide)
 

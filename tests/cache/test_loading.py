@@ -10,9 +10,9 @@ from contextvars import ContextVar
 import pytest
 
 import tarry
-from tarry._cache import flights
-from tarry._cache.policy import Policy
-from tests.cache.helpers import settle, site, stats, waiting
+from tarry._cache import single_flight
+from tarry._cache.policy import CachePolicy
+from tests.cache.helpers import runtime, stats, wait_for_loads, waiting
 from tests.support.waiting import until
 
 
@@ -53,7 +53,7 @@ def test_stale_serves_the_old_value_during_one_refresh(make_app, db, local):
     db.sees(2)
     assert {doctors() for _ in range(50)} == {"old"}
     db.release()
-    settle(app)
+    wait_for_loads(app)
     assert (doctors(), len(db.reads), stats(app).stale_hits) == ("new", 2, 51)
 
     db.value = "newer"
@@ -120,10 +120,13 @@ def test_a_loader_that_may_hold_its_callers_session_refreshes_in_line(memory, cl
 def test_early_refresh_follows_xfetch():
     random.seed(1)
     for early, took, left, chance in [(1, 2, 2, 0.368), (2, 2, 2, 0.607), (1, 0.5, 2, 0.018)]:
-        policy = Policy(60, {"early": early}, ["early"])
-        share = sum(policy.due(left, took) for _ in range(20_000)) / 20_000
+        policy = CachePolicy(60, {"early": early}, ["early"])
+        share = sum(policy.should_refresh_early(left, took) for _ in range(20_000)) / 20_000
         assert share == pytest.approx(chance, abs=0.012)
-    assert not any(Policy(60, {"early": 0}, ["early"]).due(1e-9, 100) for _ in range(1000))
+    assert not any(
+        CachePolicy(60, {"early": 0}, ["early"]).should_refresh_early(1e-9, 100)
+        for _ in range(1000)
+    )
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -145,17 +148,17 @@ def test_a_slow_load_is_refreshed_early_and_a_quick_one_is_not(memory, clock, st
 
 
 def test_the_shortcut_draws_for_an_early_refresh_too(memory, db, monkeypatch):
-    monkeypatch.setattr(Policy, "horizon", lambda *_: 1e9)
+    monkeypatch.setattr(CachePolicy, "early_refresh_window", lambda *_: 1e9)
     doctors = db.cached(memory)
     assert [doctors(), doctors(), doctors()] == ["old"] * 3
     db.value, draws = "new", iter([False, True])
-    monkeypatch.setattr(Policy, "due", lambda *_: next(draws, False))
+    monkeypatch.setattr(CachePolicy, "should_refresh_early", lambda *_: next(draws, False))
     until(lambda: doctors() == "new")
     assert db.reads == ["old", "new"]
 
 
 def test_jitter_only_shortens():
-    ttls = [Policy(100, {}, []).jittered() for _ in range(2000)]
+    ttls = [CachePolicy(100, {}, []).jittered_ttl() for _ in range(2000)]
     assert 90 <= min(ttls) < 91
     assert 99 < max(ttls) <= 100
 
@@ -169,7 +172,7 @@ def test_stale_if_error_covers_a_failure_for_as_long_as_it_says(memory, clock, d
     db.hold()
     assert doctors() == "old"  # nobody waits for it to fail a second time
     db.release()
-    settle(memory)
+    wait_for_loads(memory)
     clock.advance(600)
     with pytest.raises(OSError, match="down"):
         doctors()
@@ -197,8 +200,8 @@ def test_waiters_share_a_failure_and_the_next_call_tries_again(memory, db, threa
 
 
 def test_a_failing_loader_is_not_hammered_until_it_is_invalidated(memory, db, monkeypatch):
-    monkeypatch.setattr(flights, "_FIRST_PAUSE", 100)
-    monkeypatch.setattr(flights, "_LONGEST_PAUSE", 100)
+    monkeypatch.setattr(single_flight, "_MIN_BACKOFF", 100)
+    monkeypatch.setattr(single_flight, "_MAX_BACKOFF", 100)
     doctors, depths = db.cached(memory), []
     db.error = OSError("down")
     for _ in range(100):
@@ -264,7 +267,7 @@ def test_a_caller_who_comes_after_an_invalidation_never_gets_the_older_load(pair
         db.hold()
         first = threads.submit(here, dept)
         db.sees(before + 1)
-        [flight] = site(pair[0]).flights._all()
+        [flight] = runtime(pair[0]).flights._all()
         db.value = "new"
         change(dept)
         second = threads.submit(here, dept)
@@ -275,15 +278,15 @@ def test_a_caller_who_comes_after_an_invalidation_never_gets_the_older_load(pair
 
 def test_a_loader_does_not_bake_in_a_local_copy_that_is_out_of_date(pair, db, monkeypatch):
     app, other = pair
-    monkeypatch.setattr("tarry._cache.site._POLL_EVERY", 100)
-    monkeypatch.setattr("tarry._cache.site._TRUSTED_FOR", 100)
+    monkeypatch.setattr("tarry._cache.runtime._POLL_EVERY", 100)
+    monkeypatch.setattr("tarry._cache.runtime._TRUSTED_FOR", 100)
     inner = db.cached(app, tags=["all"])
 
     @app.cached(3600, tags=["all"])
     def outer() -> str:
         return inner()
 
-    site(other).store.publish = lambda *_: None
+    runtime(other).store.publish = lambda *_: None
     assert [inner(), inner(), inner()] == ["old"] * 3
     db.value = "new"
     other.cache.invalidate_tag("all")
@@ -359,7 +362,7 @@ def test_async_functions_refresh_on_their_callers_loop(memory, clock):
         assert await count() == 1
         clock.advance(61)
         assert await count() == 1
-        await asyncio.to_thread(settle, memory)
+        await asyncio.to_thread(wait_for_loads, memory)
         assert [await count(), await count.refresh(), await count.arefresh()] == [2, 3, 4]
         await count.ainvalidate()
         assert await count() == 5
@@ -417,24 +420,24 @@ def test_closing_the_app_ends_its_threads_and_it_can_be_used_again(memory, db):
 
 
 def test_an_idle_process_stops_polling_and_catches_up_later(pair, db, monkeypatch):
-    monkeypatch.setattr("tarry._cache.site._IDLE_AFTER", 0)
+    monkeypatch.setattr("tarry._cache.runtime._IDLE_AFTER", 0)
     here, there = (db.cached(app) for app in pair)
-    site(pair[1]).store.publish = lambda *_: None
+    runtime(pair[1]).store.publish = lambda *_: None
     assert [here(dept) for dept in "aaabbb"] == ["old"] * 6
-    until(lambda: not site(pair[0])._follower.running)
+    until(lambda: not runtime(pair[0])._poller.running)
     db.value = "new"
     there.invalidate("a")
     assert [here(dept) for dept in "baa"] == ["old", "new", "new"]
 
 
 def test_a_burst_of_invalidations_too_long_for_the_feed_empties_the_tier(pair, db, monkeypatch):
-    monkeypatch.setattr("tarry._cache.feed._RINGS", ["cache/feed/0"])
-    monkeypatch.setattr("tarry._cache.feed._RING_LENGTH", 2)
+    monkeypatch.setattr("tarry._cache.invalidation._RINGS", ["cache/feed/0"])
+    monkeypatch.setattr("tarry._cache.invalidation._RING_LENGTH", 2)
     here, there = (db.cached(app) for app in pair)
-    site(pair[1]).store.publish = lambda *_: None
+    runtime(pair[1]).store.publish = lambda *_: None
     assert [here(), here(), here()] == ["old"] * 3
     db.value = "new"
-    with site(pair[0])._lock:  # between two polls
+    with runtime(pair[0])._lock:  # between two polls
         for dept in ("cardio", "x", "y"):
             there.invalidate(dept)
     time.sleep(1)

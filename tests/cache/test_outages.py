@@ -7,9 +7,9 @@ import time
 import pytest
 
 import tarry
-from tarry._cache import site as site_module
-from tarry._cache import trip
-from tests.cache.helpers import site, waiting
+from tarry._cache import load
+from tarry._cache import runtime as runtime_module
+from tests.cache.helpers import runtime, waiting
 from tests.support.server import free_port
 from tests.support.waiting import until
 
@@ -20,7 +20,7 @@ def test_with_no_store_each_process_loads_once_and_keeps_it_briefly(
 ):
     app = make_app(f"{scheme}://user:password@127.0.0.1:{free_port()}/0", timeout=0.5)
     doctors, strict = db.cached(app), db.cached(app, name="strict", strict=True)
-    monkeypatch.setattr(trip, "_PROVISIONAL", 100)
+    monkeypatch.setattr(load, "_LOCAL_ONLY_TTL", 100)
     db.hold()
     calls = [threads.submit(doctors) for _ in range(25)]
     until(lambda: waiting(app) == 24)
@@ -47,7 +47,7 @@ def test_with_no_store_each_process_loads_once_and_keeps_it_briefly(
 def test_a_silent_store_delays_callers_once_and_its_local_copies_are_not_trusted(
     app, url, proxy, make_app, db, monkeypatch
 ):
-    monkeypatch.setattr(site_module, "_PATIENCE", 1)
+    monkeypatch.setattr(runtime_module, "STORE_TIMEOUT", 1)
     app.counts()
     cut_off = make_app(proxy.route(url), timeout=150)
     here, there = db.cached(cut_off), db.cached(app)
@@ -60,7 +60,7 @@ def test_a_silent_store_delays_callers_once_and_its_local_copies_are_not_trusted
         return await asyncio.gather(*map(echo, range(50)))
 
     assert there() == "old"
-    until(lambda: here() and not site(cut_off).down)
+    until(lambda: here() and not runtime(cut_off).down)
     assert here() == here() == "old"
     proxy.silence()
     db.value = "new"
@@ -73,7 +73,7 @@ def test_a_silent_store_delays_callers_once_and_its_local_copies_are_not_trusted
 
     proxy.restore()
     proxy.cut()
-    until(lambda: not site(cut_off).down)
+    until(lambda: not runtime(cut_off).down)
     assert here("after") == "new"
     db.value = "newest"
     assert there("after") == "new"
@@ -85,7 +85,7 @@ def test_stale_if_error_covers_for_a_database_that_is_also_the_store(url, proxy,
     doctors = db.cached(app, stale_if_error=3600)
     assert doctors() == "old"
     proxy.silence()
-    until(lambda: site(app).down)
+    until(lambda: runtime(app).down)
     db.error = OSError("down")
     assert [doctors(), doctors(), doctors()] == ["old"] * 3
     assert len(db.reads) > 1

@@ -87,7 +87,7 @@ def test_failures_get_advice(memory, db):
 
 
 def test_keys_are_reported_by_family_and_cannot_flood_the_report(memory, monkeypatch):
-    monkeypatch.setattr("tarry._cache.stats._MOST_FAMILIES", 3)
+    monkeypatch.setattr("tarry._cache.stats._MAX_FAMILIES", 3)
     for key in ("doctor:1", "doctor:2", "7:1", "plain", "a:1", "b:1", "c:1"):
         memory.cache.get_or_load(key, int, ttl=60)
     rows = [(row.name, row.loads, row.entries) for row in memory.cache.report()]

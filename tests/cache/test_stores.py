@@ -9,11 +9,11 @@ from sqlalchemy import create_engine, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
 import tarry
-from tarry._cache import entries, leases, room
-from tarry._cache import site as site_module
+from tarry._cache import entries, leases, quota
+from tarry._cache import runtime as runtime_module
 from tarry._core.paging import records
 from tarry.testing import drain
-from tests.cache.helpers import settle, site, stats, waiting
+from tests.cache.helpers import runtime, stats, wait_for_loads, waiting
 from tests.support.redis_servers import RedisServer
 from tests.support.waiting import until
 
@@ -21,9 +21,9 @@ SQL = pytest.mark.stores("sqlite", "postgres", "mysql")
 
 
 @pytest.fixture(autouse=True)
-def patient(monkeypatch):
+def long_store_timeout(monkeypatch):
     """A loaded test machine must not pass for an outage."""
-    monkeypatch.setattr(site_module, "_PATIENCE", 10)
+    monkeypatch.setattr(runtime_module, "STORE_TIMEOUT", 10)
 
 
 @pytest.fixture
@@ -83,18 +83,18 @@ def test_an_invalidation_elsewhere_is_never_undone(app, other, db, threads, duri
         changed = time.monotonic()
         db.release()
         assert slow.result() == "old"
-        settle(app)
-        if during == "refresh":  # the value from before the refresh stays until the news arrives
-            until(lambda changed=changed: site(app).tier.synced > changed)
+        wait_for_loads(app)
+        if during == "refresh":  # the value from before the refresh stays until the next poll
+            until(lambda changed=changed: runtime(app).tier.polled_at > changed)
         assert (there(dept), here(dept)) == ("new", "new"), dept
-        settle(app)
-        settle(other)
+        wait_for_loads(app)
+        wait_for_loads(other)
 
 
 @pytest.mark.stores("shared")
-def test_other_processes_see_a_change_within_a_second_without_any_hint(app, other, db):
+def test_other_processes_see_a_change_within_a_second_without_any_notification(app, other, db):
     here, there = db.cached(app, tags=["all"]), db.cached(other, tags=["all"])
-    site(other).store.publish = lambda *_: None
+    runtime(other).store.publish = lambda *_: None
     assert [here(dept) for dept in "aaabbbccc"] == ["old"] * 9
     db.value = "new"
     there.invalidate("a")
@@ -156,7 +156,7 @@ def test_waiters_for_any_number_of_keys_make_few_requests(app, other, db, thread
     db.sees(10)
     calls += [threads.submit(here, str(key % 10)) for key in range(30)]
     until(lambda: waiting(app) == 30)
-    requests, store = [], site(app).store
+    requests, store = [], runtime(app).store
     for name in ("read", "scan", "transact", "now"):
         real = getattr(store, name)
         setattr(store, name, lambda *a, real=real, **k: requests.append(1) or real(*a, **k))
@@ -169,8 +169,8 @@ def test_waiters_for_any_number_of_keys_make_few_requests(app, other, db, thread
 
 
 @pytest.mark.stores("sqlite", "postgres", "redis")
-def test_a_hint_wakes_the_waiters(app, other, db, threads, monkeypatch):
-    monkeypatch.setattr(leases, "_POLL_BEHIND_HINTS", 100)
+def test_a_notification_wakes_the_waiters(app, other, db, threads, monkeypatch):
+    monkeypatch.setattr(leases, "_POLL_WITH_NOTIFICATIONS", 100)
     here, there = db.cached(app, wait=None), db.cached(other)
     db.hold()
     threads.submit(there)
@@ -212,7 +212,7 @@ def test_a_load_that_read_before_the_commit_does_not_outlive_it(app, other, db, 
     there = db.cached(other, tags=["all"], strict=True)
     with engine.connect() as connection:
         connection.execute(text("SELECT 1"))
-        app.cache.invalidate_tag("all", connection=connection)  # a tag that has no stamp yet
+        app.cache.invalidate_tag("all", connection=connection)  # a tag that has no version yet
         call = threads.submit(there)
         time.sleep(0.3)
         db.value = "new"
@@ -258,8 +258,8 @@ def test_the_cache_stays_within_its_size_with_no_worker_and_evicts_no_job(url, m
 @pytest.mark.stores("sqlite")
 @pytest.mark.parametrize("by", ["writer", "worker"])
 def test_expired_entries_are_purged(url, make_app, monkeypatch, by):
-    monkeypatch.setattr(site_module, "_CHORES_EVERY", 0.05 if by == "writer" else 100)
-    monkeypatch.setattr(site_module, "_PURGE_EVERY", 0)
+    monkeypatch.setattr(runtime_module, "_MAINTAIN_EVERY", 0.05 if by == "writer" else 100)
+    monkeypatch.setattr(runtime_module, "_PURGE_EVERY", 0)
     app = make_app("memory://", cache_url=url)
     app.cache.get_or_load("brief", int, ttl=0.2 if by == "writer" else 0)
     database = sqlite3.connect(url.removeprefix("sqlite:///"))
@@ -296,7 +296,7 @@ def test_with_a_cache_url_values_go_there_and_alerts_to_the_main_store(url, make
 
 @pytest.mark.slow
 @pytest.mark.stores("redis")
-def test_a_nearly_full_redis_keeps_its_room_for_jobs_and_still_invalidates(kind, make_app):
+def test_a_nearly_full_redis_keeps_its_memory_for_jobs_and_still_invalidates(kind, make_app):
     with RedisServer("maxmemory 8mb") as server:
         app, value = make_app(server.url), "x" * 200_000
         app.cache.set("kept", "old", ttl=600)
@@ -309,8 +309,8 @@ def test_a_nearly_full_redis_keeps_its_room_for_jobs_and_still_invalidates(kind,
         app.cache.invalidate("kept")
         assert app.cache.get("kept", strict=True) is None
         assert app.send("report", {"rows": value}).status().state == "ready"
-        assert not site(app).down
-        for number in range(45):  # counts wait in their process until there is room for them
+        assert not runtime(app).down
+        for number in range(45):  # counts wait in their process until there is memory for them
             app.cache.invalidate(f"big:{number}")
         assert stats(app, "big:*").unstored > 0
         app.close()
@@ -319,5 +319,5 @@ def test_a_nearly_full_redis_keeps_its_room_for_jobs_and_still_invalidates(kind,
 def test_a_value_too_large_for_the_cache_replaces_the_old_one_with_nothing(url, make_app):
     app = make_app(url, max_cache_size=100_000)
     app.cache.set("key", "old", ttl=60)
-    app.cache.set("key", "x" * (100_000 // 4 - room.OVERHEAD), ttl=60)
+    app.cache.set("key", "x" * (100_000 // 4 - quota.OVERHEAD), ttl=60)
     assert app.cache.get("key") is None

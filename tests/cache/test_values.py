@@ -16,7 +16,7 @@ import pytest
 import tarry
 from tarry._core.paging import records
 from tarry.testing import isolated
-from tests.cache.helpers import settle, stats
+from tests.cache.helpers import stats, wait_for_loads
 
 
 class Dept(enum.Enum):
@@ -154,7 +154,7 @@ def test_dependencies_are_supplied_to_each_load_and_refresh(memory, clock):
     assert [doctors("a"), doctors("a"), doctors("b", 99)] == [0, 0, 99]
     clock.advance(61)
     assert doctors("a") == 0
-    settle(memory)
+    wait_for_loads(memory)
     assert doctors("a") == 1
 
 
@@ -267,9 +267,9 @@ def test_carried_values_split_entries_and_invalidation_drops_them_all(memory, db
 
 
 def test_a_local_hit_asks_the_store_nothing(memory, db, monkeypatch):
-    monkeypatch.setattr("tarry._cache.site._TRUSTED_FOR", 100)
-    monkeypatch.setattr("tarry._cache.site._POLL_EVERY", 100)
-    monkeypatch.setattr("tarry._cache.site._CHORES_EVERY", 100)
+    monkeypatch.setattr("tarry._cache.runtime._TRUSTED_FOR", 100)
+    monkeypatch.setattr("tarry._cache.runtime._POLL_EVERY", 100)
+    monkeypatch.setattr("tarry._cache.runtime._MAINTAIN_EVERY", 100)
     doctors = db.cached(memory, tags=["all"])
     doctors()
     memory.cache.get_or_load("key", list, ttl=60)
@@ -288,7 +288,7 @@ def test_the_local_tier_keeps_to_its_bound_and_to_what_is_in_use(make_app, monke
         return "x" * 500
 
     monkeypatch.setattr("tarry._cache.function._ADDRESSES", 1)
-    monkeypatch.setattr("tarry._cache.site._TRUSTED_FOR", 100)
+    monkeypatch.setattr("tarry._cache.runtime._TRUSTED_FOR", 100)
     first = row(0)
     for id in range(1, 150):
         assert row(0) is first

@@ -10,7 +10,7 @@ import pytest
 import tarry
 from tarry._core import alerting
 from tarry._core.paging import records
-from tarry._guards import circuits, overview
+from tarry._guards import local_breakers, overview
 from tarry.testing import Clock, isolated
 from tests.guards.calls import admits, begin, fail
 from tests.support.waiting import until
@@ -123,7 +123,7 @@ def test_a_probe_that_raises_an_ignored_error_makes_way_at_once(half_open, error
 @pytest.mark.parametrize("moment", ["in the call", "while it is being admitted"])
 def test_a_cancelled_probe_makes_way_at_once(app, half_open, monkeypatch, moment):
     breaker = half_open(probe_timeout=600)
-    reached, proceed, apply = threading.Event(), threading.Event(), circuits.apply
+    reached, proceed, apply = threading.Event(), threading.Event(), local_breakers.apply
 
     def slow(*args):
         result = apply(*args)
@@ -144,7 +144,7 @@ def test_a_cancelled_probe_makes_way_at_once(app, half_open, monkeypatch, moment
         proceed.set()
 
     if moment != "in the call":
-        monkeypatch.setattr(circuits, "apply", slow)
+        monkeypatch.setattr(local_breakers, "apply", slow)
     asyncio.run(main())
     until(lambda: not overview.breakers(app._core)[0].probing)
     assert breaker.state() == "half_open"
@@ -304,7 +304,7 @@ def test_a_store_that_only_refuses_writes_does_not_wipe_the_local_count(app, mon
         raise tarry.StoreUnavailable("full")
 
     breaker = app.breaker("central", failures=2, reset=600)
-    monkeypatch.setattr(circuits, "_POLL", 0.01)
+    monkeypatch.setattr(local_breakers, "_POLL", 0.01)
     monkeypatch.setattr(app._core.store, "transact", refuse)
     fail(breaker)
     until(lambda: len(tries) > 3)
@@ -313,11 +313,11 @@ def test_a_store_that_only_refuses_writes_does_not_wipe_the_local_count(app, mon
 
 
 def test_unused_breakers_are_forgotten_and_their_thread_ends(app, monkeypatch):
-    monkeypatch.setattr(circuits, "_POLL", 0.01)
-    monkeypatch.setattr(circuits, "_FORGET_AFTER", 0.05)
+    monkeypatch.setattr(local_breakers, "_POLL", 0.01)
+    monkeypatch.setattr(local_breakers, "_FORGET_AFTER", 0.05)
     breaker = app.breaker("central", failures=1, reset=600)
     fail(breaker)
-    local = app._guards.circuits.get()
+    local = app._guards.breakers.get()
     until(lambda: local._thread is None)
     assert not local.by_name
     assert not admits(breaker)

@@ -28,7 +28,7 @@ def is_free(app, name):
 
 def has_heir(app, name):
     store, key = app._core.store, lock_record.PREFIX + name
-    return lock_record.decode(store.read([key]).get(key), store.now()).heir is not None
+    return lock_record.decode(store.read([key]).get(key), store.now()).next_waiter is not None
 
 
 def test_a_lock_excludes_others_until_it_is_released(app):
@@ -118,12 +118,14 @@ def test_a_thread_that_lost_a_shared_lock_object_does_not_release_its_successor(
 
 
 @pytest.mark.stores("memory", "sqlite", "postgres", "redis")
-def test_a_hint_wakes_a_waiter(app, url, namespace, monkeypatch):
-    monkeypatch.setattr(lock_module._Bid, "pause", lambda *_: 100)
+def test_a_notification_wakes_a_waiter(app, url, namespace, monkeypatch):
+    monkeypatch.setattr(lock_module._Acquisition, "next_wait", lambda *_: 100)
     other = tarry.App(url, namespace=namespace) if app._core.store.shared else app
-    asked, ask = [], lock_module._Bid.ask
+    asked, ask = [], lock_module._Acquisition.try_acquire
     lease = other.lock("a").acquire()
-    monkeypatch.setattr(lock_module._Bid, "ask", lambda *a: (ask(*a), asked.append(1))[0])
+    monkeypatch.setattr(
+        lock_module._Acquisition, "try_acquire", lambda *a: (ask(*a), asked.append(1))[0]
+    )
     with ThreadPoolExecutor(1) as pool, contextlib.closing(other):
         waiter = pool.submit(app.lock("a", wait=100).acquire)
         until(lambda: other._core.store.publish(lock_record.CHANNEL, "a") or len(asked) > 1)
@@ -132,7 +134,7 @@ def test_a_hint_wakes_a_waiter(app, url, namespace, monkeypatch):
 
 
 @one_store
-def test_a_waiter_whose_hint_is_lost_polls(app, monkeypatch):
+def test_a_waiter_whose_notification_is_lost_polls(app, monkeypatch):
     monkeypatch.setattr(app._core.store, "publish", lambda *_: None)
     with ThreadPoolExecutor(1) as pool:
         with app.lock("a"):

@@ -6,10 +6,10 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack
 
 from tarry._app.base import AppBase
 from tarry._cache.cache import Cache
-from tarry._cache.function import Cached, CachedFunction, Method
-from tarry._cache.policy import FunctionOptions, Policy
-from tarry._cache.room import purge
-from tarry._cache.service import Service
+from tarry._cache.function import Cached, CachedFunction, CachedMethod
+from tarry._cache.policy import CachePolicy, FunctionOptions
+from tarry._cache.quota import purge
+from tarry._cache.service import CacheService
 from tarry._codec.annotations import signature_of
 from tarry._core import checks
 from tarry._core.checks import Duration
@@ -29,8 +29,8 @@ class CacheDecorator(Protocol):
     def __call__(self, function: Callable[P, R], /) -> Cached[P, R]: ...
 
 
-class _Upkeep(Feature):
-    def __init__(self, service: Service) -> None:
+class _CachePurger(Feature):
+    def __init__(self, service: CacheService) -> None:
         self._service = service
 
     def duties(self, worker: WorkerInfo) -> list[Duty]:
@@ -48,16 +48,16 @@ class CacheMethods(AppBase):
     cache: Cache
 
     def _set_up_cache(self, url: str | None, max_bytes: int, local_bytes: int) -> None:
-        self._cache_service = Service(self._core, url, max_bytes, local_bytes)
+        self._cache_service = CacheService(self._core, url, max_bytes, local_bytes)
         self._cached: dict[str, Callable[..., Any]] = {}
         self.cache = Cache(self._cache_service)
-        self._engine.features.append(_Upkeep(self._cache_service))
+        self._engine.features.append(_CachePurger(self._cache_service))
 
     def cached(self, ttl: Duration, **options: Unpack[FunctionOptions]) -> CacheDecorator:
         """Cache a function's results for `ttl`, with one load for each miss across the cluster."""
         if callable(ttl):
             raise ConfigError("@app.cached needs a time to live, as in @app.cached(ttl=60)")
-        policy = Policy(ttl, options, FunctionOptions.__optional_keys__)
+        policy = CachePolicy(ttl, options, FunctionOptions.__optional_keys__)
 
         def decorate(function: Callable[..., Any]) -> Any:
             _check(function)
@@ -72,7 +72,7 @@ class CacheMethods(AppBase):
             call = CachedFunction(service, function, run, supplied, name, policy, options).call
             self._cached[name] = inner
             first = next(iter(signature_of(function).parameters), None)
-            return Method(call) if first in ("self", "cls") else call
+            return CachedMethod(call) if first in ("self", "cls") else call
 
         return decorate
 

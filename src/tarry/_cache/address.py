@@ -6,7 +6,7 @@ from hashlib import blake2b
 
 ENTRIES = "cache/entry/"
 LEASES = "cache/lease/"
-STAMPS = "cache/stamp/"
+TAG_VERSIONS = "cache/stamp/"
 
 _FAMILY = re.compile(r"[A-Za-z_][A-Za-z_.-]{0,39}:")
 
@@ -29,36 +29,41 @@ def family(key: str) -> str:
     return f"{match[0]}*" if match else "*"
 
 
-def folder_of(name: str) -> str:
+def entry_prefix(name: str) -> str:
     """The prefix of the entries of one function, or of one family of keys."""
     return f"{ENTRIES}{digest(b'folder', name.encode())[:12]}/"
 
 
-class Address:
+class CacheAddress:
     """`stamps` name the tags of the entry. Carried values make a variant of the key's entry,
     which has the key itself as one more tag.
 
     `call` tells apart two calls for which a key template gives the same text.
     """
 
-    __slots__ = ("call", "entry", "key", "lease", "name", "names", "records", "stamps")
+    __slots__ = ("call_hash", "entry", "key", "lease", "name", "names", "records", "tags")
 
     def __init__(
-        self, folder: str, name: str, variant: bytes = b"", tags: Iterable[str] = (), call: str = ""
+        self,
+        prefix: str,
+        name: str,
+        variant: bytes = b"",
+        tags: Iterable[str] = (),
+        call_hash: str = "",
     ) -> None:
-        self.stamps = tuple(map(tag_name, tags))
+        self.tags = tuple(map(tag_name, tags))
         if variant:
-            self.stamps += (name,)
+            self.tags += (name,)
             name = digest(b"variant", name.encode() + variant)
-        self.name, self.call = name, call
-        self.key = name + call  # of its flights
-        self.names = (name, *self.stamps)
-        self.entry = folder + name
+        self.name, self.call_hash = name, call_hash
+        self.key = name + call_hash  # of its flights
+        self.names = (name, *self.tags)
+        self.entry = prefix + name
         self.lease = LEASES + name
-        self.records = (self.entry, self.lease, *map(STAMPS.__add__, self.stamps))
+        self.records = (self.entry, self.lease, *map(TAG_VERSIONS.__add__, self.tags))
 
-    def accepts(self, call: str, names: Iterable[str]) -> bool:
+    def accepts(self, call_hash: str, names: Iterable[str]) -> bool:
         """Whether a value stored here answers this call, and can be invalidated by all its tags."""
-        if call and self.call and call != self.call:
+        if call_hash and self.call_hash and call_hash != self.call_hash:
             return False
-        return not self.stamps or set(self.stamps).issubset(names)
+        return not self.tags or set(self.tags).issubset(names)

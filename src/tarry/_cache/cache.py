@@ -3,13 +3,13 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar, Unpack, overload
 
-from tarry._cache.address import Address, family, folder_of, key_name
-from tarry._cache.fetch import MISSING, Fetch
-from tarry._cache.manners import BLOCKING, Manner, finish
-from tarry._cache.policy import CacheOptions, Policy
+from tarry._cache.address import CacheAddress, entry_prefix, family, key_name
+from tarry._cache.io_backend import SYNC_IO, IOBackend, run_sync
+from tarry._cache.policy import CacheOptions, CachePolicy
+from tarry._cache.read import MISSING, CacheRead
 from tarry._cache.report import CacheStats
-from tarry._cache.request import Loader, Request, Source
-from tarry._cache.service import Service
+from tarry._cache.request import CacheRequest, CacheSpec, Loader
+from tarry._cache.service import CacheService
 from tarry._core import checks
 from tarry._core.checks import Duration
 from tarry._errors import InvalidArgument
@@ -23,7 +23,7 @@ _OPTIONS = CacheOptions.__optional_keys__
 class Cache:
     """`type` is the value's annotation. Without one, the value must be plain JSON."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: CacheService) -> None:
         self._service = service
 
     def get_or_load(
@@ -32,7 +32,7 @@ class Cache:
     ) -> T:  # fmt: skip
         """The key's value. If there is none, one caller in the cluster runs `loader`."""
         request = self._request(key, type, ttl, options, loader)
-        value: T = finish(self._service.fetch(request, BLOCKING)).value
+        value: T = run_sync(self._service.get_or_load(request, SYNC_IO)).value
         return value
 
     async def aget_or_load(
@@ -40,7 +40,7 @@ class Cache:
         **options: Unpack[CacheOptions],
     ) -> T:  # fmt: skip
         request = self._request(key, type, ttl, options, loader)
-        value: T = (await self._service.fetch(request, self._service.awaiting)).value
+        value: T = (await self._service.get_or_load(request, self._service.async_io)).value
         return value
 
     @overload
@@ -61,14 +61,16 @@ class Cache:
         shared: bool = False,
     ) -> Any:  # fmt: skip
         """The key's fresh value. `default` if there is none, or the store is down."""
-        return finish(self._get(key, default, type, {"strict": strict, "shared": shared}, BLOCKING))
+        return run_sync(
+            self._get(key, default, type, {"strict": strict, "shared": shared}, SYNC_IO)
+        )
 
     async def aget(
         self, key: str, default: Any = None, *, type: Any = Any, strict: bool = False,
         shared: bool = False,
     ) -> Any:  # fmt: skip
         options: CacheOptions = {"strict": strict, "shared": shared}
-        return await self._get(key, default, type, options, self._service.awaiting)
+        return await self._get(key, default, type, options, self._service.async_io)
 
     def set(
         self, key: str, value: object, *, ttl: Duration, type: Any = Any, tags: Sequence[str] = (),
@@ -76,7 +78,7 @@ class Cache:
     ) -> None:  # fmt: skip
         """Replace the key's value. A load that is under way will not overwrite it."""
         request = self._request(key, type, ttl, {"tags": tags, "jitter": jitter, "shared": shared})
-        self._service.put(request.source, request.address, value)
+        self._service.put(request.spec, request.address, value)
 
     async def aset(
         self, key: str, value: object, *, ttl: Duration, type: Any = Any, tags: Sequence[str] = (),
@@ -88,7 +90,9 @@ class Cache:
 
     def invalidate(self, key: str) -> None:
         """Drop the key's value, for everyone."""
-        self._service.invalidate(Address(folder_of(family(_text(key, "key"))), key_name(key)))
+        self._service.invalidate(
+            CacheAddress(entry_prefix(family(_text(key, "key"))), key_name(key))
+        )
 
     async def ainvalidate(self, key: str) -> None:
         await self._service.core.offload(self.invalidate, key)
@@ -119,27 +123,27 @@ class Cache:
         return await self._service.core.offload(self.report)
 
     async def _get(
-        self, key: str, default: Any, type: Any, options: CacheOptions, manner: Manner
+        self, key: str, default: Any, type: Any, options: CacheOptions, io: IOBackend
     ) -> Any:
         request = self._request(key, type, 0, options)
-        value = await Fetch(self._service.site(), request, manner, loads=False).get()
+        value = await CacheRead(self._service.runtime(), request, io, loads=False).get()
         return default if value is MISSING else value
 
     def _request(
         self, key: str, type: Any, ttl: Duration, options: CacheOptions, loader: Loader = tuple
-    ) -> Request:
+    ) -> CacheRequest:
         key, policy, core = (
             checks.name(key, "key"),
-            Policy(ttl, options, _OPTIONS),
+            CachePolicy(ttl, options, _OPTIONS),
             self._service.core,
         )
         if not callable(loader):
             raise InvalidArgument("the loader must be a function: pass it without calling it")
         name = family(key)
-        folder = folder_of(name)
-        source = Source(name, folder, policy, core.codec.value(type), f"the value for {name!r}")
+        prefix = entry_prefix(name)
+        spec = CacheSpec(name, prefix, policy, core.codec.value(type), f"the value for {name!r}")
         variant = b"" if policy.shared else core.carried.key()
-        return Request(source, Address(folder, key_name(key), variant, policy.tags), loader)
+        return CacheRequest(spec, CacheAddress(prefix, key_name(key), variant, policy.tags), loader)
 
 
 def _text(value: str, what: str) -> str:

@@ -6,184 +6,221 @@ An entry is written only by the holder of its lease, and invalidating a key dele
 """
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 
-from tarry._cache.address import STAMPS, Address
+from tarry._cache.address import TAG_VERSIONS, CacheAddress
+from tarry._cache.records import encode, rewrite, try_decode
+from tarry._core.clock_steps import stepped_back_by
 from tarry._core.ids import new_id
 from tarry._stores.contract import Store, Transaction
-
-T = TypeVar("T")
 
 LEASE_SECONDS = 4.0
 _LONGEST_LOAD = 3600.0  # by which a new stamp outlives the entry that it is made for
 
 
-class Head(msgspec.Struct, omit_defaults=True, gc=False):
+class EntryHeader(msgspec.Struct, omit_defaults=True, gc=False):
     """The first line of an entry. The value follows, encrypted if the app has keys."""
 
     id: str
     fresh_until: float
-    took: float = 0.0
-    stamps: dict[str, str] = {}
-    call: str = ""
+    load_time: float = msgspec.field(default=0.0, name="took")
+    tag_versions: dict[str, str] = msgspec.field(default_factory=dict, name="stamps")
+    call_hash: str = msgspec.field(default="", name="call")
+    written_at: float = 0.0  # 0 if an older release wrote the entry
 
 
-class Stamp(msgspec.Struct, gc=False):
+class TagVersion(msgspec.Struct, gc=False):
     token: str
     expires: float
 
 
-class Lease(msgspec.Struct, omit_defaults=True, gc=False):
+class LoadLease(msgspec.Struct, omit_defaults=True, gc=False):
     token: str
-    stamps: dict[str, str] = {}
+    tag_versions: dict[str, str] = msgspec.field(default_factory=dict, name="stamps")
     awaited: bool = False  # by another process, which wants a hint when it ends
     expires: float = 0.0
 
 
-class Sight(NamedTuple):
+class LookupResult(NamedTuple):
     """What one look at an address found."""
 
     id: str  # of the entry, valid or not; empty if there is none
-    head: Head | None  # of a valid entry
-    sealed: bytes
-    stamps: dict[str, Stamp]
-    lease: Lease | None
+    header: EntryHeader | None  # of a valid entry
+    body: bytes
+    tag_versions: dict[str, TagVersion]
+    lease: LoadLease | None
 
 
-class Draft(NamedTuple):
+class NewEntry(NamedTuple):
     """An entry to be written."""
 
-    sealed: bytes
+    body: bytes
     ttl: float
     grace: float
-    took: float
+    load_time: float
 
 
-encode = msgspec.json.Encoder().encode
+def _split(record: bytes | None) -> tuple[EntryHeader | None, bytes]:
+    line, _, body = (record or b"").partition(b"\n")
+    return try_decode(line, EntryHeader), body
 
 
-def decoded(data: bytes | None, kind: type[T]) -> T | None:
-    """A record that cannot be read counts as absent: the cache can always do without it."""
-    try:
-        return msgspec.json.decode(data, type=kind) if data else None
-    except (msgspec.DecodeError, UnicodeError):
-        return None
+def _read_versions(records: Mapping[str, bytes], names: Iterable[str]) -> dict[str, TagVersion]:
+    return {
+        name: it
+        for name in names
+        if (it := try_decode(records.get(TAG_VERSIONS + name), TagVersion))
+    }
 
 
-def _split(record: bytes | None) -> tuple[Head | None, bytes]:
-    line, _, sealed = (record or b"").partition(b"\n")
-    return decoded(line, Head), sealed
+def _versions_match(tokens: Mapping[str, str], tag_versions: Mapping[str, TagVersion]) -> bool:
+    return all(
+        name in tag_versions and tag_versions[name].token == token for name, token in tokens.items()
+    )
 
 
-def _stamps(records: Mapping[str, bytes], names: Iterable[str]) -> dict[str, Stamp]:
-    return {name: it for name in names if (it := decoded(records.get(STAMPS + name), Stamp))}
+def lookup(store: Store, address: CacheAddress) -> LookupResult:
+    names, records = address.tags, store.read(address.records)
+    header, body = _split(records.get(address.entry))
+    tag_versions = _read_versions(records, names) if names else {}
+    lease = try_decode(records.get(address.lease), LoadLease)
+    if header is None:
+        return LookupResult("", None, b"", tag_versions, lease)
+    valid = address.accepts(header.call_hash, header.tag_versions)
+    if valid and header.tag_versions:
+        # The entry's writer may have given it more tags than this reader knows of.
+        if others := list(header.tag_versions.keys() - names):
+            tag_versions |= _read_versions(
+                store.read([TAG_VERSIONS + name for name in others]), others
+            )
+        valid = _versions_match(header.tag_versions, tag_versions)
+    return LookupResult(header.id, header if valid else None, body, tag_versions, lease)
 
 
-def _match(tokens: Mapping[str, str], stamps: Mapping[str, Stamp]) -> bool:
-    return all(name in stamps and stamps[name].token == token for name, token in tokens.items())
-
-
-def look(store: Store, address: Address) -> Sight:
-    names, records = address.stamps, store.read(address.records)
-    head, sealed = _split(records.get(address.entry))
-    stamps = _stamps(records, names) if names else {}
-    lease = decoded(records.get(address.lease), Lease)
-    if head is None:
-        return Sight("", None, b"", stamps, lease)
-    valid = address.accepts(head.call, head.stamps)
-    if valid and head.stamps:
-        if head.stamps.keys() - names:  # its writer gave it more tags than this reader knows of
-            others = list(head.stamps.keys() - names)
-            stamps |= _stamps(store.read([STAMPS + name for name in others]), others)
-        valid = _match(head.stamps, stamps)
-    return Sight(head.id, head if valid else None, sealed, stamps, lease)
-
-
-def unchanged(store: Store, tokens: Mapping[str, str]) -> bool:
+def tags_unchanged(store: Store, tokens: Mapping[str, str]) -> bool:
     """Whether none of these tags has been invalidated."""
     names = list(tokens)
-    return not names or _match(tokens, _stamps(store.read([STAMPS + n for n in names]), names))
+    return not names or _versions_match(
+        tokens, _read_versions(store.read([TAG_VERSIONS + n for n in names]), names)
+    )
 
 
-def claim(
-    store: Store, address: Address, sight: Sight, token: str, life: float, now: float, force: bool
-) -> Lease | None:
+def acquire_lease(
+    store: Store,
+    address: CacheAddress,
+    found: LookupResult,
+    token: str,
+    lifetime: float,
+    now: float,
+    force: bool,
+) -> LoadLease | None:
     """The lease as it now stands, whoever holds it. None if the entry has changed since `sight`."""
-    life += _LONGEST_LOAD
+    lifetime += _LONGEST_LOAD
     # Other stamps are not locked, so that loads neither queue up on a popular tag nor wait for a
     # caller's transaction that invalidates it.
-    short = [
+    expiring = [
         name
-        for name in address.stamps
-        if name not in sight.stamps or sight.stamps[name].expires < now + 1.5 * life
+        for name in address.tags
+        if name not in found.tag_versions or found.tag_versions[name].expires < now + 1.5 * lifetime
     ]
-    seen = sight.lease
-    ours = {n: it for n, it in seen.stamps.items() if n in address.stamps} if seen else {}
-    doomed = seen.token if seen and not _match(ours, sight.stamps) else None
+    seen_lease = found.lease
+    common = (
+        {n: it for n, it in seen_lease.tag_versions.items() if n in address.tags}
+        if seen_lease
+        else {}
+    )
+    outdated_token = (
+        seen_lease.token if seen_lease and not _versions_match(common, found.tag_versions) else None
+    )
 
-    def decide(tx: Transaction) -> Lease | None:
-        head, _ = _split(tx.records.get(address.entry))
-        if not force and (head.id if head else "") != sight.id:
+    def decide(tx: Transaction) -> LoadLease | None:
+        header, _ = _split(tx.records.get(address.entry))
+        if not force and (header.id if header else "") != found.id:
             return None
-        held = decoded(tx.records.get(address.lease), Lease)
-        if held and not force and held.token != doomed:
-            if not held.awaited:
-                held.awaited = True
-                tx.put(address.lease, encode(held), held.expires)  # its holder may be dead
-            return held
-        tokens = {name: sight.stamps[name].token for name in address.stamps if name not in short}
-        lease = Lease(token, tokens | _prolong(tx, short, life), bool(held and held.awaited))
-        _put_lease(tx, address.lease, lease)
+        current = try_decode(tx.records.get(address.lease), LoadLease)
+        if current and not force and current.token != outdated_token:
+            # A waiter never extends the lease, because its holder may be dead.
+            expires = current.expires - stepped_back_by(current.expires - LEASE_SECONDS, tx.now)
+            if not current.awaited or expires < current.expires:
+                current.awaited, current.expires = True, expires
+                rewrite(tx, address.lease, current, expires)
+            return current
+        tokens = {
+            name: found.tag_versions[name].token for name in address.tags if name not in expiring
+        }
+        lease = LoadLease(
+            token,
+            tokens | _extend_versions(tx, expiring, lifetime),
+            bool(current and current.awaited),
+            tx.now + LEASE_SECONDS,
+        )
+        tx.put(address.lease, encode(lease), lease.expires)
         return lease
 
-    keys = [address.entry, address.lease, *(STAMPS + name for name in short)]
+    keys = [address.entry, address.lease, *(TAG_VERSIONS + name for name in expiring)]
     return store.transact(decide, records=keys)
 
 
-def _prolong(tx: Transaction, names: list[str], life: float) -> dict[str, str]:
-    stamps = _stamps(tx.records, names)
+def _extend_versions(tx: Transaction, names: list[str], lifetime: float) -> dict[str, str]:
+    tag_versions = _read_versions(tx.records, names)
     for name in names:
         # A tag in repeated use lasts longer, which also makes it the last to be evicted.
-        stamp = stamps.setdefault(name, Stamp(new_id(), 0.0))
-        stamp.expires = max(stamp.expires, tx.now + (2 * life if stamp.expires else life))
-        tx.put(STAMPS + name, encode(stamp), stamp.expires)
-    return {name: stamp.token for name, stamp in stamps.items()}
+        version = tag_versions.setdefault(name, TagVersion(new_id(), 0.0))
+        version.expires = max(
+            version.expires, tx.now + (2 * lifetime if version.expires else lifetime)
+        )
+        rewrite(tx, TAG_VERSIONS + name, version, version.expires)
+    return {name: version.token for name, version in tag_versions.items()}
 
 
-def _put_lease(tx: Transaction, key: str, lease: Lease) -> None:
-    lease.expires = tx.now + LEASE_SECONDS
-    tx.put(key, encode(lease), lease.expires)
-
-
-def owned(tx: Transaction, key: str, token: str) -> Lease | None:
-    lease = decoded(tx.records.get(key), Lease)
+def owned_lease(tx: Transaction, key: str, token: str) -> LoadLease | None:
+    lease = try_decode(tx.records.get(key), LoadLease)
     return lease if lease and lease.token == token else None
 
 
 def renew(tx: Transaction, key: str, token: str) -> None:
-    if lease := owned(tx, key, token):
-        _put_lease(tx, key, lease)
+    if lease := owned_lease(tx, key, token):
+        lease.expires = tx.now + LEASE_SECONDS
+        rewrite(tx, key, lease, lease.expires)
 
 
-def release(tx: Transaction, key: str, token: str) -> Lease | None:
-    if lease := owned(tx, key, token):
+def release(tx: Transaction, key: str, token: str) -> LoadLease | None:
+    if lease := owned_lease(tx, key, token):
         tx.delete(key)
     return lease
 
 
-def write(tx: Transaction, address: Address, lease: Lease, draft: Draft | None) -> None:
+def write(
+    tx: Transaction, address: CacheAddress, lease: LoadLease, new_entry: NewEntry | None
+) -> None:
     """Without a draft the old entry goes, since a newer value is known to exist."""
-    if draft is None:
+    if new_entry is None:
         tx.delete(address.entry)
         return
-    head = Head(lease.token, tx.now + draft.ttl, draft.took, lease.stamps, address.call)
-    tx.put(address.entry, b"%b\n%b" % (encode(head), draft.sealed), head.fresh_until + draft.grace)
+    header = EntryHeader(
+        lease.token,
+        tx.now + new_entry.ttl,
+        new_entry.load_time,
+        lease.tag_versions,
+        address.call_hash,
+        tx.now,
+    )
+    tx.put(
+        address.entry,
+        b"%b\n%b" % (encode(header), new_entry.body),
+        header.fresh_until + new_entry.grace,
+    )
 
 
-def overwrite(tx: Transaction, address: Address, draft: Draft) -> None:
+def overwrite(tx: Transaction, address: CacheAddress, new_entry: NewEntry) -> None:
     """Store a value that was not loaded under a lease. It fences any load that is under way."""
-    life = draft.ttl + draft.grace + _LONGEST_LOAD
+    lifetime = new_entry.ttl + new_entry.grace + _LONGEST_LOAD
     tx.delete(address.lease)
-    write(tx, address, Lease(new_id(), _prolong(tx, list(address.stamps), life)), draft)
+    write(
+        tx,
+        address,
+        LoadLease(new_id(), _extend_versions(tx, list(address.tags), lifetime)),
+        new_entry,
+    )

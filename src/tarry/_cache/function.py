@@ -8,16 +8,16 @@ from collections.abc import Callable, Collection, Coroutine, Hashable
 from time import monotonic
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
-from tarry._cache import shortcut
-from tarry._cache.address import Address
-from tarry._cache.fetch import Fetch
-from tarry._cache.flights import loading
-from tarry._cache.keys import Keys, Values
-from tarry._cache.local import Held, Shortcuts
-from tarry._cache.manners import BLOCKING, Manner, finish
-from tarry._cache.policy import FunctionOptions, Policy, listed
-from tarry._cache.request import UNDECODABLE, Copy, Loader, Request, Source
-from tarry._cache.service import Service
+from tarry._cache import fast_path
+from tarry._cache.address import CacheAddress
+from tarry._cache.io_backend import SYNC_IO, IOBackend, run_sync
+from tarry._cache.keys import KeyBuilder, Values
+from tarry._cache.local_tier import FastPathIndex, LocalEntry
+from tarry._cache.policy import CachePolicy, FunctionOptions, as_list
+from tarry._cache.read import CacheRead
+from tarry._cache.request import UNDECODABLE, CacheRequest, CacheSpec, Loader, LoaderFactory
+from tarry._cache.service import CacheService
+from tarry._cache.single_flight import loading
 from tarry._core import checks
 
 P = ParamSpec("P")
@@ -65,35 +65,37 @@ class CachedFunction:
     """`run` is `function` with the parameters named in `supplied` filled in."""
 
     def __init__(
-        self, service: Service, function: Callable[..., Any], run: Callable[..., Any],
-        supplied: Collection[str], name: str, policy: Policy, options: FunctionOptions,
+        self, service: CacheService, function: Callable[..., Any], run: Callable[..., Any],
+        supplied: Collection[str], name: str, policy: CachePolicy, options: FunctionOptions,
     ) -> None:  # fmt: skip
         self._service, self._policy, core = service, policy, service.core
         self._variables = {} if policy.shared else core.carried.variables
-        ignored = listed(options.get("ignore", ()), "ignore")
+        ignored = as_list(options.get("ignore", ()), "ignore")
         key = checks.name(options["key"], "key") if "key" in options else None
-        self._keys = keys = Keys(
+        self._keys = keys = KeyBuilder(
             function, name, core.codec, key, policy.tags, [*ignored, *supplied]
         )
         what = f"{function.__name__}(): the result"
-        self._source = Source(name, keys.folder, policy, keys.result, what)
-        self._detachable = not ignored
-        self._shortcuts: Shortcuts = {}
-        self._addresses: dict[Hashable, Address] = {}
+        self._spec = CacheSpec(name, keys.prefix, policy, keys.result, what)
+        self._can_refresh_in_background = not ignored
+        self._fast_path_index: FastPathIndex = {}
+        self._addresses: dict[Hashable, CacheAddress] = {}
         self._is_async = is_async = inspect.iscoroutinefunction(function)
-        self._manner: Manner = service.awaiting if is_async else BLOCKING
-        self.call, self._bind, self._invoke = shortcut.write(
+        self._io: IOBackend = service.async_io if is_async else SYNC_IO
+        self.call, self._bind, self._invoke = fast_path.generate(
             keys.parameters,
             None if keys.uses_ignored else keys.keyed,
             is_async,
             function=run,
-            fetch=self._fetch if is_async else lambda *both: finish(self._fetch(*both)),
-            find=self._shortcuts.get,
+            slow_path=self._slow_path
+            if is_async
+            else lambda *both: run_sync(self._slow_path(*both)),
+            find=self._fast_path_index.get,
             decode=keys.result.adecode if is_async else keys.result.decode,
             what=what,
             carried=self._variables,
             context=self._context,
-            spared=self._spared,
+            may_skip_refresh=self._may_skip_refresh,
             core=core,
             loading=loading.get,
             monotonic=monotonic,
@@ -105,7 +107,7 @@ class CachedFunction:
             setattr(self.call, method.__name__, method)
 
     def invalidate(self, /, *args: Any, **kwargs: Any) -> None:
-        for address in self._keys.readings(args, kwargs):
+        for address in self._keys.possible_addresses(args, kwargs):
             self._service.invalidate(address)
 
     async def ainvalidate(self, /, *args: Any, **kwargs: Any) -> None:
@@ -113,8 +115,8 @@ class CachedFunction:
 
     def refresh(self, /, *args: Any, **kwargs: Any) -> Any:
         request = self._request(self._bind(*args, **kwargs))
-        work = Fetch(self._service.site(), request, self._manner).refresh()
-        return work if self._is_async else finish(work)
+        work = CacheRead(self._service.runtime(), request, self._io).refresh()
+        return work if self._is_async else run_sync(work)
 
     async def arefresh(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_async:
@@ -123,35 +125,41 @@ class CachedFunction:
 
         return await asyncio.to_thread(self.refresh, *args, **kwargs)
 
-    def _request(self, values: Values, key: Hashable = None) -> Request:
+    def _request(self, values: Values, key: Hashable = None) -> CacheRequest:
         address = self._addresses.get(key)
         if address is None:
             variant = self._service.core.carried.key() if self._variables else b""
             address = self._keys.address(values, variant)
-            if (shortcut.weigh(key) or math.inf) < _LARGEST_KEY:
+            if (fast_path.key_size(key) or math.inf) < _LARGEST_KEY:
                 if len(self._addresses) >= _ADDRESSES:
                     self._addresses = {}
                 self._addresses[key] = address
-        copy = functools.partial(self._copy, values) if self._detachable else None
-        return Request(self._source, address, functools.partial(self._invoke, *values), copy)
+        copy = (
+            functools.partial(self._copy_arguments, values)
+            if self._can_refresh_in_background
+            else None
+        )
+        return CacheRequest(self._spec, address, functools.partial(self._invoke, *values), copy)
 
-    def _copy(self, values: Values) -> Copy:
-        encoded = self._keys.snapshot(values)
+    def _copy_arguments(self, values: Values) -> LoaderFactory:
+        encoded = self._keys.encode_arguments(values)
 
-        async def revive(manner: Manner) -> Loader:
-            return functools.partial(self._invoke, *await self._keys.revive(encoded, manner))
+        async def decode_arguments(io: IOBackend) -> Loader:
+            return functools.partial(self._invoke, *await self._keys.decode_arguments(encoded, io))
 
-        return revive
+        return decode_arguments
 
-    async def _fetch(self, values: Values, key: Hashable) -> Any:
-        fetch = await self._service.fetch(self._request(values, key), self._manner)
-        held = fetch.held
-        own = held and held.codec is self._source.codec and not held.provisional
-        if held and own and not held.shortcut and (size := shortcut.weigh(key)):
-            held.calm_until = held.fresh_until - self._policy.horizon(held.took)
-            held.counts = fetch.counts
-            fetch.site.tier.add_shortcut(held, self._shortcuts, key, size)
-        return fetch.value
+    async def _slow_path(self, values: Values, key: Hashable) -> Any:
+        read = await self._service.get_or_load(self._request(values, key), self._io)
+        entry = read.entry
+        own = entry and entry.codec is self._spec.codec and not entry.local_only
+        if entry and own and not entry.fast_path and (size := fast_path.key_size(key)):
+            entry.no_refresh_until = entry.fresh_until - self._policy.early_refresh_window(
+                entry.load_time
+            )
+            entry.counts = read.counts
+            read.runtime.tier.add_fast_path(entry, self._fast_path_index, key, size)
+        return read.value
 
     def _context(self) -> list[Any]:
         """The carried values' part of a shortcut's key."""
@@ -162,13 +170,15 @@ class CachedFunction:
                 parts += (None, None) if value is parts else (value, type(value))
         return parts
 
-    def _spared(self, held: Held, now: float) -> bool:
+    def _may_skip_refresh(self, entry: LocalEntry, now: float) -> bool:
         """Near expiry, each hit draws lots for an early refresh."""
-        held.due = held.due or self._policy.due(held.fresh_until - now, held.took)
-        return not held.due
+        entry.refresh_due = entry.refresh_due or self._policy.should_refresh_early(
+            entry.fresh_until - now, entry.load_time
+        )
+        return not entry.refresh_due
 
 
-class Method:
+class CachedMethod:
     """A cached function in a class, whose `refresh` and `invalidate` are bound as it is."""
 
     def __init__(self, call: Callable[..., Any]) -> None:
@@ -182,10 +192,10 @@ class Method:
         return self._call(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self._call if instance is None else _Bound(self._call, instance)
+        return self._call if instance is None else _BoundCachedMethod(self._call, instance)
 
 
-class _Bound(functools.partial[Any]):
+class _BoundCachedMethod(functools.partial[Any]):
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.func, name)
         bound = name in ("invalidate", "ainvalidate", "refresh", "arefresh")

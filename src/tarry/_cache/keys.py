@@ -14,9 +14,9 @@ from uuid import UUID
 
 import msgspec
 
-from tarry._cache.address import Address, digest, family, folder_of, key_name
-from tarry._cache.manners import Manner
-from tarry._cache.policy import hint
+from tarry._cache.address import CacheAddress, digest, entry_prefix, family, key_name
+from tarry._cache.io_backend import IOBackend
+from tarry._cache.policy import suggestion
 from tarry._codec import Codec, ValueCodec
 from tarry._codec.annotations import scope_of, signature_of
 from tarry._errors import InvalidArgument, TooLarge
@@ -29,7 +29,7 @@ _PRINTABLE = (str, int, float, type(None), Decimal, UUID, date, time, timedelta,
 _pack = msgspec.msgpack.Encoder().encode
 
 
-class Template(Formatter):
+class KeyTemplate(Formatter):
     """A key or tag with `{parameter}` or `{parameter.attribute}` in it."""
 
     def __init__(self, text: str, what: str, parameters: Collection[str]) -> None:
@@ -40,7 +40,7 @@ class Template(Formatter):
             raise InvalidArgument(f"{self._what} is not a valid template: {error}") from None
         self.names = {re.split(r"[.\[]", field)[0] for field in fields}
         for name in sorted(self.names.difference(parameters)):
-            advice = hint(name, parameters) or f"; there are ({', '.join(parameters)})"
+            advice = suggestion(name, parameters) or f"; there are ({', '.join(parameters)})"
             raise InvalidArgument(f"{self._what} names no parameter with {{{name}}}{advice}")
         self._bare = self.names.issuperset(fields)
 
@@ -63,7 +63,7 @@ class Template(Formatter):
         return format(value, format_spec)
 
 
-class Keys:
+class KeyBuilder:
     def __init__(
         self, function: Callable[..., Any], name: str, codec: Codec, key: str | None,
         tags: Sequence[str], ignored: Collection[str],
@@ -73,10 +73,10 @@ class Keys:
         self._names = names = list(signature.parameters)
         for unknown in (it for it in ignored if it not in names):
             raise InvalidArgument(
-                f"{label} has no parameter {unknown!r} to ignore{hint(str(unknown), names)}"
+                f"{label} has no parameter {unknown!r} to ignore{suggestion(str(unknown), names)}"
             )
-        self._key = None if key is None else Template(key, f"{label}: the key", names)
-        self._tags = [Template(tag, f"{label}: the tag", names) for tag in tags]
+        self._key = None if key is None else KeyTemplate(key, f"{label}: the key", names)
+        self._tags = [KeyTemplate(tag, f"{label}: the tag", names) for tag in tags]
         scope = scope_of(function)
         self.result = ValueCodec(codec, signature.return_annotation, scope)
         self._keyed = [
@@ -99,20 +99,22 @@ class Keys:
         used = {name for it in (self._key, *self._tags) if it for name in it.names}
         self.uses_ignored = not used.isdisjoint(ignored)
         self._name = name
-        self.folder = folder_of(name)
+        self.prefix = entry_prefix(name)
         if key is not None:
-            self.folder = folder_of(family(key))
+            self.prefix = entry_prefix(family(key))
 
-    def address(self, values: Values, variant: bytes, *, tagged: bool = True) -> Address:
+    def address(self, values: Values, variant: bytes, *, tagged: bool = True) -> CacheAddress:
         parts = {it.name: _key(it, values[at], codec, what) for at, it, codec, what in self._keyed}
         arguments = dict(zip(self._names, values, strict=True)) if self._key or self._tags else {}
         tags = [tag.render(arguments) for tag in self._tags] if tagged and self._tags else ()
         if self._key is None:
-            return Address(self.folder, digest(b"call", _pack((self._name, parts))), variant, tags)
+            return CacheAddress(
+                self.prefix, digest(b"call", _pack((self._name, parts))), variant, tags
+            )
         key, call = self._key.render(arguments), digest(b"call", _pack(list(parts.values())))
-        return Address(folder_of(family(key)), key_name(key), variant, tags, call)
+        return CacheAddress(entry_prefix(family(key)), key_name(key), variant, tags, call)
 
-    def snapshot(self, values: Values) -> list[Any]:
+    def encode_arguments(self, values: Values) -> list[Any]:
         """The arguments, encoded. Ignored ones get their defaults."""
         encoded: list[Any] = [ABSENT] * len(values)
         for at, it, codec, what in self._keyed:
@@ -124,19 +126,21 @@ class Keys:
                 encoded[at] = codec.encode(values[at], what)
         return encoded
 
-    async def revive(self, encoded: list[Any], manner: Manner) -> Values:
+    async def decode_arguments(self, encoded: list[Any], io: IOBackend) -> Values:
         values = [it.default for it in self.parameters]
         for at, _, codec, what in self._keyed:
             data = encoded[at]
             if isinstance(data, list):
-                values[at] = [await manner.decode(codec, item, what) for item in data]
+                values[at] = [await io.decode(codec, item, what) for item in data]
             elif isinstance(data, dict):
-                values[at] = {n: await manner.decode(codec, item, what) for n, item in data.items()}
+                values[at] = {n: await io.decode(codec, item, what) for n, item in data.items()}
             elif data is not ABSENT:
-                values[at] = await manner.decode(codec, data, what)
+                values[at] = await io.decode(codec, data, what)
         return values
 
-    def readings(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Address]:
+    def possible_addresses(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[CacheAddress]:
         """The addresses that these arguments can mean, given that ignored ones may be left out."""
         found, errors = {}, []
         for parameters in (self.keyed, self.parameters):

@@ -5,53 +5,54 @@ Each takes one request for all keys together, however many callers there are.
 
 from tarry._cache import entries
 from tarry._cache.address import LEASES
-from tarry._cache.entries import Lease, decoded
-from tarry._cache.flights import Flight, Signal
-from tarry._cache.ticker import Ticker
+from tarry._cache.background import OnDemandThread
+from tarry._cache.entries import LoadLease
+from tarry._cache.records import try_decode
+from tarry._cache.single_flight import OneShotEvent, SingleFlight
 from tarry._errors import StoreUnavailable
 from tarry._stores.contract import Store, Transaction
 
-ENDED = "cache-loaded"  # the channel for the name of an entry whose awaited lease has ended
+LEASE_ENDED = "cache-loaded"  # the channel for the name of an entry whose awaited lease has ended
 
 _RENEW_EVERY = 1.0
-_POLL_EVERY, _POLL_BEHIND_HINTS = 0.1, 0.25
+_POLL_EVERY, _POLL_WITH_NOTIFICATIONS = 0.1, 0.25
 
 
-class Leases:
+class LoadLeases:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._held: dict[Flight, str] = {}
-        self._awaited: dict[Flight, Signal] = {}
-        self._renewer = Ticker("leases", _RENEW_EVERY, self._renew)
-        period = _POLL_BEHIND_HINTS if store.pushes else _POLL_EVERY
-        self._watcher = Ticker("waits", period, self._watch)
+        self._held: dict[SingleFlight, str] = {}
+        self._awaited: dict[SingleFlight, OneShotEvent] = {}
+        self._renewer = OnDemandThread("leases", _RENEW_EVERY, self._renew)
+        period = _POLL_WITH_NOTIFICATIONS if store.pushes else _POLL_EVERY
+        self._watcher = OnDemandThread("waits", period, self._watch)
 
-    def hold(self, flight: Flight, token: str) -> None:
+    def hold(self, flight: SingleFlight, token: str) -> None:
         """Renew the lease until the flight lands, and then release it if it is still there."""
         self._held[flight] = token
         self._renewer.start()
-        flight.listen(lambda: self._renewer.hurry() if flight in self._held else None)
+        flight.listen(lambda: self._renewer.run_now() if flight in self._held else None)
 
-    def ended(self, flight: Flight, lease: Lease | None) -> None:
+    def ended(self, flight: SingleFlight, lease: LoadLease | None) -> None:
         self._held.pop(flight, None)
         if lease and lease.awaited:
-            self._store.publish(ENDED, flight.address.name)
+            self._store.publish(LEASE_ENDED, flight.address.name)
 
-    def expect(self, flight: Flight) -> Signal:
+    def expect(self, flight: SingleFlight) -> OneShotEvent:
         """Called before asking for the lease, so that no hint can slip by."""
-        flight.wake = self._awaited[flight] = Signal()
+        flight.wake = self._awaited[flight] = OneShotEvent()
         return flight.wake
 
     def watch(self) -> None:
         self._watcher.start()
 
-    def forget(self, flight: Flight) -> None:
+    def forget(self, flight: SingleFlight) -> None:
         flight.wake = None
         self._awaited.pop(flight, None)
 
-    def hear(self, name: str) -> None:
+    def on_notification(self, name: str) -> None:
         if not name:
-            self._watcher.hurry()
+            self._watcher.run_now()
         for flight, wake in self._awaited.copy().items():
             if flight.address.lease == LEASES + name:
                 wake.fire()
@@ -59,23 +60,28 @@ class Leases:
     def close(self) -> None:
         self._watcher.stop()
         self._renewer.stop()
+        self.wake_all()
+
+    def wake_all(self) -> None:
         for wake in self._awaited.copy().values():
             wake.fire()
 
     def _renew(self) -> bool:
         held = [(flight, token, flight.fired) for flight, token in self._held.copy().items()]
 
-        def decide(tx: Transaction) -> dict[Flight, Lease | None]:
+        def decide(tx: Transaction) -> dict[SingleFlight, LoadLease | None]:
             released = {}
-            for flight, token, landed in held:
-                if landed:
+            for flight, token, completed in held:
+                if completed:
                     released[flight] = entries.release(tx, flight.address.lease, token)
                 else:
                     entries.renew(tx, flight.address.lease, token)
             return released
 
         if held:
-            released: dict[Flight, Lease | None] = {it: None for it, _, landed in held if landed}
+            released: dict[SingleFlight, LoadLease | None] = {
+                it: None for it, _, completed in held if completed
+            }
             try:
                 keys = {flight.address.lease for flight, _, _ in held}
                 released = self._store.transact(decide, records=keys)
@@ -92,7 +98,7 @@ class Leases:
         except StoreUnavailable:
             records = {}
         for key, token, wake in awaited:
-            lease = decoded(records.get(key), Lease)
+            lease = try_decode(records.get(key), LoadLease)
             if lease is None or lease.token != token:
                 wake.fire()
         return bool(self._awaited)

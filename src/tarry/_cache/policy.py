@@ -11,7 +11,7 @@ from tarry._core.checks import Duration
 from tarry._errors import InvalidArgument
 
 MAX_VALUE_BYTES = 8 << 20
-_NEVER = 30.0  # -ln(rand) is above this once in 10^13 draws
+_MAX_DRAW = 30.0  # -ln(rand) is above this once in 10^13 draws
 
 
 class CacheOptions(TypedDict, total=False):
@@ -32,11 +32,13 @@ class FunctionOptions(CacheOptions, total=False):
     ignore: Sequence[str]
 
 
-class Policy:
+class CachePolicy:
     def __init__(self, ttl: Duration, options: CacheOptions, known: Collection[str]) -> None:
         for option in options:
             if option not in known:
-                raise InvalidArgument(f"the cache has no option {option!r}{hint(option, known)}")
+                raise InvalidArgument(
+                    f"the cache has no option {option!r}{suggestion(option, known)}"
+                )
         self.ttl = checks.seconds(ttl, "ttl")
         self.stale = checks.seconds(options.get("stale", 0), "stale")
         self.stale_if_error = checks.seconds(options.get("stale_if_error", 0), "stale_if_error")
@@ -45,7 +47,7 @@ class Policy:
         self.jitter = _number(options.get("jitter", 0.1), "jitter", 1)
         wait = options.get("wait", 30)
         self.wait = checks.MAX_SECONDS if wait is None else checks.seconds(wait, "wait")
-        self.tags = [checks.name(tag, "a tag") for tag in listed(options.get("tags", ()), "tags")]
+        self.tags = [checks.name(tag, "a tag") for tag in as_list(options.get("tags", ()), "tags")]
         self.strict = bool(options.get("strict"))
         self.shared = bool(options.get("shared"))
         self.copy = bool(options.get("copy", True))
@@ -54,19 +56,19 @@ class Policy:
                 "strict=True never serves a stale value: leave out stale and stale_if_error"
             )
 
-    def jittered(self) -> float:
+    def jittered_ttl(self) -> float:
         return self.ttl * (1 - self.jitter * random.random())
 
-    def due(self, left: float, took: float) -> bool:
+    def should_refresh_early(self, left: float, load_time: float) -> bool:
         """XFetch: whether to refresh a value that has `left` seconds to live and took `took`."""
-        return -took * self.early * math.log(1 - random.random()) >= left
+        return -load_time * self.early * math.log(1 - random.random()) >= left
 
-    def horizon(self, took: float) -> float:
+    def early_refresh_window(self, load_time: float) -> float:
         """How long before expiry `due` first has a chance that is worth a draw."""
-        return _NEVER * took * self.early
+        return _MAX_DRAW * load_time * self.early
 
 
-def listed(items: Sequence[str], what: str) -> Collection[str]:
+def as_list(items: Sequence[str], what: str) -> Collection[str]:
     if isinstance(items, str):
         return [items]
     if not isinstance(items, Collection):
@@ -74,7 +76,7 @@ def listed(items: Sequence[str], what: str) -> Collection[str]:
     return items
 
 
-def hint(word: str, known: Collection[str]) -> str:
+def suggestion(word: str, known: Collection[str]) -> str:
     close = difflib.get_close_matches(word, known, 1)
     return f"; did you mean {close[0]!r}?" if close else ""
 

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from tarry._cache.entries import decoded
-from tarry._cache.stats import HOURS, PILE_UP, STATS, Figures, Settings
+from tarry._cache.records import try_decode
+from tarry._cache.stats import HOURS, STAMPEDE_WAITERS, STATS, StatsRecord, StoredPolicy
 from tarry._core.checks import moment
 from tarry._core.paging import records
 from tarry._stores.contract import Store
@@ -43,16 +43,16 @@ def report(store: Store) -> list[CacheStats]:
     """The busiest first."""
     now = store.now()
     rows = [
-        _row(store, record.key.removeprefix(STATS), figures, now)
+        _row(store, record.key.removeprefix(STATS), stats, now)
         for record in records(store, STATS)
-        if (figures := decoded(record.value, Figures))
+        if (stats := try_decode(record.value, StatsRecord))
     ]
     return sorted(rows, key=lambda row: (-row.hits - row.misses, row.name))
 
 
-def _row(store: Store, name: str, figures: Figures, now: float) -> CacheStats:
-    settings = figures.settings
-    hours = [sums for hour, sums in figures.hours.items() if hour > now // 3600 - HOURS]
+def _row(store: Store, name: str, stats: StatsRecord, now: float) -> CacheStats:
+    settings = stats.settings
+    hours = [sums for hour, sums in stats.hours.items() if hour > now // 3600 - HOURS]
     fields = {field for sums in hours for field in sums}
     total = Counter({field: round(sum(it.get(field, 0) for it in hours)) for field in fields})
     load_time = sum(it.get("load_time", 0) for it in hours)
@@ -61,7 +61,7 @@ def _row(store: Store, name: str, figures: Figures, now: float) -> CacheStats:
         return int(max((it.get(field, 0) for it in hours), default=0))
 
     # Entries are in the order of their hashes, so the first ones are a fair sample.
-    sample = store.scan(settings.folder, _SAMPLE, values=False)
+    sample = store.scan(settings.prefix, _SAMPLE, values=False)
     scale = 2**32 / (int(sample[-1].key[-32:-24], 16) + 1) if len(sample) == _SAMPLE else 1
     expiries = sorted(at for it in sample if (at := (it.expires or 0) - settings.grace) > now)
     together, at = max(
@@ -86,13 +86,13 @@ def _row(store: Store, name: str, figures: Figures, now: float) -> CacheStats:
         entries=round(len(sample) * scale),
         size=round(sum(it.size for it in sample) * scale),
         # A handful in a sample is chance, and says nothing about the rest.
-        expiring_together=round(together * scale) if together >= PILE_UP else together,
+        expiring_together=round(together * scale) if together >= STAMPEDE_WAITERS else together,
         expiring_at=moment(-at) if together else None,
     )
     return replace(row, advice=_advice(row, settings, most("pile_up")))
 
 
-def _advice(row: CacheStats, settings: Settings, pile_up: int) -> str | None:
+def _advice(row: CacheStats, settings: StoredPolicy, stampede_waiters: int) -> str | None:
     """The most pressing thing, if anything is wrong."""
     if row.errors >= 3 and row.errors * 5 >= row.loads:
         covered = settings.strict or settings.grace > settings.stale
@@ -105,13 +105,13 @@ def _advice(row: CacheStats, settings: Settings, pile_up: int) -> str | None:
         )
     if row.timeouts:
         return f"{row.timeouts:,} calls gave up waiting: speed the loader up, or raise wait="
-    if pile_up:
+    if stampede_waiters:
         remedy = "add stale= to serve the old value during a refresh"
         if settings.stale or settings.strict:
             remedy = "call refresh() to warm the key, and in place of invalidate()"
-        return f"{pile_up:,} callers waited for one load: {remedy}"
+        return f"{stampede_waiters:,} callers waited for one load: {remedy}"
     even = row.entries / max(row.ttl, 1)
-    if row.expiring_together >= max(PILE_UP, 4 * even) and settings.jitter < 0.5:
+    if row.expiring_together >= max(STAMPEDE_WAITERS, 4 * even) and settings.jitter < 0.5:
         return f"{row.expiring_together:,} keys expire within one second: raise jitter="
     calls = row.hits + row.misses
     if calls >= _ENOUGH_CALLS and row.hits + row.loads_avoided < calls / 5:

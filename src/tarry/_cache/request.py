@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tarry._cache.address import Address
-from tarry._cache.manners import Manner, Work
-from tarry._cache.policy import Policy
+from tarry._cache.address import CacheAddress
+from tarry._cache.io_backend import IOBackend, Work
+from tarry._cache.policy import CachePolicy
 from tarry._codec import MissingReference, ValueCodec
 from tarry._errors import InvalidArgument, TooLarge
 
@@ -13,23 +13,23 @@ from tarry._errors import InvalidArgument, TooLarge
 UNDECODABLE = (InvalidArgument, TooLarge, MissingReference)
 
 Loader = Callable[[], Any]
-Copy = Callable[[Manner], Work[Loader]]  # gives a loader with arguments of its own
+LoaderFactory = Callable[[IOBackend], Work[Loader]]  # gives a loader with arguments of its own
 
 
-class Source(NamedTuple):
+class CacheSpec(NamedTuple):
     """What calls of one function, or for one family of keys, have in common."""
 
     name: str
-    folder: str
-    policy: Policy
+    prefix: str
+    policy: CachePolicy
     codec: ValueCodec
     what: str  # starts a message about the value
 
 
-class Request(NamedTuple):
-    source: Source
-    address: Address
+class CacheRequest(NamedTuple):
+    spec: CacheSpec
+    address: CacheAddress
     loader: Loader
     # Captures the arguments for a load that outlives its caller. None if the loader may hold
     # something of the caller's, such as a session.
-    copy: Callable[[], Copy] | None = None
+    copy: Callable[[], LoaderFactory] | None = None

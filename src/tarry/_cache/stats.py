@@ -6,21 +6,22 @@ from typing import NamedTuple
 
 import msgspec
 
-from tarry._cache.entries import decoded, encode
-from tarry._cache.policy import Policy
+from tarry._cache.policy import CachePolicy
+from tarry._cache.records import rewrite, try_decode
 from tarry._core.alerting import post_alert
+from tarry._core.clock_steps import stepped_back_by
 from tarry._stores.contract import Store, Transaction
 
 STATS = "cache/stats/"
 HOURS = 24
-PILE_UP = 20  # callers waiting for one load
-_PILE_SECONDS = 0.1  # a shorter wait harms nobody
-_PILES_KEPT = 8
+STAMPEDE_WAITERS = 20  # callers waiting for one load
+_STAMPEDE_SECONDS = 0.1  # a shorter wait harms nobody
+_LOADS_KEPT = 8
 _ALERT_EVERY = 900.0
-_MOST_FAMILIES = 200
+_MAX_FAMILIES = 200
 
 
-class Counts:
+class CacheCounters:
     """Only ever added to. A hit costs one increment, with no lock."""
 
     __slots__ = (
@@ -34,10 +35,10 @@ class Counts:
         self.load_time = 0.0
 
 
-class Settings(msgspec.Struct):
+class StoredPolicy(msgspec.Struct):
     """As much of a policy as the report needs."""
 
-    folder: str
+    prefix: str = msgspec.field(name="folder")
     ttl: float = 0.0
     stale: float = 0.0
     grace: float = 0.0
@@ -45,120 +46,141 @@ class Settings(msgspec.Struct):
     strict: bool = False
 
 
-class Pile(msgspec.Struct):
+class LoadWaiters(msgspec.Struct):
     waiters: int
     seconds: float
     at: float = 0.0
 
 
-class Figures(msgspec.Struct):
+class StatsRecord(msgspec.Struct):
     """A function's record. `hours` holds sums by hour since the epoch, and the peak of waiters."""
 
-    settings: Settings
+    settings: StoredPolicy
     hours: dict[int, dict[str, float]] = {}
-    piles: dict[str, Pile] = {}  # by lease, so that each process's waiters add up
-    alerted: float = 0.0
+    # By the token of the load's lease, so that the waiters of all processes add up
+    waiters_by_load: dict[str, LoadWaiters] = msgspec.field(default_factory=dict, name="piles")
+    alerted_at: float = msgspec.field(default=0.0, name="alerted")
 
 
-class _Tally:
-    def __init__(self, folder: str) -> None:
-        self.counts, self.settings = Counts(), Settings(folder)
-        self.policy: Policy | None = None
-        self.flushed = dict.fromkeys(Counts.__slots__, 0.0)
-        self.piles: dict[str, Pile] = {}
+class _FunctionStats:
+    def __init__(self, prefix: str) -> None:
+        self.counts, self.settings = CacheCounters(), StoredPolicy(prefix)
+        self.policy: CachePolicy | None = None
+        self.flushed = dict.fromkeys(CacheCounters.__slots__, 0.0)
+        self.waiters_by_load: dict[str, LoadWaiters] = {}
 
 
-class _News(NamedTuple):
+class _StatsDelta(NamedTuple):
     name: str
-    tally: _Tally
+    local: _FunctionStats
     totals: dict[str, float]
-    piles: dict[str, Pile]
+    waiters_by_load: dict[str, LoadWaiters]
 
 
-class Stats:
+class StatsCollector:
     def __init__(self, store: Store, main: Store) -> None:
         self._store, self._main = store, main
-        self._tallies: dict[str, _Tally] = {}
+        self._by_name: dict[str, _FunctionStats] = {}
         self._lock, self._flushing = threading.Lock(), threading.Lock()
 
-    def counts(self, name: str, folder: str, policy: Policy | None) -> Counts:
-        tally = self._tallies.get(name)
-        if tally is None:
-            if name.endswith(":*") and len(self._tallies) >= _MOST_FAMILIES:
-                return Counts()  # keys made of users' input must not grow the report for ever
-            tally = self._tallies.setdefault(name, _Tally(folder))
-        tally.policy = policy or tally.policy
-        return tally.counts
+    def counts(self, name: str, prefix: str, policy: CachePolicy | None) -> CacheCounters:
+        local = self._by_name.get(name)
+        if local is None:
+            if name.endswith(":*") and len(self._by_name) >= _MAX_FAMILIES:
+                return (
+                    CacheCounters()
+                )  # keys made of users' input must not grow the report for ever
+            local = self._by_name.setdefault(name, _FunctionStats(prefix))
+        local.policy = policy or local.policy
+        return local.counts
 
     def calls(self) -> int:
-        return sum(it.counts.hits + it.counts.misses for it in self._tallies.copy().values())
+        return sum(it.counts.hits + it.counts.misses for it in self._by_name.copy().values())
 
-    def pile(self, name: str, lease: str, waiters: int, seconds: float) -> None:
-        if waiters and (tally := self._tallies.get(name)):
+    def record_waiters(self, name: str, lease: str, waiters: int, seconds: float) -> None:
+        if waiters and (local := self._by_name.get(name)):
             with self._lock:
-                _add_pile(tally.piles, lease, Pile(waiters, seconds))
-                if len(tally.piles) > _PILES_KEPT:
-                    del tally.piles[min(tally.piles, key=lambda it: tally.piles[it].waiters)]
+                _add_waiters(local.waiters_by_load, lease, LoadWaiters(waiters, seconds))
+                if len(local.waiters_by_load) > _LOADS_KEPT:
+                    del local.waiters_by_load[
+                        min(local.waiters_by_load, key=lambda it: local.waiters_by_load[it].waiters)
+                    ]
 
     def flush(self) -> None:
         with self._flushing:
-            news = []
-            for name, tally in self._tallies.copy().items():
-                totals = {field: getattr(tally.counts, field) for field in Counts.__slots__}
+            deltas = []
+            for name, local in self._by_name.copy().items():
+                totals = {field: getattr(local.counts, field) for field in CacheCounters.__slots__}
                 with self._lock:
-                    piles, tally.piles = tally.piles, {}
-                if totals != tally.flushed or piles:
-                    news.append(_News(name, tally, totals, piles))
-            if not news:
+                    waiters_by_load, local.waiters_by_load = local.waiters_by_load, {}
+                if totals != local.flushed or waiters_by_load:
+                    deltas.append(_StatsDelta(name, local, totals, waiters_by_load))
+            if not deltas:
                 return
             alerts = self._store.transact(
-                lambda tx: [(it.name, pile) for it in news if (pile := _merge(tx, it))],
-                records=[STATS + it.name for it in news],
+                lambda tx: [(it.name, waiting) for it in deltas if (waiting := _merge(tx, it))],
+                records=[STATS + it.name for it in deltas],
             )
-            for it in news:
-                it.tally.flushed = it.totals
+            for it in deltas:
+                it.local.flushed = it.totals
             if alerts:
                 self._main.transact(lambda tx: _alert(tx, alerts))
 
 
-def _add_pile(piles: dict[str, Pile], lease: str, more: Pile) -> Pile:
-    pile = piles.setdefault(lease, Pile(0, 0.0))
-    pile.waiters += more.waiters
-    pile.seconds = max(pile.seconds, more.seconds)
-    return pile
+def _add_waiters(
+    waiters_by_load: dict[str, LoadWaiters], lease: str, more: LoadWaiters
+) -> LoadWaiters:
+    waiting = waiters_by_load.setdefault(lease, LoadWaiters(0, 0.0))
+    waiting.waiters += more.waiters
+    waiting.seconds = max(waiting.seconds, more.seconds)
+    return waiting
 
 
-def _merge(tx: Transaction, news: _News) -> Pile | None:
+def _merge(tx: Transaction, deltas: _StatsDelta) -> LoadWaiters | None:
     """Add one process's counts to the record. Returns a pile-up that calls for an alert."""
-    key, tally, hour = STATS + news.name, news.tally, int(tx.now // 3600)
-    figures = decoded(tx.records.get(key), Figures) or Figures(tally.settings)
-    if it := tally.policy:
-        folder = tally.settings.folder
-        figures.settings = Settings(folder, it.ttl, it.stale, it.grace, it.jitter, it.strict)
-    sums: dict[str, float] = Counter(figures.hours.get(hour, {}))  # type: ignore[assignment]
-    for field, total in news.totals.items():
-        if added := total - tally.flushed[field]:
+    key, local, hour = STATS + deltas.name, deltas.local, int(tx.now // 3600)
+    stats = try_decode(tx.records.get(key), StatsRecord) or StatsRecord(local.settings)
+    _correct_times(stats, tx.now)
+    if it := local.policy:
+        prefix = local.settings.prefix
+        stats.settings = StoredPolicy(prefix, it.ttl, it.stale, it.grace, it.jitter, it.strict)
+    sums: dict[str, float] = Counter(stats.hours.get(hour, {}))  # type: ignore[assignment]
+    for field, total in deltas.totals.items():
+        if added := total - local.flushed[field]:
             sums[field] = round(sums[field] + added, 6)
-    alarming = None
-    for lease, more in news.piles.items():
-        pile = _add_pile(figures.piles, lease, more)
-        pile.at = tx.now
-        sums["peak"] = max(sums["peak"], pile.waiters)
-        if pile.waiters >= PILE_UP and pile.seconds >= _PILE_SECONDS:
-            sums["pile_up"] = max(sums["pile_up"], pile.waiters)
-            if tx.now > figures.alerted + _ALERT_EVERY:
-                figures.alerted, alarming = tx.now, pile
-    recent = [item for item in figures.piles.items() if item[1].at > tx.now - 60]
-    figures.piles = dict(sorted(recent, key=lambda item: -item[1].waiters)[:_PILES_KEPT])
-    figures.hours = {h: it for h, it in figures.hours.items() if h > hour - HOURS} | {hour: sums}
-    tx.put(key, encode(figures), tx.now + HOURS * 3600)
-    return alarming
+    stampede = None
+    for lease, more in deltas.waiters_by_load.items():
+        waiting = _add_waiters(stats.waiters_by_load, lease, more)
+        waiting.at = tx.now
+        sums["peak"] = max(sums["peak"], waiting.waiters)
+        if waiting.waiters >= STAMPEDE_WAITERS and waiting.seconds >= _STAMPEDE_SECONDS:
+            sums["pile_up"] = max(sums["pile_up"], waiting.waiters)
+            if tx.now > stats.alerted_at + _ALERT_EVERY:
+                stats.alerted_at, stampede = tx.now, waiting
+    recent = [item for item in stats.waiters_by_load.items() if item[1].at > tx.now - 60]
+    stats.waiters_by_load = dict(sorted(recent, key=lambda item: -item[1].waiters)[:_LOADS_KEPT])
+    stats.hours = {h: it for h, it in stats.hours.items() if h > hour - HOURS} | {hour: sums}
+    rewrite(tx, key, stats, tx.now + HOURS * 3600)
+    return stampede
 
 
-def _alert(tx: Transaction, alerts: list[tuple[str, Pile]]) -> None:
-    for name, pile in alerts:
+def _correct_times(stats: StatsRecord, now: float) -> None:
+    """Move times that are in the future to now, after the store's clock has stepped back."""
+    stats.alerted_at -= stepped_back_by(stats.alerted_at, now)
+    for waiting in stats.waiters_by_load.values():
+        waiting.at -= stepped_back_by(waiting.at, now)
+    hour = int(now // 3600)
+    for future in [it for it in stats.hours if it > hour]:
+        sums = stats.hours.setdefault(hour, {})
+        for field, value in stats.hours.pop(future).items():
+            before = sums.get(field, 0)
+            sums[field] = max(before, value) if field in ("peak", "pile_up") else before + value
+
+
+def _alert(tx: Transaction, alerts: list[tuple[str, LoadWaiters]]) -> None:
+    for name, waiting in alerts:
         message = (
-            f"at least {pile.waiters} callers waited up to {pile.seconds:.1f} s for one load of "
+            f"at least {waiting.waiters} callers waited up to {waiting.seconds:.1f} s for one load of "
             f"{name}. `tarry cache` says what would help"
         )
         post_alert(tx, "stampede", name, message)

@@ -31,7 +31,7 @@ class Core:
         self._defaulted = not given
         self.url = given or "sqlite:///tarry.db"
         if self.url.lower().startswith("sqlite"):
-            self.url = anchored(self.url)
+            self.url = with_absolute_path(self.url)
         self.namespace = namespace or os.environ.get("TARRY_NAMESPACE") or "default"
         check_address(self.url, self.namespace)
         self.timeout = checks.seconds(timeout, "timeout", zero=False)
@@ -74,7 +74,7 @@ class Core:
         return open_store(url, namespace=self.namespace, timeout=self.timeout, migrate=self.migrate)
 
 
-def anchored(url: str) -> str:
+def with_absolute_path(url: str) -> str:
     """Fix a relative path now, so that a later chdir cannot split the app over two files."""
     scheme, slashes, path = url.partition(":///")
     if not slashes or not path or path.startswith(("/", "~", ":memory:", "?")):

@@ -7,7 +7,7 @@ from time import time_ns
 from tarry._forking import reset_after_fork
 
 
-class _Source:
+class _IdGenerator:
     """Within a millisecond, ids count up from a random point, so they sort as they were made."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class _Source:
             return f"{self._prefix}{self._next - count:012x}"
 
 
-new_id = _Source().reserve
+new_id = _IdGenerator().reserve
 
 
 def series(first: str, count: int, start: int = 0) -> list[str]:

@@ -8,8 +8,9 @@ from time import monotonic
 
 from tarry._core.offload import Offload
 from tarry._errors import LeaseLost, StoreUnavailable
+from tarry._forking import start_thread
 from tarry._guards import lock_record
-from tarry._guards.lock_record import CHANNEL, PREFIX, Holder
+from tarry._guards.lock_record import CHANNEL, PREFIX, LockHolder
 from tarry._stores.contract import Store, Transaction
 
 log = logging.getLogger("tarry")
@@ -22,18 +23,23 @@ class Lease:
     """One hold on a lock. `token` is greater than that of every earlier hold on the same name."""
 
     def __init__(
-        self, renewer: "Renewer", name: str, holder: Holder, length: float, asked_at: float
+        self,
+        renewer: "LeaseRenewer",
+        name: str,
+        holder: LockHolder,
+        length: float,
+        requested_at: float,
     ) -> None:
         self.name = name
         self.token = holder.token
         self._renewer, self._holder, self._length = renewer, holder, length
         self._lost = self._released = False
-        self._extend(asked_at)
+        self._extend(requested_at)
 
     @property
     def held(self) -> bool:
         """Whether the lock is still this lease's. It asks no one, and once false stays false."""
-        if monotonic() >= self._good_until:
+        if monotonic() >= self._valid_until:
             self._lost = True
         return not (self._lost or self._released) and os.getpid() == self._holder.pid
 
@@ -44,54 +50,59 @@ class Lease:
 
     def release(self) -> None:
         """Free the lock if it is still this lease's. With the store down, it lapses instead."""
-        if self._end():
-            give_up(self._renewer.store, self.name, self._holder.id)
+        if self._mark_released():
+            release_in_store(self._renewer.store, self.name, self._holder.id)
 
     async def arelease(self) -> None:
         import asyncio
 
         async def free() -> None:
             with suppress(StoreUnavailable):
-                await renewer.offload(give_up, renewer.store, self.name, self._holder.id)
+                await renewer.offload(release_in_store, renewer.store, self.name, self._holder.id)
 
         renewer = self._renewer
-        if self._end():
+        if self._mark_released():
             await asyncio.shield(free())
 
-    def _end(self) -> bool:
+    def _mark_released(self) -> bool:
         if self._released or os.getpid() != self._holder.pid:
             return False
         if not self.held:
-            self._lose()
+            self._mark_lost()
         self._released = True
         self._renewer.drop(self)
         return True
 
-    def _extend(self, asked_at: float) -> None:
+    def _extend(self, requested_at: float) -> None:
         # Counted from before the request, so it runs out here no later than in the store.
-        self._good_until = asked_at + self._length
-        self._renew_at = asked_at + self._length / _RENEWALS_PER_LEASE
+        self._valid_until = requested_at + self._length
+        self._renew_at = requested_at + self._length / _RENEWALS_PER_LEASE
 
-    def _lose(self) -> None:
+    def _mark_lost(self) -> None:
         self._lost = True
         if self._renewer.drop(self) and not self._released:
-            log.warning("Lost lock %r: it was not renewed within %g s", self.name, self._length)
+            why = f"it was not renewed within {self._length:g} s"
+            if monotonic() < self._valid_until:
+                why = "the store's clock stepped forward, or the store lost its record"
+            log.warning("Lost lock %r: %s", self.name, why)
 
     def __repr__(self) -> str:
         return f"<Lease {self.name!r} token={self.token} held={self.held}>"
 
 
-def give_up(store: Store, name: str, taker_id: str) -> None:
+def release_in_store(store: Store, name: str, caller_id: str) -> None:
     try:
         if store.transact(
-            lambda tx: lock_record.give_up(tx, name, taker_id), records=[PREFIX + name]
+            lambda tx: lock_record.release(tx, name, caller_id), records=[PREFIX + name]
         ):
             store.publish(CHANNEL, name)
     except StoreUnavailable as error:
-        log.warning("Could not release lock %r, so leaving it to lapse: %s", name, error)
+        log.warning(
+            "Could not release lock %r, so it stays taken until its lease expires: %s", name, error
+        )
 
 
-class Renewer:
+class LeaseRenewer:
     """Its thread runs only while there are leases."""
 
     def __init__(self, store: Store, offload: Offload) -> None:
@@ -103,8 +114,8 @@ class Renewer:
     def add(self, lease: Lease) -> None:
         with self._changed:
             if self._wakes_at is None:
-                threading.Thread(target=self._run, name="tarry-locks", daemon=True).start()
-                self._wakes_at = 0.0
+                if start_thread("tarry-locks", self._run):
+                    self._wakes_at = 0.0
             elif lease._renew_at < self._wakes_at:
                 self._changed.notify()
             self._leases.add(lease)
@@ -133,13 +144,13 @@ class Renewer:
             return []
 
     def _renew(self, leases: list[Lease]) -> None:
-        asked_at, live = monotonic(), [lease for lease in leases if lease.held]
+        requested_at, live = monotonic(), [lease for lease in leases if lease.held]
 
         def decide(tx: Transaction) -> set[Lease]:
             return {x for x in live if lock_record.renew(tx, x.name, x._holder.id, x._length)}
 
         for lease in set(leases).difference(live):
-            lease._lose()
+            lease._mark_lost()
         if not live:
             return
         try:
@@ -151,6 +162,6 @@ class Renewer:
             return
         for lease in live:
             if lease in renewed and lease.held:
-                lease._extend(asked_at)
+                lease._extend(requested_at)
             else:
-                lease._lose()
+                lease._mark_lost()

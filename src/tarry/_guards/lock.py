@@ -15,10 +15,10 @@ from tarry._core.checks import Duration
 from tarry._core.ids import new_id
 from tarry._errors import InvalidArgument, LockTimeout, StoreUnavailable
 from tarry._guards import lock_record
-from tarry._guards.lease import Lease, give_up
-from tarry._guards.local import Local
-from tarry._guards.lock_record import PREFIX, Holder, LockRecord
-from tarry._guards.waiters import Waiters
+from tarry._guards.lease import Lease, release_in_store
+from tarry._guards.lock_record import PREFIX, LockHolder, LockRecord
+from tarry._guards.per_process import PerProcess
+from tarry._guards.waiters import LockWaiters
 
 log = logging.getLogger("tarry")
 
@@ -27,14 +27,14 @@ WAIT = 30.0  # outlasts the lease of a holder that has died
 _SHORTEST_LEASE = 0.1
 _FIRST_POLL = 0.02  # a hint is missed while the listener is still connecting
 _POLL = 1.0
-_POLL_WITHOUT_HINTS = 0.1
+_POLL_WITHOUT_NOTIFICATIONS = 0.1
 
 
 class Lock:
     """A named lock, for `with` or `async with`. Threads and tasks may share one object."""
 
     def __init__(
-        self, waiters: Local[Waiters], name: str, wait: Duration | None, lease: Duration
+        self, waiters: PerProcess[LockWaiters], name: str, wait: Duration | None, lease: Duration
     ) -> None:
         self.name = checks.name(name, "a lock's name")
         self._waiters = waiters
@@ -46,27 +46,27 @@ class Lock:
 
     def acquire(self) -> Lease:
         """Take the lock, or raise `LockTimeout`. It is renewed until the lease is released."""
-        bid, woken = _Bid(self), threading.Event()
+        acquisition, woken = _Acquisition(self), threading.Event()
         try:
-            with bid.waiters.line(self.name, woken.set) as line:
+            with acquisition.waiters.join_queue(self.name, woken.set) as queue:
                 while True:
                     woken.clear()
-                    last = bid.is_overdue()
-                    if line.may_ask(woken.set) or last:
+                    last = acquisition.is_overdue()
+                    if queue.may_try(woken.set) or last:
                         try:
-                            if lease := bid.ask(last):
+                            if lease := acquisition.try_acquire(last):
                                 return lease
                         except StoreUnavailable as error:
-                            bid.bear(error)
-                    woken.wait(bid.pause(line.first == woken.set))
+                            acquisition.handle_outage(error)
+                    woken.wait(acquisition.next_wait(queue.first == woken.set))
         except BaseException:
-            bid.withdraw()
+            acquisition.cancel()
             raise
 
     async def aacquire(self) -> Lease:
         import asyncio
 
-        bid, woken, loop = _Bid(self), asyncio.Event(), asyncio.get_running_loop()
+        acquisition, woken, loop = _Acquisition(self), asyncio.Event(), asyncio.get_running_loop()
         offload = self._waiters.core.offload
 
         def wake() -> None:
@@ -74,22 +74,22 @@ class Lock:
                 loop.call_soon_threadsafe(woken.set)
 
         try:
-            with bid.waiters.line(self.name, wake) as line:
+            with acquisition.waiters.join_queue(self.name, wake) as queue:
                 while True:
                     woken.clear()
-                    last = bid.is_overdue()
-                    if line.may_ask(wake) or last:
+                    last = acquisition.is_overdue()
+                    if queue.may_try(wake) or last:
                         try:
-                            if lease := await offload(bid.ask, last):
+                            if lease := await offload(acquisition.try_acquire, last):
                                 return lease
                         except StoreUnavailable as error:
-                            bid.bear(error)
-                    timer = loop.call_later(bid.pause(line.first == wake), woken.set)
+                            acquisition.handle_outage(error)
+                    timer = loop.call_later(acquisition.next_wait(queue.first == wake), woken.set)
                     await woken.wait()
                     timer.cancel()
         except (asyncio.CancelledError, LockTimeout):
             # Not awaited: a request that is under way may take long, and may yet win the lock.
-            offload.submit(bid.withdraw)
+            offload.submit(acquisition.cancel)
             raise
 
     def __enter__(self) -> Lease:
@@ -127,32 +127,34 @@ def _caller() -> object:
     return threading.current_thread()
 
 
-class _Bid:
+class _Acquisition:
     """One caller's effort to get a lock."""
 
     def __init__(self, lock: Lock) -> None:
         self.waiters = lock._waiters.get()
         self._store, self._name = self.waiters.store, lock.name
         self._wait, self._length = lock._wait, lock._lease
-        self._me = Holder(new_id(), socket.gethostname(), os.getpid())
+        self._me = LockHolder(new_id(), socket.gethostname(), os.getpid())
         self._began, self._poll = monotonic(), _FIRST_POLL
         self._mutex = threading.Lock()  # puts a withdrawal after the request that is under way
         self._lease: Lease | None = None
-        self._on_record = self._withdrawn = self._warned = False
+        self._in_store = self._cancelled = self._warned = False
 
     def is_overdue(self) -> bool:
         return monotonic() >= self._began + self._wait
 
-    def ask(self, last: bool) -> Lease | None:
+    def try_acquire(self, last: bool) -> Lease | None:
         with self._mutex:
-            if self._withdrawn:
+            if self._cancelled:
                 return None
-            asked_at, record = self._take(last)
-            if self._won(record) and monotonic() - asked_at > self._length / 2:
-                asked_at, record = self._take(last)  # a slow start has used up much of the lease
-            if holder := self._won(record):
+            requested_at, record = self._request(last)
+            if self._own_hold(record) and monotonic() - requested_at > self._length / 2:
+                requested_at, record = self._request(
+                    last
+                )  # a slow start has used up much of the lease
+            if holder := self._own_hold(record):
                 renewer = self.waiters.renewer
-                self._lease = Lease(renewer, self._name, holder, self._length, asked_at)
+                self._lease = Lease(renewer, self._name, holder, self._length, requested_at)
                 renewer.add(self._lease)
                 return self._lease
         if last:
@@ -162,41 +164,41 @@ class _Bid:
         self.waiters.listen()
         return None
 
-    def _take(self, last: bool) -> tuple[float, LockRecord]:
-        name, asked_at = self._name, monotonic()
-        waited = 0.0 if last else asked_at - self._began
-        self._on_record = True  # for all that is known if the request is interrupted
+    def _request(self, last: bool) -> tuple[float, LockRecord]:
+        name, requested_at = self._name, monotonic()
+        waited = 0.0 if last else requested_at - self._began
+        self._in_store = True  # for all that is known if the request is interrupted
         record = self._store.transact(
-            lambda tx: lock_record.take(tx, name, self._me, self._length, waited),
+            lambda tx: lock_record.acquire(tx, name, self._me, self._length, waited),
             records=[PREFIX + name, lock_record.counter_key(name)],
         )
-        self._on_record = any(p and p.id == self._me.id for p in (record.holder, record.heir))
+        self._in_store = any(p and p.id == self._me.id for p in (record.holder, record.next_waiter))
         self._warned = False
-        return asked_at, record
+        return requested_at, record
 
-    def _won(self, record: LockRecord) -> Holder | None:
+    def _own_hold(self, record: LockRecord) -> LockHolder | None:
         return record.holder if record.holder and record.holder.id == self._me.id else None
 
-    def bear(self, error: StoreUnavailable) -> None:
+    def handle_outage(self, error: StoreUnavailable) -> None:
         """Only a candidate for leader waits out an outage."""
         if self._wait != math.inf:
-            self._on_record = False  # withdrawing would take a second timeout
+            self._in_store = False  # withdrawing would take a second timeout
             raise error
         if not self._warned:
             log.warning("Still waiting for lock %r: %s", self._name, error)
         self._warned = True
 
-    def pause(self, first: bool) -> float:
+    def next_wait(self, first: bool) -> float:
         poll = _POLL
         if first:
-            poll = min(self._poll, _POLL if self._store.pushes else _POLL_WITHOUT_HINTS)
+            poll = min(self._poll, _POLL if self._store.pushes else _POLL_WITHOUT_NOTIFICATIONS)
             self._poll = poll * 2
         return max(0.0, min(poll * random.uniform(0.75, 1), self._began + self._wait - monotonic()))
 
-    def withdraw(self) -> None:
+    def cancel(self) -> None:
         with self._mutex:
-            self._withdrawn = True
+            self._cancelled = True
         if self._lease:
             self._lease.release()
-        elif self._on_record:
-            give_up(self._store, self._name, self._me.id)
+        elif self._in_store:
+            release_in_store(self._store, self._name, self._me.id)

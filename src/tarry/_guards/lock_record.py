@@ -4,6 +4,8 @@ import zlib
 
 import msgspec
 
+from tarry._core.clock_steps import stepped_back_by
+from tarry._core.unknown_fields import encode_over
 from tarry._stores.contract import Transaction
 
 PREFIX = "lock/"
@@ -11,13 +13,13 @@ CHANNEL = "locks"
 
 # A waiter that has waited this long reserves the next turn. Otherwise a holder that asks again
 # straight after its release would win every time.
-_HUNGRY_AFTER = 0.5
+_RESERVE_AFTER = 0.5
 _RESERVED_FOR = 3.0
 # Names share counters, so that a lock for each order or user leaves no record behind.
 _COUNTERS = 256
 
 
-class Holder(msgspec.Struct):
+class LockHolder(msgspec.Struct):
     id: str
     host: str
     pid: int
@@ -26,18 +28,19 @@ class Holder(msgspec.Struct):
     until: float = 0.0
 
 
-class Heir(msgspec.Struct):
+class NextWaiter(msgspec.Struct):
     id: str
     since: float
     until: float
 
 
 class LockRecord(msgspec.Struct, omit_defaults=True):
-    holder: Holder | None = None
-    heir: Heir | None = None
+    holder: LockHolder | None = None
+    next_waiter: NextWaiter | None = msgspec.field(default=None, name="heir")
+    written_at: float = 0.0  # 0 if an older release wrote the record
 
 
-class _Counter(msgspec.Struct):
+class _TokenCounter(msgspec.Struct):
     token: int
 
 
@@ -47,29 +50,39 @@ def counter_key(name: str) -> str:
 
 def decode(data: bytes | None, now: float) -> LockRecord:
     record = msgspec.json.decode(data, type=LockRecord) if data else LockRecord()
+    # Each party keeps all the time that it had left at the last write. So a holder's lease still
+    # ends no earlier in the store than in the holder's own process.
+    if step := stepped_back_by(record.written_at, now):
+        for party in filter(None, (record.holder, record.next_waiter)):
+            party.since -= step
+            party.until -= step
     if record.holder and record.holder.until <= now:
         record.holder = None
-    if record.heir and record.heir.until <= now:
-        record.heir = None
+    if record.next_waiter and record.next_waiter.until <= now:
+        record.next_waiter = None
     return record
 
 
-def take(tx: Transaction, name: str, taker: Holder, lease: float, waited: float) -> LockRecord:
+def acquire(
+    tx: Transaction, name: str, caller: LockHolder, lease: float, waited: float
+) -> LockRecord:
     """Give `taker` the lock if it may have it, or else the next turn if it has waited longest."""
     record = _load(tx, name)
-    heir, first = record.heir, record.holder or record.heir
-    is_heir = heir is not None and heir.id == taker.id
+    next_waiter, first = record.next_waiter, record.holder or record.next_waiter
+    is_next = next_waiter is not None and next_waiter.id == caller.id
     # It is the holder already if the reply to its last try was lost.
-    if first is None or first.id == taker.id:
+    if first is None or first.id == caller.id:
         token = _next_token(tx, name)
-        record.holder = Holder(taker.id, taker.host, taker.pid, token, tx.now, tx.now + lease)
-        record.heir = None if is_heir else heir
-    elif heir and is_heir:
-        if heir.until - tx.now > _RESERVED_FOR * 0.75:
+        record.holder = LockHolder(
+            caller.id, caller.host, caller.pid, token, tx.now, tx.now + lease
+        )
+        record.next_waiter = None if is_next else next_waiter
+    elif next_waiter and is_next:
+        if next_waiter.until - tx.now > _RESERVED_FOR * 0.75:
             return record
-        heir.until = tx.now + _RESERVED_FOR
-    elif waited >= _HUNGRY_AFTER and (heir is None or tx.now - waited < heir.since):
-        record.heir = Heir(taker.id, tx.now - waited, tx.now + _RESERVED_FOR)
+        next_waiter.until = tx.now + _RESERVED_FOR
+    elif waited >= _RESERVE_AFTER and (next_waiter is None or tx.now - waited < next_waiter.since):
+        record.next_waiter = NextWaiter(caller.id, tx.now - waited, tx.now + _RESERVED_FOR)
     else:
         return record
     _save(tx, name, record)
@@ -85,13 +98,13 @@ def renew(tx: Transaction, name: str, holder_id: str, lease: float) -> bool:
     return True
 
 
-def give_up(tx: Transaction, name: str, taker_id: str) -> bool:
+def release(tx: Transaction, name: str, caller_id: str) -> bool:
     """Drop the hold or the reservation of this taker, and nobody else's."""
     record = _load(tx, name)
-    if record.holder and record.holder.id == taker_id:
+    if record.holder and record.holder.id == caller_id:
         record.holder = None
-    elif record.heir and record.heir.id == taker_id:
-        record.heir = None
+    elif record.next_waiter and record.next_waiter.id == caller_id:
+        record.next_waiter = None
     else:
         return False
     _save(tx, name, record)
@@ -101,18 +114,24 @@ def give_up(tx: Transaction, name: str, taker_id: str) -> bool:
 def _next_token(tx: Transaction, name: str) -> int:
     """The counter outlasts a clock that steps back, and the clock a store that loses its data."""
     key = counter_key(name)
-    last = msgspec.json.decode(tx.records[key], type=_Counter).token if key in tx.records else 0
+    last = (
+        msgspec.json.decode(tx.records[key], type=_TokenCounter).token if key in tx.records else 0
+    )
     token = max(last + 1, int(tx.now * 1e6))
-    tx.put(key, msgspec.json.encode(_Counter(token)))
+    tx.put(key, encode_over(tx.records.get(key), _TokenCounter(token)))
     return token
 
 
 def _load(tx: Transaction, name: str) -> LockRecord:
-    return decode(tx.records.get(PREFIX + name), tx.now)
+    record = decode(tx.records.get(PREFIX + name), tx.now)
+    if stepped_back_by(record.written_at, tx.now):
+        _save(tx, name, record)  # or each read would start the remaining time again
+    return record
 
 
 def _save(tx: Transaction, name: str, record: LockRecord) -> None:
-    if ends := [party.until for party in (record.holder, record.heir) if party]:
-        tx.put(PREFIX + name, msgspec.json.encode(record), max(ends))
+    if ends := [party.until for party in (record.holder, record.next_waiter) if party]:
+        record.written_at = tx.now
+        tx.put(PREFIX + name, encode_over(tx.records.get(PREFIX + name), record), max(ends))
     else:
         tx.delete(PREFIX + name)

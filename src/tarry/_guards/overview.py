@@ -6,7 +6,7 @@ from datetime import datetime
 from tarry._core import checks
 from tarry._core.core import Core
 from tarry._core.paging import records
-from tarry._guards import breaker_record, circuits, lock_record
+from tarry._guards import breaker_record, local_breakers, lock_record
 from tarry._guards.breaker_record import BreakerRecord, BreakerState
 
 
@@ -60,7 +60,7 @@ def breakers(core: Core) -> list[BreakerStatus]:
 def reset_breaker(core: Core, name: str) -> bool:
     """Close a breaker everywhere and forget its failures. False if the store doesn't know it."""
     unknown = BreakerRecord()
-    old, _, _ = circuits.apply(
+    old, _, _ = local_breakers.apply(
         core.store,
         checks.name(name, "a breaker's name"),
         lambda record, now: record if record == unknown else record.closed(now),
@@ -69,6 +69,7 @@ def reset_breaker(core: Core, name: str) -> bool:
 
 
 def _status(name: str, record: BreakerRecord, now: float) -> BreakerStatus:
+    record = record.corrected(now)
     if record.opened_at is None:
         failures = sum(end > now for end in record.failures)
         return BreakerStatus(name, "closed", failures, record.last_error, None, None, False)

@@ -19,7 +19,7 @@ log = logging.getLogger("tarry")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _doubling(attempt: int) -> float:
+def _default_backoff(attempt: int) -> float:
     return min(0.1 * 2.0 ** min(attempt - 1, 10), 5) * random.uniform(0.5, 1)
 
 
@@ -38,16 +38,16 @@ def retrying(
     each retry, with the error if it needs an argument. `fallback` gets the call's own arguments
     and answers instead when the retries run out or a breaker refuses the call.
     """
-    plan = _Plan(on, attempts, backoff, within, before_retry, fallback)
+    policy = _RetryPolicy(on, attempts, backoff, within, before_retry, fallback)
 
     def decorate(function: F) -> F:
-        wrap = _async if rules.is_async(function, "retrying") else _sync
-        return cast(F, functools.wraps(function)(wrap(function, plan)))
+        wrap = _wrap_async if rules.is_async(function, "retrying") else _wrap_sync
+        return cast(F, functools.wraps(function)(wrap(function, policy)))
 
     return decorate
 
 
-class _Plan:
+class _RetryPolicy:
     def __init__(
         self,
         on: rules.Errors | rules.Matcher,
@@ -59,11 +59,11 @@ class _Plan:
     ) -> None:
         self._is_failure = rules.failures(on)
         self._attempts = checks.whole(attempts, "attempts", 1)
-        self._waits = _doubling if backoff is None else rules.waits(backoff)
+        self._waits = _default_backoff if backoff is None else rules.waits(backoff)
         self._within = math.inf if within is None else checks.seconds(within, "within", zero=False)
         hooks = {"before_retry": before_retry, "fallback": fallback}
         self.async_hooks = [n for n, h in hooks.items() if h is not None and rules.is_async(h, n)]
-        self.before_retry = _given_the_error(before_retry)
+        self.before_retry = _accepting_error(before_retry)
         self.fallback = fallback
 
     def wait(self, function: object, error: Exception, attempt: int, began: float) -> float | None:
@@ -84,7 +84,7 @@ class _Plan:
         return None
 
 
-def _given_the_error(hook: Callable[..., object] | None) -> Callable[[Exception], object]:
+def _accepting_error(hook: Callable[..., object] | None) -> Callable[[Exception], object]:
     if hook is None:
         return lambda _: None
     try:
@@ -96,9 +96,9 @@ def _given_the_error(hook: Callable[..., object] | None) -> Callable[[Exception]
     return lambda _: hook()
 
 
-def _sync(function: Callable[..., Any], plan: _Plan) -> Callable[..., Any]:
-    if plan.async_hooks:
-        raise ConfigError(f"{plan.async_hooks[0]} is async, so {function!r} has to be too")
+def _wrap_sync(function: Callable[..., Any], policy: _RetryPolicy) -> Callable[..., Any]:
+    if policy.async_hooks:
+        raise ConfigError(f"{policy.async_hooks[0]} is async, so {function!r} has to be too")
 
     def call(*args: Any, **kwargs: Any) -> Any:
         began, attempt = time.monotonic(), 0
@@ -107,16 +107,16 @@ def _sync(function: Callable[..., Any], plan: _Plan) -> Callable[..., Any]:
             try:
                 return function(*args, **kwargs)
             except Exception as error:
-                if (wait := plan.wait(function, error, attempt, began)) is None:
-                    assert plan.fallback is not None
-                    return plan.fallback(*args, **kwargs)
+                if (wait := policy.wait(function, error, attempt, began)) is None:
+                    assert policy.fallback is not None
+                    return policy.fallback(*args, **kwargs)
                 time.sleep(wait)
-                plan.before_retry(error)
+                policy.before_retry(error)
 
     return call
 
 
-def _async(function: Callable[..., Any], plan: _Plan) -> Callable[..., Any]:
+def _wrap_async(function: Callable[..., Any], policy: _RetryPolicy) -> Callable[..., Any]:
     import asyncio
 
     async def call(*args: Any, **kwargs: Any) -> Any:
@@ -126,14 +126,14 @@ def _async(function: Callable[..., Any], plan: _Plan) -> Callable[..., Any]:
             try:
                 return await function(*args, **kwargs)
             except Exception as error:
-                if (wait := plan.wait(function, error, attempt, began)) is None:
-                    assert plan.fallback is not None
-                    return await _settled(plan.fallback(*args, **kwargs))
+                if (wait := policy.wait(function, error, attempt, began)) is None:
+                    assert policy.fallback is not None
+                    return await _await_if_needed(policy.fallback(*args, **kwargs))
                 await asyncio.sleep(wait)
-                await _settled(plan.before_retry(error))
+                await _await_if_needed(policy.before_retry(error))
 
     return call
 
 
-async def _settled(value: object) -> object:
+async def _await_if_needed(value: object) -> object:
     return await value if inspect.isawaitable(value) else value

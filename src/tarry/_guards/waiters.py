@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from time import monotonic
 
 from tarry._core.offload import Offload
-from tarry._guards.lease import Renewer
+from tarry._guards.lease import LeaseRenewer
 from tarry._guards.lock_record import CHANNEL
 from tarry._stores.contract import Store
 
@@ -15,54 +15,54 @@ Wake = Callable[[], None]
 _STUCK_AFTER = 2.0  # the first in line may be a task whose loop is blocked
 
 
-class Line:
+class WaiterQueue:
     def __init__(self) -> None:
-        self.wakes: dict[Wake, None] = {}
+        self.waiters: dict[Wake, None] = {}
         self.first: Wake | None = None
-        self.asked_at = monotonic()
+        self.requested_at = monotonic()
 
-    def may_ask(self, wake: Wake) -> bool:
-        if self.first != wake and monotonic() < self.asked_at + _STUCK_AFTER:
+    def may_try(self, wake: Wake) -> bool:
+        if self.first != wake and monotonic() < self.requested_at + _STUCK_AFTER:
             return False
-        self.asked_at = monotonic()
+        self.requested_at = monotonic()
         return True
 
 
-class Waiters:
+class LockWaiters:
     def __init__(self, offload: Offload, store: Store) -> None:
         self.store = store
-        self.renewer = Renewer(store, offload)
+        self.renewer = LeaseRenewer(store, offload)
         self._mutex = threading.RLock()
-        self._lines: dict[str, Line] = {}
+        self._queues: dict[str, WaiterQueue] = {}
         self._stop_listening: Callable[[], None] | None = None
 
     @contextmanager
-    def line(self, name: str, wake: Wake) -> Iterator[Line]:
+    def join_queue(self, name: str, wake: Wake) -> Iterator[WaiterQueue]:
         with self._mutex:
-            line = self._lines.setdefault(name, Line())
-            line.wakes[wake] = None
-            line.first = line.first or wake
+            queue = self._queues.setdefault(name, WaiterQueue())
+            queue.waiters[wake] = None
+            queue.first = queue.first or wake
         try:
-            yield line
+            yield queue
         finally:
             with self._mutex:
-                del line.wakes[wake]
-                if not line.wakes:
-                    del self._lines[name]
-                elif line.first == wake:
-                    line.first = next(iter(line.wakes))
-                    line.first()
+                del queue.waiters[wake]
+                if not queue.waiters:
+                    del self._queues[name]
+                elif queue.first == wake:
+                    queue.first = next(iter(queue.waiters))
+                    queue.first()
 
     def listen(self) -> None:
         """Called once a lock is found taken, so that a process that never waits never listens."""
         with self._mutex:
             if self._stop_listening is None:
-                self._stop_listening = self.store.listen(CHANNEL, self._hear)
+                self._stop_listening = self.store.listen(CHANNEL, self._on_release)
 
-    def _hear(self, name: str) -> None:
-        for line in [self._lines.get(name)] if name else list(self._lines.values()):
-            if line and line.first:
-                line.first()
+    def _on_release(self, name: str) -> None:
+        for queue in [self._queues.get(name)] if name else list(self._queues.values()):
+            if queue and queue.first:
+                queue.first()
 
     def close(self) -> None:
         if self._stop_listening:

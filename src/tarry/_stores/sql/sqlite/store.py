@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 from tarry._errors import ConfigError
+from tarry._stores.common.notifier import Callback, Notifier
 from tarry._stores.contract import Decide
-from tarry._stores.hints import Hear, Listeners
 from tarry._stores.sql.sqlite.database import Database
 from tarry._stores.sql.sqlite.dialect import SQLiteDialect
 from tarry._stores.sql.sqlite.pipes import PipeNotifier
@@ -44,7 +44,7 @@ class SQLiteStore(SQLStore):
         self.description = f"sqlite:///{self.path}" if self.path else "memory://"
         self._database = Database(self.path, synchronous, timeout, self.description)
         self._expand = lru_cache(256)(lambda text: text.format_map(names))
-        self._listeners = Listeners()
+        self._in_process = Notifier()
         self._pipes = None
         if self.path and hasattr(os, "mkfifo"):
             self._pipes = PipeNotifier(f"{os.path.realpath(self.path)}-wake", namespace)
@@ -70,12 +70,12 @@ class SQLiteStore(SQLStore):
         if self._pipes:
             self._pipes.publish(channel, message)
         else:
-            self._listeners.tell(channel, message)
+            self._in_process.dispatch(channel, message)
 
-    def listen(self, channel: str, hear: Hear) -> Callable[[], None]:
+    def listen(self, channel: str, callback: Callback) -> Callable[[], None]:
         if self._pipes:
-            return self._pipes.listen(channel, hear)
-        return self._listeners.add(channel, hear)
+            return self._pipes.listen(channel, callback)
+        return self._in_process.listen(channel, callback)
 
     def close(self) -> None:
         self._database.close()

@@ -11,25 +11,25 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tarry._cache.flights import Flight, Signal
-from tarry._cache.ticker import start_thread
+from tarry._cache.single_flight import OneShotEvent, SingleFlight
 from tarry._codec import ValueCodec
 from tarry._core.carried import Carried
 from tarry._core.offload import Offload
 from tarry._errors import InvalidArgument
+from tarry._forking import start_thread
 
 T = TypeVar("T")
 
 Work = Coroutine[Any, Any, T]
 
 
-class Manner(ABC):
+class IOBackend(ABC):
     @abstractmethod
-    async def io(self, function: Callable[..., T], *args: Any) -> T:
+    async def call_store(self, function: Callable[..., T], *args: Any) -> T:
         """Call the store."""
 
     @abstractmethod
-    async def wait(self, signal: Signal, deadline: float) -> None: ...
+    async def wait(self, event: OneShotEvent, deadline: float) -> None: ...
 
     @abstractmethod
     async def load(self, loader: Callable[[], Any], context: Context | None) -> Any: ...
@@ -38,21 +38,21 @@ class Manner(ABC):
     async def decode(self, codec: ValueCodec, data: bytes, what: str) -> Any: ...
 
     @abstractmethod
-    async def carrying(
+    async def run_with_carried(
         self, carried: Carried, captured: dict[str, msgspec.Raw], work: Callable[[], Work[None]]
     ) -> None:
         """Do background work with the values that its caller carried."""
 
     @abstractmethod
-    async def lead(self, flight: Flight, work: Work[None], apart: bool) -> None:
+    async def run_as_leader(self, flight: SingleFlight, work: Work[None], shielded: bool) -> None:
         """Run a flight. `apart` lets it go on for the others if its leader is cancelled."""
 
     @abstractmethod
-    def spawn(self, flight: Flight, work: Work[None]) -> bool:
+    def spawn(self, flight: SingleFlight, work: Work[None]) -> bool:
         """Run a flight in the background, in an empty context. False if that is impossible."""
 
 
-def finish(work: Work[T]) -> T:
+def run_sync(work: Work[T]) -> T:
     """Run a coroutine in the blocking manner, in which it never suspends."""
     try:
         work.send(None)
@@ -61,18 +61,18 @@ def finish(work: Work[T]) -> T:
     raise AssertionError("a blocking call was suspended")
 
 
-class Blocking(Manner):
-    async def io(self, function: Callable[..., T], *args: Any) -> T:
+class SyncIO(IOBackend):
+    async def call_store(self, function: Callable[..., T], *args: Any) -> T:
         return function(*args)
 
-    async def wait(self, signal: Signal, deadline: float) -> None:
-        gate = threading.Lock()
-        gate.acquire()
-        signal.listen(gate.release)
+    async def wait(self, event: OneShotEvent, deadline: float) -> None:
+        blocker = threading.Lock()
+        blocker.acquire()
+        event.listen(blocker.release)
         try:
-            gate.acquire(timeout=min(max(0.0, deadline - monotonic()), threading.TIMEOUT_MAX))
+            blocker.acquire(timeout=min(max(0.0, deadline - monotonic()), threading.TIMEOUT_MAX))
         finally:
-            signal.listeners.pop(gate.release, None)
+            event.listeners.pop(blocker.release, None)
 
     async def load(self, loader: Callable[[], Any], context: Context | None) -> Any:
         value = loader() if context is None else context.run(loader)
@@ -84,24 +84,24 @@ class Blocking(Manner):
     async def decode(self, codec: ValueCodec, data: bytes, what: str) -> Any:
         return codec.decode(data, what)
 
-    async def carrying(
+    async def run_with_carried(
         self, carried: Carried, captured: dict[str, msgspec.Raw], work: Callable[[], Work[None]]
     ) -> None:
         with (carried.scope or nullcontext)():
             carried.restore(captured)
             await work()
 
-    async def lead(self, flight: Flight, work: Work[None], apart: bool) -> None:
+    async def run_as_leader(self, flight: SingleFlight, work: Work[None], shielded: bool) -> None:
         await work
 
-    def spawn(self, flight: Flight, work: Work[None]) -> bool:
-        return start_thread("refresh", lambda: finish(work)) is not None
+    def spawn(self, flight: SingleFlight, work: Work[None]) -> bool:
+        return start_thread("tarry-cache-refresh", lambda: run_sync(work)) is not None
 
 
-BLOCKING = Blocking()
+SYNC_IO = SyncIO()
 
 
-class Awaiting(Manner):
+class AsyncIO(IOBackend):
     """asyncio is slow to import, and already loaded wherever these methods are reached."""
 
     def __init__(self) -> None:
@@ -109,10 +109,10 @@ class Awaiting(Manner):
         self._offload = Offload()
         self._tasks: set[object] = set()  # a loop keeps only weak references
 
-    async def io(self, function: Callable[..., T], *args: Any) -> T:
+    async def call_store(self, function: Callable[..., T], *args: Any) -> T:
         return await self._offload(function, *args)
 
-    async def wait(self, signal: Signal, deadline: float) -> None:
+    async def wait(self, event: OneShotEvent, deadline: float) -> None:
         import asyncio
 
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
@@ -121,13 +121,13 @@ class Awaiting(Manner):
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(woken.set)
 
-        signal.listen(wake)
+        event.listen(wake)
         timer = loop.call_later(deadline - monotonic(), woken.set)
         try:
             await woken.wait()
         finally:
             timer.cancel()
-            signal.listeners.pop(wake, None)
+            event.listeners.pop(wake, None)
 
     async def load(self, loader: Callable[[], Any], context: Context | None) -> Any:
         import asyncio
@@ -140,31 +140,31 @@ class Awaiting(Manner):
     async def decode(self, codec: ValueCodec, data: bytes, what: str) -> Any:
         return await codec.adecode(data, what)
 
-    async def carrying(
+    async def run_with_carried(
         self, carried: Carried, captured: dict[str, msgspec.Raw], work: Callable[[], Work[None]]
     ) -> None:
         async with (carried.scope or nullcontext)():
             await carried.arestore(captured)
             await work()
 
-    async def lead(self, flight: Flight, work: Work[None], apart: bool) -> None:
+    async def run_as_leader(self, flight: SingleFlight, work: Work[None], shielded: bool) -> None:
         import asyncio
 
         flight.loop = asyncio.get_running_loop()
-        await (asyncio.shield(self._start(flight, work, None)) if apart else work)
+        await (asyncio.shield(self._start(flight, work, None)) if shielded else work)
 
-    def spawn(self, flight: Flight, work: Work[None]) -> bool:
+    def spawn(self, flight: SingleFlight, work: Work[None]) -> bool:
         import asyncio
 
         flight.loop = asyncio.get_running_loop()
         self._start(flight, work, Context())
         return True
 
-    def _start(self, flight: Flight, work: Work[None], context: Context | None) -> Any:
+    def _start(self, flight: SingleFlight, work: Work[None], context: Context | None) -> Any:
         import asyncio
 
         task = asyncio.create_task(work, context=context)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        task.add_done_callback(lambda _: flight.land())  # it may be cancelled before it starts
+        task.add_done_callback(lambda _: flight.complete())  # it may be cancelled before it starts
         return task

@@ -8,21 +8,22 @@ from time import monotonic
 
 from tarry._core.core import Core
 from tarry._errors import ConfigError, StoreUnavailable
+from tarry._forking import Joinable, start_thread
 from tarry._guards import breaker_record
 from tarry._guards.breaker_record import CHANNEL, KEPT_FOR, PREFIX, BreakerRecord
 from tarry._stores.contract import Store, Transaction
 
 log = logging.getLogger("tarry")
 
-Move = Callable[[BreakerRecord, float], BreakerRecord]
+Transition = Callable[[BreakerRecord, float], BreakerRecord]
 
 _POLL = 1.0
-_POLL_WITHOUT_HINTS = 0.5
+_POLL_WITHOUT_NOTIFICATIONS = 0.5
 _FORGET_AFTER = 600.0
 _AT_ONCE = 500
 
 
-class Circuit:
+class LocalBreaker:
     """One breaker in one process. Anyone may read `record`; changing it takes `mutex`."""
 
     __slots__ = ("mutex", "name", "record", "used")
@@ -34,54 +35,52 @@ class Circuit:
         self.used = True
 
 
-class Circuits:
+class LocalBreakers:
     def __init__(self, core: Core, store: Store) -> None:
         self.store = store
-        self.by_name: dict[str, Circuit] = {}
+        self.by_name: dict[str, LocalBreaker] = {}
         self._core = core
-        self._ahead = time.time() - monotonic()  # the store's clock, less this process's
+        self._clock_offset = time.time() - monotonic()  # the store's clock, less this process's
         self._down = self._closed = False
         self._mutex, self._woken = threading.Lock(), threading.Event()
-        self._thread: threading.Thread | None = None
+        self._thread: Joinable | None = None
 
-    def add(self, name: str) -> Circuit:
+    def add(self, name: str) -> LocalBreaker:
         with self._mutex:
             if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="tarry-breakers")
-                self._thread.daemon = True
-                self._thread.start()
-            return self.by_name.setdefault(name, Circuit(name))
+                self._thread = start_thread("tarry-breakers", self._run)
+            return self.by_name.setdefault(name, LocalBreaker(name))
 
     def now(self) -> float:
         """The store's time, without a round trip. A private store's clock may be a test's."""
-        return monotonic() + self._ahead if self.store.shared else self.store.now()
+        return monotonic() + self._clock_offset if self.store.shared else self.store.now()
 
-    def read(self, circuit: Circuit) -> BreakerRecord:
+    def read(self, local: LocalBreaker) -> BreakerRecord:
         """The copy, which is fetched if there is none yet. The caller holds its mutex."""
-        if circuit.record is None and not self._down:
+        if local.record is None and not self._down:
             try:
-                circuit.record = self._fetch([circuit.name])[circuit.name]
+                local.record = self._fetch([local.name])[local.name]
             except (StoreUnavailable, ConfigError) as error:
-                self._go_down(error)
-        circuit.record = circuit.record or BreakerRecord()
-        return circuit.record
+                self._mark_down(error)
+        local.record = local.record or BreakerRecord()
+        return local.record
 
-    def move(self, circuit: Circuit, move: Move) -> BreakerRecord:
+    def transition(self, local: LocalBreaker, transition: Transition) -> BreakerRecord:
         """Change the shared record, or with the store down the copy. The caller holds its mutex."""
         if not self._down:
             try:
-                return self.move_shared(circuit, move)
+                return self.transition_in_store(local, transition)
             except (StoreUnavailable, ConfigError) as error:
-                self._go_down(error)
-        old = self.read(circuit)
-        return _adopt(circuit, old, move(old, self.now()))
+                self._mark_down(error)
+        old = self.read(local)
+        return _update_copy(local, old, transition(old, self.now()))
 
-    def move_shared(self, circuit: Circuit, move: Move) -> BreakerRecord:
-        old, new, now = apply(self.store, circuit.name, move)
-        self._ahead = now - monotonic()
-        return _adopt(circuit, old, new)
+    def transition_in_store(self, local: LocalBreaker, transition: Transition) -> BreakerRecord:
+        old, new, now = apply(self.store, local.name, transition)
+        self._clock_offset = now - monotonic()
+        return _update_copy(local, old, new)
 
-    def _go_down(self, error: Exception) -> None:
+    def _mark_down(self, error: Exception) -> None:
         if not self._down:
             log.warning("Breakers work per process until the store is back: %s", error)
         self._down = True
@@ -92,50 +91,56 @@ class Circuits:
             found |= self.store.read([PREFIX + name for name in names[start : start + _AT_ONCE]])
         records = {name: breaker_record.decode(found.get(PREFIX + name)) for name in names}
         if any(record.opened_at is not None for record in records.values()):
-            self._ahead = self.store.now() - monotonic()
+            now = self.store.now()
+            self._clock_offset = now - monotonic()
+            return {
+                name: correct_if_needed(self.store, name, it, now) for name, it in records.items()
+            }
         return records
 
     def _run(self) -> None:
-        stop_listening = self.store.listen(CHANNEL, self._hear)
+        stop_listening = self.store.listen(CHANNEL, self._on_change)
         forget_at = monotonic() + _FORGET_AFTER
         while True:
-            self._woken.wait(_POLL if self._down or self.store.pushes else _POLL_WITHOUT_HINTS)
+            self._woken.wait(
+                _POLL if self._down or self.store.pushes else _POLL_WITHOUT_NOTIFICATIONS
+            )
             self._woken.clear()
             with self._mutex:
                 if self._closed or self._core.opened is not self.store:
                     self.by_name = {}
                 elif monotonic() >= forget_at and not self._down:
                     self.by_name = {name: c for name, c in self.by_name.items() if c.used}
-                    for circuit in self.by_name.values():
-                        circuit.used = False
+                    for local in self.by_name.values():
+                        local.used = False
                     forget_at = monotonic() + _FORGET_AFTER
-                if not (circuits := list(self.by_name.values())):
+                if not (breakers := list(self.by_name.values())):
                     self._thread = None
                     break
             try:
-                self._refresh(circuits)
+                self._refresh(breakers)
             except Exception as error:
-                self._go_down(error)
+                self._mark_down(error)
         stop_listening()
 
-    def _hear(self, name: str) -> None:
+    def _on_change(self, name: str) -> None:
         if not name or name in self.by_name:
             self._woken.set()
 
-    def _refresh(self, circuits: list[Circuit]) -> None:
+    def _refresh(self, breakers: list[LocalBreaker]) -> None:
         if self._down:
             # A store that is full or locked still answers reads.
             self.store.transact(lambda tx: tx.put("breakers", b"{}", tx.now + KEPT_FOR))
             self._down = False
             log.info("Breakers are shared again")
-        copies = [(circuit, circuit.record) for circuit in circuits]
-        fresh = self._fetch([circuit.name for circuit in circuits])
-        for circuit, copy in copies:
+        copies = [(local, local.record) for local in breakers]
+        fresh = self._fetch([local.name for local in breakers])
+        for local, copy in copies:
             # A caller that has been to the store meanwhile may know better.
-            if circuit.mutex.acquire(blocking=False):
-                if circuit.record is copy:
-                    circuit.record = fresh[circuit.name]
-                circuit.mutex.release()
+            if local.mutex.acquire(blocking=False):
+                if local.record is copy:
+                    local.record = fresh[local.name]
+                local.mutex.release()
 
     def close(self) -> None:
         thread, self._closed = self._thread, True
@@ -144,12 +149,14 @@ class Circuits:
             thread.join()  # or a read that is under way could open the store again
 
 
-def apply(store: Store, name: str, move: Move) -> tuple[BreakerRecord, BreakerRecord, float]:
+def apply(
+    store: Store, name: str, transition: Transition
+) -> tuple[BreakerRecord, BreakerRecord, float]:
     """Make a move in the store. Return the record before and after, and the time."""
 
     def decide(tx: Transaction) -> tuple[BreakerRecord, BreakerRecord, float]:
-        old = breaker_record.decode(tx.records.get(PREFIX + name))
-        breaker_record.save(tx, name, old, new := move(old, tx.now))
+        old = breaker_record.load(tx, name)
+        breaker_record.save(tx, name, old, new := transition(old, tx.now))
         return old, new, tx.now
 
     old, new, now = store.transact(decide, records=[PREFIX + name])
@@ -158,10 +165,18 @@ def apply(store: Store, name: str, move: Move) -> tuple[BreakerRecord, BreakerRe
     return old, new, now
 
 
-def _adopt(circuit: Circuit, old: BreakerRecord, new: BreakerRecord) -> BreakerRecord:
-    circuit.record = new
+def correct_if_needed(store: Store, name: str, record: BreakerRecord, now: float) -> BreakerRecord:
+    """The record, after correcting it in the store if the store's clock has stepped back."""
+    if not (step := record.clock_step(now)):
+        return record
+    log.warning("The store's clock stepped back by %.0f s. Correcting breaker %r", step, name)
+    return apply(store, name, lambda corrected, _: corrected)[1]
+
+
+def _update_copy(local: LocalBreaker, old: BreakerRecord, new: BreakerRecord) -> BreakerRecord:
+    local.record = new
     if old.opened_at is None and new.opened_at is not None:
-        log.warning("The %s", breaker_record.opening(circuit.name, new))
+        log.warning("The %s", breaker_record.opened_message(local.name, new))
     elif old.opened_at is not None and new.opened_at is None:
-        log.info("The breaker %r closed", circuit.name)
+        log.info("The breaker %r closed", local.name)
     return new

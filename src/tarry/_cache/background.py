@@ -3,15 +3,14 @@
 import logging
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import Context
 
 from tarry._errors import TarryError
+from tarry._forking import Joinable, start_thread
 
 log = logging.getLogger("tarry")
 
 
-class Ticker:
+class OnDemandThread:
     """Calls `step` every `period` seconds from `start` until it returns False."""
 
     def __init__(self, name: str, period: float, step: Callable[[], bool]) -> None:
@@ -19,7 +18,7 @@ class Ticker:
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._wanted = self._stopped = False
-        self._thread: threading.Thread | None = None
+        self._thread: Joinable | None = None
 
     @property
     def running(self) -> bool:
@@ -29,9 +28,9 @@ class Ticker:
         with self._lock:
             self._wanted = True
             if self._thread is None and not self._stopped:
-                self._thread = start_thread(self._name, self._run)
+                self._thread = start_thread(f"tarry-cache-{self._name}", self._run)
 
-    def hurry(self) -> None:
+    def run_now(self) -> None:
         self._wake.set()
 
     def stop(self) -> None:
@@ -57,14 +56,3 @@ class Ticker:
                 if self._stopped or not (more or self._wanted):
                     self._thread = None
                     return
-
-
-def start_thread(name: str, work: Callable[[], object]) -> threading.Thread | None:
-    """None if no thread can be had, as when the interpreter is shutting down."""
-    thread = threading.Thread(
-        target=Context().run, args=(work,), name=f"tarry-cache-{name}", daemon=True
-    )
-    with suppress(RuntimeError):
-        thread.start()
-        return thread
-    return None

@@ -14,9 +14,9 @@ from uuid import UUID
 
 # Within each of these types, equal values have equal keys. Not so for 0.0 and -0.0, for one instant
 # in two zones, or for (1,) and (True,).
-_PLAIN = frozenset({str, int, bool, type(None), bytes, UUID, date})
+_SAFE_KEY_TYPES = frozenset({str, int, bool, type(None), bytes, UUID, date})
 
-_WITH_SHORTCUT = """
+_WITH_FAST_PATH = """
 {async_}def call{signature}:
     try:
         _t_key = ({key}) if not _t_carried else ({key} *_t_context(),)
@@ -30,10 +30,10 @@ _WITH_SHORTCUT = """
             _t_now < _t_tier.trusted_until
             and _t_tier.stand_in is _t_core.stand_in
             and not _t_loading()
-            and (_t_now < _t_hit.calm_until or _t_spared(_t_hit, _t_now))
+            and (_t_now < _t_hit.no_refresh_until or _t_may_skip_refresh(_t_hit, _t_now))
         ):
             _t_hit.used = True
-            if _t_hit.shared:
+            if _t_hit.has_value:
                 _t_hit.counts.hits += 1
                 return _t_hit.value
             try:
@@ -43,11 +43,11 @@ _WITH_SHORTCUT = """
             else:
                 _t_hit.counts.hits += 1
                 return _t_value
-    return {await_}_t_fetch(({values}), _t_key)
+    return {await_}_t_slow_path(({values}), _t_key)
 """
-_WITHOUT = """
+_WITHOUT_FAST_PATH = """
 {async_}def call{signature}:
-    return {await_}_t_fetch(({values}), None)
+    return {await_}_t_slow_path(({values}), None)
 """
 _HELPERS = """
 def bind{signature}:
@@ -56,14 +56,14 @@ def bind{signature}:
 def invoke({values}):
     return _t_function({arguments})
 """
-_SPELLING: dict[object, str] = {
+_ARGUMENT_SYNTAX: dict[object, str] = {
     Parameter.VAR_POSITIONAL: "*{0}",
     Parameter.KEYWORD_ONLY: "{0}={0}",
     Parameter.VAR_KEYWORD: "**{0}",
 }
 
 
-def write(
+def generate(
     parameters: Sequence[Parameter], keyed: Sequence[Parameter] | None, is_async: bool,
     **names: Any,
 ) -> list[Callable[..., Any]]:  # fmt: skip
@@ -72,16 +72,18 @@ def write(
     `keyed` are the parameters that the shortcut goes by, or None for no shortcut.
     """
     bare = [it.replace(annotation=it.empty, default=it.empty) for it in parameters]
-    source = ((_WITHOUT if keyed is None else _WITH_SHORTCUT) + _HELPERS).format(
+    source = ((_WITHOUT_FAST_PATH if keyed is None else _WITH_FAST_PATH) + _HELPERS).format(
         async_="async " * is_async,
         await_="await " * is_async,
         signature=Signature(bare),
         values="".join(f"{it.name}, " for it in parameters),
         key="".join(map(_key_part, keyed or ())),
-        arguments=", ".join(_SPELLING.get(it.kind, "{0}").format(it.name) for it in parameters),
+        arguments=", ".join(
+            _ARGUMENT_SYNTAX.get(it.kind, "{0}").format(it.name) for it in parameters
+        ),
     )
     # The prefix keeps a parameter named `type` or `key` from hiding what the code needs.
-    names |= {"type": type, "Exception": Exception, "spread": _spread}
+    names |= {"type": type, "Exception": Exception, "flatten": _flatten}
     scope = {f"_t_{name}": value for name, value in names.items()}
     exec(compile(source, "<tarry cached>", "exec"), scope)
     optional = [it for it in parameters if it.default is not it.empty]
@@ -95,20 +97,20 @@ def write(
 
 def _key_part(parameter: Parameter) -> str:
     if parameter.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
-        return f"*_t_spread({parameter.name}), "
+        return f"*_t_flatten({parameter.name}), "
     return f"{parameter.name}, _t_type({parameter.name}), "
 
 
-def _spread(many: tuple[Any, ...] | dict[str, Any]) -> list[Any]:
+def _flatten(many: tuple[Any, ...] | dict[str, Any]) -> list[Any]:
     items = [len(many), *many, *(many.values() if isinstance(many, dict) else ())]
     return [part for item in items for part in (item, type(item))]
 
 
-def weigh(key: Hashable) -> int | None:
+def key_size(key: Hashable) -> int | None:
     """The bytes that a shortcut's key takes, or None if its equality can't be relied on."""
     if not isinstance(key, tuple):
         return None
     values = key[::2]
-    if all(type(value) in _PLAIN or isinstance(value, Enum) for value in values):
+    if all(type(value) in _SAFE_KEY_TYPES or isinstance(value, Enum) for value in values):
         return 150 + sys.getsizeof(key) + sum(map(sys.getsizeof, values))
     return None

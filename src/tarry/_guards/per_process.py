@@ -9,16 +9,16 @@ from tarry._forking import reset_after_fork, reset_if_patched
 from tarry._stores.contract import Store
 
 
-class Attachment(Protocol):
+class StoreState(Protocol):
     store: Store
 
     def close(self) -> None: ...
 
 
-A = TypeVar("A", bound=Attachment)
+A = TypeVar("A", bound=StoreState)
 
 
-class Local(Generic[A]):
+class PerProcess(Generic[A]):
     """Made at first use, and anew after a fork, a `close` or a test's change of store."""
 
     def __init__(self, core: Core, make: Callable[[Store], A]) -> None:

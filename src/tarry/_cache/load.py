@@ -1,0 +1,280 @@
+"""What a flight does: look in the store, and else load under the lease or wait for its holder."""
+
+import logging
+import sys
+from contextvars import Context, copy_context
+from time import monotonic
+from typing import Any
+
+from tarry._cache import entries, invalidation
+from tarry._cache.entries import LoadLease, LookupResult, NewEntry
+from tarry._cache.io_backend import IOBackend
+from tarry._cache.local_tier import LocalEntry
+from tarry._cache.policy import MAX_VALUE_BYTES
+from tarry._cache.quota import OVERHEAD
+from tarry._cache.request import UNDECODABLE, CacheRequest
+from tarry._cache.runtime import CacheRuntime
+from tarry._cache.single_flight import LoadFailure, SingleFlight, loading
+from tarry._cache.stats import CacheCounters
+from tarry._core.checks import printable
+from tarry._core.ids import new_id
+from tarry._errors import StoreUnavailable
+from tarry._stores.contract import Transaction
+
+log = logging.getLogger("tarry")
+
+_LOCAL_ONLY_TTL = 1.0  # how long a value that is not in the store is served
+_warned: set[str] = set()
+
+
+class CacheLoad:
+    """`replacing` is the id of an entry that will not do, because it is due or does not decode.
+
+    `deadline` ends the wait for another process's load. A refresh has none, and does not wait.
+    """
+
+    def __init__(
+        self, runtime: CacheRuntime, request: CacheRequest, io: IOBackend, counts: CacheCounters, flight: SingleFlight,
+        replacing: str | None = None, deadline: float | None = None,
+    ) -> None:  # fmt: skip
+        self.runtime, self.request, self.io, self.counts = runtime, request, io, counts
+        self.flight, self.replacing, self.deadline = flight, replacing, deadline
+        self.address, self.policy = request.address, request.spec.policy
+        self.version = 0  # of the tier, before the store was last asked
+
+    async def run(self) -> None:
+        runtime, flight, began = self.runtime, self.flight, monotonic()
+        try:
+            await self._read_or_load()
+        except Exception as error:
+            flight.failure = LoadFailure(error, error.__traceback__)
+        finally:
+            runtime.leases.forget(flight)
+            if flight.lease and self.deadline is not None:
+                name, waiters = self.request.spec.name, flight.followers + (not flight.loaded)
+                runtime.stats.record_waiters(name, flight.lease, waiters, monotonic() - began)
+            flight.complete()
+
+    async def force(self) -> None:
+        """Load now, in place of any load that is under way, and tell every process."""
+        runtime = self.runtime
+        try:
+            if not runtime.polling:
+                await self.io.call_store(runtime.start_polling)
+            found = await self.io.call_store(entries.lookup, runtime.store, self.address)
+            await self._load(
+                await self.io.call_store(self._acquire_lease, found, True), broadcast=True
+            )
+        finally:
+            self.flight.complete()
+
+    async def _read_or_load(self) -> None:
+        runtime, flight = self.runtime, self.flight
+        if not runtime.polling:
+            await self.io.call_store(runtime.start_polling)
+        while True:
+            found = await self._lookup()
+            if flight.entry:
+                return
+            backoff = runtime.flights.backoff(self.address)
+            if backoff and backoff.failure and monotonic() < backoff.until:
+                flight.failure = backoff.failure
+                return
+            if found is None:
+                await self._load(None)
+                return
+            wake = runtime.leases.expect(flight)
+            try:
+                lease = await self.io.call_store(self._acquire_lease, found, False)
+            except StoreUnavailable as error:
+                log.debug("Loading without a lease: %s", error)
+                await self._load(None)
+                return
+            if flight.holds_lease:
+                await self._load(lease)
+                return
+            if lease is None:
+                continue
+            if self.deadline is None:
+                runtime.flights.record_busy(self.address)
+                return
+            runtime.leases.watch()
+            await self.io.wait(wake, self.deadline)
+            if not wake.fired or runtime.closed:
+                return
+
+    async def _lookup(self) -> LookupResult | None:
+        """Land with the stored value if it will do. Returns None if the store is down."""
+        runtime, flight, address = self.runtime, self.flight, self.address
+        self.version, flight.outdated = runtime.tier.version, False
+        found, entry = (
+            (None, None) if runtime.down else await self.io.call_store(runtime.lookup, address)
+        )
+        if found is None:
+            last = runtime.tier.get(address.name)
+            flight.last = last if last and address.accepts(last.call_hash, last.names) else None
+            return None
+        flight.last = entry
+        if (
+            entry
+            and entry.id != self.replacing
+            and is_servable(runtime, self.request, entry, entry.as_of)
+        ):
+            try:
+                await self._set_result(entry)
+            except UNDECODABLE:
+                flight.last = None
+            else:
+                if entry.fresh_until > entry.as_of:
+                    runtime.flights.record_success(address)
+                self._keep_locally(entry)
+        return found
+
+    def _acquire_lease(self, found: LookupResult, force: bool) -> LoadLease | None:
+        """Whole in one call, so that a lease won by a caller who was cancelled is released."""
+        runtime, flight, token = self.runtime, self.flight, new_id()
+        lifetime, now = self.policy.ttl + self.policy.grace, monotonic() + runtime.offset
+        if new := len(set(self.address.tags) - found.tag_versions.keys()):
+            # Stamps are tiny, and without them the load could not be shared.
+            runtime.quota.reserve(new * (OVERHEAD + 100))
+        lease = entries.acquire_lease(
+            runtime.store, self.address, found, token, lifetime, now, force
+        )
+        if lease:
+            flight.lease, flight.holds_lease = lease.token, lease.token == token
+        if flight.holds_lease:
+            runtime.leases.hold(flight, token)
+        return lease
+
+    async def _load(self, lease: LoadLease | None, broadcast: bool = False) -> None:
+        runtime, flight, spec = self.runtime, self.flight, self.request.spec
+        runtime.leases.forget(flight)
+        flight.lease = flight.lease or new_id()
+        data = await self._run_loader()
+        load_time, ttl = monotonic() - flight.began, self.policy.jittered_ttl()
+        address, loaded = self.address, monotonic()
+        entry = LocalEntry(
+            flight.lease, address.names, address.call_hash, data, 0.0, load_time, flight.began
+        )
+        stored = False
+        try:
+            if lease:
+                new_entry = make_entry(runtime, spec.name, data, ttl, self.policy.grace, load_time)
+                stored = await self.io.call_store(self._store, entry, lease, new_entry, broadcast)
+        except StoreUnavailable as error:
+            if broadcast:
+                raise
+            log.debug("A loaded value was not stored: %s", error)
+        entry.fresh_until = loaded + ttl
+        if not stored and not flight.outdated:
+            self.counts.unstored += 1
+            entry.local_only, entry.fresh_until = True, monotonic() + min(ttl, _LOCAL_ONLY_TTL)
+        await self._set_result(entry)
+        if not flight.outdated or stored:
+            self._keep_locally(entry)
+
+    async def _run_loader(self) -> bytes:
+        runtime, flight, spec = self.runtime, self.flight, self.request.spec
+        flight.loaded, flight.began = True, monotonic()
+        outer = loading.set((*loading.get(), flight))
+        try:
+            context = self._context_without_carried() if self.policy.shared else None
+            value = await self.io.load(self.request.loader, context)
+            data = spec.codec.encode(value, spec.what, sys.maxsize)
+        except Exception as error:
+            self.counts.errors += 1
+            runtime.flights.record_failure(flight, LoadFailure(error, error.__traceback__))
+            raise
+        finally:
+            self.counts.loads += 1
+            self.counts.load_time += monotonic() - flight.began
+            if flight in loading.get():  # not so in an abandoned coroutine that is being collected
+                loading.reset(outer)
+        runtime.flights.record_success(self.address)
+        return data
+
+    def _context_without_carried(self) -> Context | None:
+        """The caller's context without its carried values."""
+        carried = {it.variable for it in self.runtime.core.carried.variables.values()}
+        if not carried:
+            return None
+        context = Context()
+        for variable, value in copy_context().items():
+            if variable not in carried:
+                context.run(variable.set, value)
+        return context
+
+    def _store(
+        self, entry: LocalEntry, lease: LoadLease, new_entry: NewEntry | None, broadcast: bool
+    ) -> bool:
+        """Give up the lease, and store the value unless it was invalidated meanwhile."""
+        runtime, address = self.runtime, self.address
+        if new_entry and not runtime.quota.reserve(
+            len(new_entry.body) + entry_overhead(address.tags)
+        ):
+            new_entry = None
+        ring = [invalidation.random_ring()] if broadcast else []
+        checked = monotonic()
+        # A tag invalidated after this check still voids the entry, by its stamp.
+        current = entries.tags_unchanged(runtime.store, lease.tag_versions)
+
+        def decide(tx: Transaction) -> LoadLease | None:
+            released = entries.release(tx, address.lease, lease.token)
+            if released and current:
+                entries.write(tx, address, lease, new_entry)
+            if broadcast:
+                invalidation.broadcast(tx, ring[0], [address.name], durable=False)
+            return released
+
+        released = runtime.store.transact(decide, records=[address.lease, *ring])
+        runtime.leases.ended(self.flight, released)
+        if broadcast:
+            runtime.invalidated(address.name)
+        if released is None or not current:
+            self.flight.outdated = True
+            return False
+        entry.as_of = checked
+        return new_entry is not None
+
+    async def _set_result(self, entry: LocalEntry) -> None:
+        spec = self.request.spec
+        value: Any = await self.io.decode(spec.codec, entry.data, spec.what)
+        if not self.policy.strict:
+            entry.keep_decoded(value, spec.codec, self.runtime.core.codec, self.policy.copy)
+        self.flight.value, self.flight.entry = value, entry
+
+    def _keep_locally(self, entry: LocalEntry) -> None:
+        if not self.policy.strict:
+            self.runtime.tier.put(entry, self.version)
+
+
+def is_servable(
+    runtime: CacheRuntime, request: CacheRequest, entry: LocalEntry, now: float
+) -> bool:
+    """Whether a value is young enough to be served without waiting for a load."""
+    if now < entry.fresh_until:
+        return True
+    policy = request.spec.policy
+    backoff = runtime.flights.backoff(request.address)
+    # Once the loader is known to fail, nobody should wait for it to fail again.
+    failing = policy.stale_if_error if backoff and backoff.failures else 0.0
+    return now < entry.fresh_until + max(failing, 0.0 if entry.local_only else policy.stale)
+
+
+def entry_overhead(tag_versions: tuple[str, ...]) -> int:
+    """What an entry counts for beyond its value."""
+    return OVERHEAD + 130 + 75 * len(tag_versions)
+
+
+def make_entry(
+    runtime: CacheRuntime, name: str, data: bytes, ttl: float, grace: float, load_time: float
+) -> NewEntry | None:
+    if len(data) <= MAX_VALUE_BYTES:
+        return NewEntry(runtime.core.cipher.seal(data), ttl, grace, load_time)
+    if name not in _warned:
+        _warned.add(name)
+        log.warning(
+            "A value of %s is not cached: its %.1f MiB are over the limit of %d MiB",
+            printable(name), len(data) / 2**20, MAX_VALUE_BYTES >> 20,
+        )  # fmt: skip
+    return None
