@@ -12,6 +12,7 @@ import tarry
 from tarry._cache import entries, leases, quota
 from tarry._cache import runtime as runtime_module
 from tarry._core.paging import records
+from tarry._stores.sql.sqlite import SQLiteStore
 from tarry.testing import drain
 from tests.cache.helpers import runtime, stats, wait_for_loads, waiting
 from tests.support.redis_servers import RedisServer
@@ -321,3 +322,13 @@ def test_a_value_too_large_for_the_cache_replaces_the_old_one_with_nothing(url, 
     app.cache.set("key", "old", ttl=60)
     app.cache.set("key", "x" * (100_000 // 4 - quota.OVERHEAD), ttl=60)
     assert app.cache.get("key") is None
+
+
+@pytest.mark.stores("sqlite")
+def test_the_cache_and_the_guards_open_no_second_store(url, make_app, db, monkeypatch):
+    opened, real = [], SQLiteStore.__init__
+    monkeypatch.setattr(SQLiteStore, "__init__", lambda *a, **k: opened.append(real(*a, **k)))
+    app = make_app(url, cache_url=url, timeout=60)
+    with app.lock("payroll"), app.breaker("central"):
+        assert db.cached(app)() == "old"
+    assert len(opened) == 1

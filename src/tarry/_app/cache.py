@@ -54,7 +54,34 @@ class CacheMethods(AppBase):
         self._engine.features.append(_CachePurger(self._cache_service))
 
     def cached(self, ttl: Duration, **options: Unpack[FunctionOptions]) -> CacheDecorator:
-        """Cache a function's results for `ttl`, with one load for each miss across the cluster."""
+        """Cache a function's results. On a miss, one caller in the cluster runs the function.
+
+        It decorates `def` and `async def`. The arguments form the key, and the return annotation
+        says how the value is stored. Durations are seconds or a `timedelta`.
+
+        Args:
+            ttl: How long a value is fresh.
+            stale: How long after `ttl` the old value is served while one refresh runs.
+            stale_if_error: How long after `ttl` the old value is served if the function raises.
+            early: How eagerly a busy key is refreshed before it expires. Default 1; 0 is off.
+            jitter: Each `ttl` is shortened by a random share up to this. Default 0.1.
+            wait: How long to wait for another caller's load. Default 30; None is for ever.
+            tags: Names for `app.cache.invalidate_tag`. They may contain `{parameter}`.
+            strict: Always ask the store, and never answer from this process's memory.
+            shared: Keep one entry for all callers, whatever values are carried.
+            copy: With False, callers share one mutable value and must not change it.
+            key: A template for the key, such as "doctor:{id}".
+            ignore: Parameters that are not part of the key, such as "self".
+            name: Identifies the function's entries. The default is `module.function`.
+
+        Raises:
+            InvalidArgument: An option is unknown or has a wrong value.
+            ConfigError: The function is a generator, or another one has the same name.
+
+        Example:
+            @app.cached(ttl=3600, stale=300, tags=["dept:{dept}"])
+            def doctors(dept: str) -> list[Doctor]: ...
+        """
         if callable(ttl):
             raise ConfigError("@app.cached needs a time to live, as in @app.cached(ttl=60)")
         policy = CachePolicy(ttl, options, FunctionOptions.__optional_keys__)

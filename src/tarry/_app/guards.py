@@ -24,7 +24,8 @@ class _GuardState(Feature):
         self, waiters: PerProcess[LockWaiters], breakers: PerProcess[LocalBreakers]
     ) -> None:
         self.waiters, self.breakers = waiters, breakers
-        # Not the app's, which fails waiting calls in an outage, when a breaker has to go on.
+        # These are not the app's threads. Those fail waiting calls in an outage, and a breaker must
+        # keep working then.
         self.offload = Offload()
 
     def close(self) -> None:
@@ -43,10 +44,19 @@ class GuardMethods(AppBase):
         self._engine.features[:0] = [RefusedJobs(self._engine), self._guards]
 
     def lock(self, name: str, *, wait: Duration | None = WAIT, lease: Duration = LEASE) -> Lock:
-        """A lock for the whole cluster, renewed while it is held.
+        """Return a lock that excludes every thread, task and process that uses this store.
 
-        Taking it raises `LockTimeout` after `wait`, or with None waits for ever. If its holder
-        dies, it is free after `lease`.
+        Args:
+            name: Up to 255 bytes. Locks with the same name are the same lock.
+            wait: How long to wait for it before `LockTimeout`. 0 tries once; None is for ever.
+            lease: How long it stays taken after its holder dies. A live holder renews it.
+
+        Raises:
+            InvalidArgument: The name is empty, or `lease` is below 0.1 s.
+
+        Example:
+            with app.lock("payroll", wait=5):
+                run_payroll()
         """
         return Lock(self._guards.waiters, name, wait, lease)
 
@@ -61,9 +71,26 @@ class GuardMethods(AppBase):
         probe_timeout: Duration = 30,
         on: rules.Errors | rules.Matcher = Exception,
     ) -> Breaker:
-        """A circuit breaker for the whole cluster, which `failures` within `window` open.
+        """Return a circuit breaker whose state all processes on this store share.
 
-        After `reset` it admits one probe at a time, and `successes` of those in a row close it.
+        While it is open, calls raise `CircuitOpen`. After `reset` it lets one call through at a
+        time, as a probe. Durations are seconds or a `timedelta`.
+
+        Args:
+            name: Up to 255 bytes. Breakers with the same name are the same breaker.
+            failures: This many failures within `window` open it. At most 1,000.
+            window: How long a failure counts.
+            reset: How long it stays open before the first probe.
+            successes: This many successful probes in a row close it.
+            probe_timeout: How long to wait for a probe before another one may start.
+            on: The errors that count: a class, several, or a function of the error.
+
+        Raises:
+            InvalidArgument: An argument has a wrong type or value.
+
+        Example:
+            @app.breaker("central", failures=3, on=OSError)
+            def fetch_name(user: int) -> str: ...
         """
         settings = BreakerSettings(
             checks.whole(failures, "failures", 1, _MAX_FAILURES),

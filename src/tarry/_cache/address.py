@@ -24,7 +24,7 @@ def tag_name(tag: str) -> str:
 
 
 def family(key: str) -> str:
-    """What the report files a key under: "doctor:*" for "doctor:7"."""
+    """The group of a key in the report: "doctor:*" for "doctor:7"."""
     match = _FAMILY.match(key)
     return f"{match[0]}*" if match else "*"
 
@@ -35,10 +35,12 @@ def entry_prefix(name: str) -> str:
 
 
 class CacheAddress:
-    """`stamps` name the tags of the entry. Carried values make a variant of the key's entry,
-    which has the key itself as one more tag.
+    """The record keys of one cached value.
 
-    `call` tells apart two calls for which a key template gives the same text.
+    `name` and `tags` are hashes. Carried values give a `variant` of a key's entry. A variant has
+    the key as one more tag, so invalidating the key invalidates all its variants.
+
+    `call_hash` separates two calls for which a key template gives the same text.
     """
 
     __slots__ = ("call_hash", "entry", "key", "lease", "name", "names", "records", "tags")
@@ -56,7 +58,7 @@ class CacheAddress:
             self.tags += (name,)
             name = digest(b"variant", name.encode() + variant)
         self.name, self.call_hash = name, call_hash
-        self.key = name + call_hash  # of its flights
+        self.key = name + call_hash  # callers with the same key share a load
         self.names = (name, *self.tags)
         self.entry = prefix + name
         self.lease = LEASES + name

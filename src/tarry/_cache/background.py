@@ -34,7 +34,7 @@ class OnDemandThread:
         self._wake.set()
 
     def stop(self) -> None:
-        """For good, and after the step that is under way."""
+        """Stop permanently. Waits for a step that is running."""
         with self._lock:
             self._stopped, thread = True, self._thread
         self._wake.set()

@@ -1,8 +1,9 @@
 """The cache's records, and each step that changes them.
 
-An entry is valid while each of its tags still has the stamp that it had when the load began.
-Invalidating a tag deletes its stamp, so a stamp that the store lost errs on the safe side.
-An entry is written only by the holder of its lease, and invalidating a key deletes the lease.
+An entry is valid while each of its tags has the version that it had when the load began.
+Invalidating a tag deletes its version. So if the store loses a version, the result is only a miss.
+
+Only the holder of an entry's lease may write the entry. Invalidating a key deletes the lease.
 """
 
 from collections.abc import Iterable, Mapping
@@ -17,7 +18,7 @@ from tarry._core.ids import new_id
 from tarry._stores.contract import Store, Transaction
 
 LEASE_SECONDS = 4.0
-_LONGEST_LOAD = 3600.0  # by which a new stamp outlives the entry that it is made for
+_LONGEST_LOAD = 3600.0  # a new tag version lasts this much longer than its entry
 
 
 class EntryHeader(msgspec.Struct, omit_defaults=True, gc=False):
@@ -39,15 +40,15 @@ class TagVersion(msgspec.Struct, gc=False):
 class LoadLease(msgspec.Struct, omit_defaults=True, gc=False):
     token: str
     tag_versions: dict[str, str] = msgspec.field(default_factory=dict, name="stamps")
-    awaited: bool = False  # by another process, which wants a hint when it ends
+    awaited: bool = False  # another process waits, and wants a notification at the end
     expires: float = 0.0
 
 
 class LookupResult(NamedTuple):
-    """What one look at an address found."""
+    """What the store has at an address."""
 
-    id: str  # of the entry, valid or not; empty if there is none
-    header: EntryHeader | None  # of a valid entry
+    id: str  # the entry's id, even if the entry is invalid; empty if there is none
+    header: EntryHeader | None  # None unless the entry is valid
     body: bytes
     tag_versions: dict[str, TagVersion]
     lease: LoadLease | None
@@ -116,10 +117,13 @@ def acquire_lease(
     now: float,
     force: bool,
 ) -> LoadLease | None:
-    """The lease as it now stands, whoever holds it. None if the entry has changed since `sight`."""
+    """Take the lease if it is free, and return the current lease, whoever holds it.
+
+    Returns None if the entry has changed since it was `found`.
+    """
     lifetime += _LONGEST_LOAD
-    # Other stamps are not locked, so that loads neither queue up on a popular tag nor wait for a
-    # caller's transaction that invalidates it.
+    # Only tag versions that must be written are locked. Otherwise loads would queue on a popular
+    # tag, and wait for a caller's transaction that invalidates it.
     expiring = [
         name
         for name in address.tags
@@ -195,7 +199,7 @@ def release(tx: Transaction, key: str, token: str) -> LoadLease | None:
 def write(
     tx: Transaction, address: CacheAddress, lease: LoadLease, new_entry: NewEntry | None
 ) -> None:
-    """Without a draft the old entry goes, since a newer value is known to exist."""
+    """Store the entry. With None, delete the old entry, because it is known to be outdated."""
     if new_entry is None:
         tx.delete(address.entry)
         return
@@ -215,7 +219,7 @@ def write(
 
 
 def overwrite(tx: Transaction, address: CacheAddress, new_entry: NewEntry) -> None:
-    """Store a value that was not loaded under a lease. It fences any load that is under way."""
+    """Store a value without a lease. A load that is running can then no longer store its value."""
     lifetime = new_entry.ttl + new_entry.grace + _LONGEST_LOAD
     tx.delete(address.lease)
     write(

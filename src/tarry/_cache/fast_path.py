@@ -1,7 +1,8 @@
-"""The function that callers get, written out with the cached function's own parameters.
+"""Generates the wrapper of a cached function, with the function's own parameters.
 
-A local hit is then one dictionary look-up by the arguments as they came, with no binding, encoding
-or hashing of a key. The source holds only parameter names, which are identifiers.
+A local hit is then one dictionary lookup, with no binding or encoding of arguments. It takes about
+half the CPU time of a wrapper with `*args` and `**kwargs`. The generated source holds only
+parameter names, which are identifiers.
 """
 
 import sys
@@ -64,12 +65,17 @@ _ARGUMENT_SYNTAX: dict[object, str] = {
 
 
 def generate(
-    parameters: Sequence[Parameter], keyed: Sequence[Parameter] | None, is_async: bool,
+    parameters: Sequence[Parameter],
+    keyed: Sequence[Parameter] | None,
+    is_async: bool,
     **names: Any,
-) -> list[Callable[..., Any]]:  # fmt: skip
-    """`call`; `bind`, from a call's arguments to its values; and `invoke`, which takes those.
+) -> list[Callable[..., Any]]:
+    """Generate three functions: `call`, `bind` and `invoke`.
 
-    `keyed` are the parameters that the shortcut goes by, or None for no shortcut.
+    `call` is the wrapper. `bind` turns a call's arguments into one value for each parameter.
+    `invoke` calls the function with those values.
+
+    `keyed` are the parameters in the fast path's key, or None for no fast path.
     """
     bare = [it.replace(annotation=it.empty, default=it.empty) for it in parameters]
     source = ((_WITHOUT_FAST_PATH if keyed is None else _WITH_FAST_PATH) + _HELPERS).format(
@@ -107,7 +113,7 @@ def _flatten(many: tuple[Any, ...] | dict[str, Any]) -> list[Any]:
 
 
 def key_size(key: Hashable) -> int | None:
-    """The bytes that a shortcut's key takes, or None if its equality can't be relied on."""
+    """The size of a fast-path key in bytes, or None if equal keys could mean different calls."""
     if not isinstance(key, tuple):
         return None
     values = key[::2]

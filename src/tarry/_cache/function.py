@@ -31,27 +31,48 @@ _LARGEST_KEY = 1000
 
 
 class Cached(Protocol[P, R_co]):
-    """A cached function. For an async one, `refresh` is async as the function is."""
+    """A function decorated with `@app.cached`. Call it as you would call the original.
+
+    Example:
+        doctors("cardio")  # loads, or returns the cached value
+        doctors.invalidate("cardio")  # the next call loads again
+        doctors.refresh("cardio")  # loads now
+    """
 
     __name__: str
     __wrapped__: Callable[..., Any]
 
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
+        """Return the cached value for these arguments, and load it on a miss.
+
+        Raises the function's own error, `LockTimeout` if another caller's load takes longer than
+        `wait`, or `InvalidArgument` if an argument cannot be part of a key.
+        """
 
     def refresh(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
-        """Load now, store the value and return it. Others get the old one until then."""
+        """Run the function now, store its value and return it.
+
+        Other callers get the old value until the new one is stored. For an async function, await
+        the result. Raises the function's own error, or `StoreUnavailable` if the store is down.
+        """
 
     @overload
     async def arefresh(
         self: "Cached[P, Coroutine[Any, Any, R]]", /, *args: P.args, **kwargs: P.kwargs
     ) -> R: ...
     @overload
-    async def arefresh(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    async def arefresh(self, /, *args: P.args, **kwargs: P.kwargs) -> R_co:
+        """The async form of `refresh`. A sync function runs on a thread."""
 
     def invalidate(self, /, *args: Any, **kwargs: Any) -> None:
-        """Drop the value for these arguments, for everyone. Ignored ones may be left out."""
+        """Remove the value for these arguments. Other processes notice within 1 s.
 
-    async def ainvalidate(self, /, *args: Any, **kwargs: Any) -> None: ...
+        You may leave out the arguments that are named in `ignore=`. Raises `StoreUnavailable` if
+        the store is down.
+        """
+
+    async def ainvalidate(self, /, *args: Any, **kwargs: Any) -> None:
+        """The async form of `invalidate`, with the same arguments, result and errors."""
 
     @overload
     def __get__(self, instance: None, owner: type, /) -> Self: ...
@@ -65,9 +86,15 @@ class CachedFunction:
     """`run` is `function` with the parameters named in `supplied` filled in."""
 
     def __init__(
-        self, service: CacheService, function: Callable[..., Any], run: Callable[..., Any],
-        supplied: Collection[str], name: str, policy: CachePolicy, options: FunctionOptions,
-    ) -> None:  # fmt: skip
+        self,
+        service: CacheService,
+        function: Callable[..., Any],
+        run: Callable[..., Any],
+        supplied: Collection[str],
+        name: str,
+        policy: CachePolicy,
+        options: FunctionOptions,
+    ) -> None:
         self._service, self._policy, core = service, policy, service.core
         self._variables = {} if policy.shared else core.carried.variables
         ignored = as_list(options.get("ignore", ()), "ignore")
@@ -162,7 +189,7 @@ class CachedFunction:
         return read.value
 
     def _context(self) -> list[Any]:
-        """The carried values' part of a shortcut's key."""
+        """The carried values' part of a fast-path key."""
         parts: list[Any] = []
         for variable, _, keyed, _ in self._variables.values():
             if keyed:
@@ -171,7 +198,7 @@ class CachedFunction:
         return parts
 
     def _may_skip_refresh(self, entry: LocalEntry, now: float) -> bool:
-        """Near expiry, each hit draws lots for an early refresh."""
+        """Near expiry, each hit has a random chance of starting an early refresh."""
         entry.refresh_due = entry.refresh_due or self._policy.should_refresh_early(
             entry.fresh_until - now, entry.load_time
         )

@@ -1,8 +1,9 @@
-"""How each process learns of invalidations, which is what lets it trust its local tier.
+"""How each process learns of invalidations, so that it can trust its local tier.
 
-Invalidations are appended to a few short rings that every process polls. One made inside a caller's
-transaction would keep its ring locked until the commit, so it is left as a note of its own, which
-the first process to see it moves to a ring.
+Invalidations are appended to a few short ring buffers, which every process polls.
+
+An invalidation inside a caller's transaction would keep its ring locked until the commit. So it is
+stored as a separate record, a marker. The first process that sees a marker moves it to a ring.
 """
 
 import random
@@ -32,7 +33,10 @@ def random_ring() -> str:
 
 
 def broadcast(tx: Transaction, key: str, names: Sequence[str], *, durable: bool) -> None:
-    """A Redis that is short of memory takes a lasting record, and whatever is written with it."""
+    """Append invalidated names to the ring at `key`.
+
+    A `durable` ring has no expiry. A Redis that is short of memory still accepts such a write.
+    """
     ring = try_decode(tx.records.get(key), _RingBuffer) or _RingBuffer(new_id(), 0, [])
     ring.count += len(names)
     ring.names = [*ring.names, *names][-_RING_LENGTH:]
@@ -40,7 +44,7 @@ def broadcast(tx: Transaction, key: str, names: Sequence[str], *, durable: bool)
 
 
 def put_marker(tx: Transaction, marker: str, name: str) -> None:
-    """The feed will bring both the note's id and the name."""
+    """Record an invalidation. `InvalidationReader.poll` will return both `marker` and `name`."""
     tx.put(f"{_MARKERS}{marker}/{name}", b"{}", tx.now + _KEPT_FOR)
 
 
@@ -52,7 +56,8 @@ class InvalidationReader:
 
     def poll(self) -> set[str] | None:
         """The names invalidated since the last call, or None if some may have been missed."""
-        # Notes first: one that is moved in between is then found in its ring.
+        # Markers are read first. A marker that is moved between the two reads is then found in its
+        # ring.
         markers = [it.key for it in self._store.scan(_MARKERS, _MARKERS_AT_ONCE, values=False)]
         records = self._store.read(_RINGS)
         before = self._seen

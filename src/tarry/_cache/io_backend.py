@@ -1,4 +1,4 @@
-"""The two ways of waiting. The cache's logic is written once, as coroutines over either."""
+"""Sync and async I/O. The cache's logic is written once, as coroutines that use either."""
 
 import inspect
 import threading
@@ -41,19 +41,19 @@ class IOBackend(ABC):
     async def run_with_carried(
         self, carried: Carried, captured: dict[str, msgspec.Raw], work: Callable[[], Work[None]]
     ) -> None:
-        """Do background work with the values that its caller carried."""
+        """Do background work with the context variables that were captured from its caller."""
 
     @abstractmethod
     async def run_as_leader(self, flight: SingleFlight, work: Work[None], shielded: bool) -> None:
-        """Run a flight. `apart` lets it go on for the others if its leader is cancelled."""
+        """Run a load. If `shielded`, cancelling this caller does not stop it for the others."""
 
     @abstractmethod
     def spawn(self, flight: SingleFlight, work: Work[None]) -> bool:
-        """Run a flight in the background, in an empty context. False if that is impossible."""
+        """Run a load in the background, in an empty context. False if that is impossible."""
 
 
 def run_sync(work: Work[T]) -> T:
-    """Run a coroutine in the blocking manner, in which it never suspends."""
+    """Run a coroutine that uses `SyncIO`. It never suspends, so it needs no event loop."""
     try:
         work.send(None)
     except StopIteration as end:
@@ -102,10 +102,11 @@ SYNC_IO = SyncIO()
 
 
 class AsyncIO(IOBackend):
-    """asyncio is slow to import, and already loaded wherever these methods are reached."""
+    """The methods import asyncio themselves, because programs that don't use it start faster."""
 
     def __init__(self) -> None:
-        # Not the app's threads: a cache that is down must not fail or delay calls about jobs.
+        # These are not the app's threads. A cache that is down must not fail or delay calls about
+        # jobs.
         self._offload = Offload()
         self._tasks: set[object] = set()  # a loop keeps only weak references
 

@@ -65,9 +65,14 @@ class KeyTemplate(Formatter):
 
 class KeyBuilder:
     def __init__(
-        self, function: Callable[..., Any], name: str, codec: Codec, key: str | None,
-        tags: Sequence[str], ignored: Collection[str],
-    ) -> None:  # fmt: skip
+        self,
+        function: Callable[..., Any],
+        name: str,
+        codec: Codec,
+        key: str | None,
+        tags: Sequence[str],
+        ignored: Collection[str],
+    ) -> None:
         label, signature = f"{function.__name__}()", signature_of(function)
         self.parameters = list(signature.parameters.values())
         self._names = names = list(signature.parameters)

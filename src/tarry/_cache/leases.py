@@ -1,6 +1,6 @@
-"""Keeping this process's leases alive, and watching the ones that it waits for.
+"""Renewing this process's load leases, and watching the leases that it waits for.
 
-Each takes one request for all keys together, however many callers there are.
+Each of the two takes one request for all keys, however many callers there are.
 """
 
 from tarry._cache import entries
@@ -28,7 +28,7 @@ class LoadLeases:
         self._watcher = OnDemandThread("waits", period, self._watch)
 
     def hold(self, flight: SingleFlight, token: str) -> None:
-        """Renew the lease until the flight lands, and then release it if it is still there."""
+        """Renew the lease until the load completes. Then release it, if it is still held."""
         self._held[flight] = token
         self._renewer.start()
         flight.listen(lambda: self._renewer.run_now() if flight in self._held else None)
@@ -39,7 +39,7 @@ class LoadLeases:
             self._store.publish(LEASE_ENDED, flight.address.name)
 
     def expect(self, flight: SingleFlight) -> OneShotEvent:
-        """Called before asking for the lease, so that no hint can slip by."""
+        """Call this before asking for the lease, so that no notification is missed."""
         flight.wake = self._awaited[flight] = OneShotEvent()
         return flight.wake
 
@@ -85,7 +85,7 @@ class LoadLeases:
             try:
                 keys = {flight.address.lease for flight, _, _ in held}
                 released = self._store.transact(decide, records=keys)
-            finally:  # one that could not be released lapses
+            finally:  # a lease that could not be released will expire
                 for flight, lease in released.items():
                     self.ended(flight, lease)
         return bool(self._held)

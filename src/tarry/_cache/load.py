@@ -1,4 +1,4 @@
-"""What a flight does: look in the store, and else load under the lease or wait for its holder."""
+"""What a flight's leader does: read the store, and on a miss load or wait for another process."""
 
 import logging
 import sys
@@ -28,19 +28,27 @@ _warned: set[str] = set()
 
 
 class CacheLoad:
-    """`replacing` is the id of an entry that will not do, because it is due or does not decode.
+    """One attempt to get a value, for all the callers that share `flight`.
 
-    `deadline` ends the wait for another process's load. A refresh has none, and does not wait.
+    `replacing` is the id of an entry that must not be used, because it needs a refresh or does not
+    decode. `deadline` ends the wait for another process's load. A refresh has no deadline, and does
+    not wait.
     """
 
     def __init__(
-        self, runtime: CacheRuntime, request: CacheRequest, io: IOBackend, counts: CacheCounters, flight: SingleFlight,
-        replacing: str | None = None, deadline: float | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        runtime: CacheRuntime,
+        request: CacheRequest,
+        io: IOBackend,
+        counts: CacheCounters,
+        flight: SingleFlight,
+        replacing: str | None = None,
+        deadline: float | None = None,
+    ) -> None:
         self.runtime, self.request, self.io, self.counts = runtime, request, io, counts
         self.flight, self.replacing, self.deadline = flight, replacing, deadline
         self.address, self.policy = request.address, request.spec.policy
-        self.version = 0  # of the tier, before the store was last asked
+        self.version = 0  # the local tier's version before the last lookup
 
     async def run(self) -> None:
         runtime, flight, began = self.runtime, self.flight, monotonic()
@@ -104,7 +112,7 @@ class CacheLoad:
                 return
 
     async def _lookup(self) -> LookupResult | None:
-        """Land with the stored value if it will do. Returns None if the store is down."""
+        """Use the stored value if it can be served. Returns None if the store is down."""
         runtime, flight, address = self.runtime, self.flight, self.address
         self.version, flight.outdated = runtime.tier.version, False
         found, entry = (
@@ -131,11 +139,12 @@ class CacheLoad:
         return found
 
     def _acquire_lease(self, found: LookupResult, force: bool) -> LoadLease | None:
-        """Whole in one call, so that a lease won by a caller who was cancelled is released."""
+        """This is one call, so that the lease is released even if the caller is cancelled."""
         runtime, flight, token = self.runtime, self.flight, new_id()
         lifetime, now = self.policy.ttl + self.policy.grace, monotonic() + runtime.offset
         if new := len(set(self.address.tags) - found.tag_versions.keys()):
-            # Stamps are tiny, and without them the load could not be shared.
+            # A refusal is ignored. Tag versions are tiny, and the load can't be shared without
+            # them.
             runtime.quota.reserve(new * (OVERHEAD + 100))
         lease = entries.acquire_lease(
             runtime.store, self.address, found, token, lifetime, now, force
@@ -188,7 +197,7 @@ class CacheLoad:
         finally:
             self.counts.loads += 1
             self.counts.load_time += monotonic() - flight.began
-            if flight in loading.get():  # not so in an abandoned coroutine that is being collected
+            if flight in loading.get():  # false while an abandoned coroutine is garbage-collected
                 loading.reset(outer)
         runtime.flights.record_success(self.address)
         return data
@@ -207,7 +216,7 @@ class CacheLoad:
     def _store(
         self, entry: LocalEntry, lease: LoadLease, new_entry: NewEntry | None, broadcast: bool
     ) -> bool:
-        """Give up the lease, and store the value unless it was invalidated meanwhile."""
+        """Release the lease, and store the value unless it was invalidated meanwhile."""
         runtime, address = self.runtime, self.address
         if new_entry and not runtime.quota.reserve(
             len(new_entry.body) + entry_overhead(address.tags)
@@ -215,7 +224,7 @@ class CacheLoad:
             new_entry = None
         ring = [invalidation.random_ring()] if broadcast else []
         checked = monotonic()
-        # A tag invalidated after this check still voids the entry, by its stamp.
+        # If a tag is invalidated after this check, its new version still makes the entry invalid.
         current = entries.tags_unchanged(runtime.store, lease.tag_versions)
 
         def decide(tx: Transaction) -> LoadLease | None:
@@ -262,7 +271,7 @@ def is_servable(
 
 
 def entry_overhead(tag_versions: tuple[str, ...]) -> int:
-    """What an entry counts for beyond its value."""
+    """The bytes that an entry counts for, in addition to its value."""
     return OVERHEAD + 130 + 75 * len(tag_versions)
 
 

@@ -19,9 +19,9 @@ from tarry._codec import Codec, ValueCodec
 
 _OVERHEAD = 900  # bytes of bookkeeping for a value, and for each of its tags
 _PER_TAG = 450
-_DECODED_SIZE_FACTOR = 8  # of JSON when it becomes objects, where they are not weighed
-_BLOCKED_FOR = 30.0  # a rollback is never announced
-_RECENT_INVALIDATIONS = 1024  # invalidations, for reads that are under way to be checked against
+_DECODED_SIZE_FACTOR = 8  # the assumed size of decoded objects, relative to their JSON
+_BLOCKED_FOR = 30.0  # a block needs an end, because nothing reports a rollback
+_RECENT_INVALIDATIONS = 1024  # reads that are running are checked against these
 
 _IMMUTABLE_TYPES = frozenset(
     {type(None), bool, int, float, str, bytes, Decimal, UUID, date, datetime, time, timedelta}
@@ -39,20 +39,26 @@ class LocalEntry:
         "size", "tier", "used", "value",
     )  # fmt: skip
 
-    # Set with a shortcut, for the code in `shortcut.py`
+    # These are set with `fast_path`, for the code in fast_path.py.
     no_refresh_until: float
     counts: CacheCounters
     tier: "LocalTier"
 
     def __init__(
-        self, id: str, names: tuple[str, ...], call_hash: str, data: bytes, fresh_until: float,
-        load_time: float, as_of: float,
-    ) -> None:  # fmt: skip
+        self,
+        id: str,
+        names: tuple[str, ...],
+        call_hash: str,
+        data: bytes,
+        fresh_until: float,
+        load_time: float,
+        as_of: float,
+    ) -> None:
         self.id, self.names, self.call_hash, self.data = id, names, call_hash, data
         self.fresh_until, self.load_time = fresh_until, load_time
         self.as_of = as_of  # it reflects every invalidation before this
-        self.local_only = False  # not in the store, so kept for a moment whatever the feed says
-        self.refresh_due = False  # a draw has asked for an early refresh
+        self.local_only = False  # not in the store, so it is kept briefly even if polls fail
+        self.refresh_due = False  # a hit has asked for an early refresh
         self.used = self.has_value = self.immutable = False
         self.value: Any = None
         self.codec: ValueCodec | None = None
@@ -103,7 +109,7 @@ class LocalTier:
     def __init__(self, capacity: int, stand_in: object) -> None:
         self.capacity, self.stand_in = capacity, stand_in
         self.size = 0
-        self.polled_at = self.trusted_until = -1e18  # both are moved by the feed
+        self.polled_at = self.trusted_until = -1e18  # each poll of invalidations moves both
         self.version = 0  # the number of invalidations seen
         self._recent: deque[str] = deque(maxlen=_RECENT_INVALIDATIONS)
         self._entries: OrderedDict[str, LocalEntry] = OrderedDict()
@@ -114,7 +120,7 @@ class LocalTier:
         self.get = self._entries.get
 
     def put(self, entry: LocalEntry, version: int) -> None:
-        """Unless it may have been invalidated since the tier was at `version`."""
+        """Keep an entry, unless it may have been invalidated since the tier was at `version`."""
         name = entry.names[0]
         with self._lock:
             if self._blocks:
@@ -162,7 +168,7 @@ class LocalTier:
                     self._remove(invalid)
 
     def block_tag(self, marker: str, tag: str) -> None:
-        """Keep nothing with this tag until the feed brings `note`, which a commit will release."""
+        """Keep nothing with this tag until a poll returns `marker`, which needs a commit."""
         with self._lock:
             self._blocks[marker] = (tag, monotonic() + _BLOCKED_FOR)
             self._blocked_tags[tag] += 1

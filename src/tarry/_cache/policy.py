@@ -60,11 +60,11 @@ class CachePolicy:
         return self.ttl * (1 - self.jitter * random.random())
 
     def should_refresh_early(self, left: float, load_time: float) -> bool:
-        """XFetch: whether to refresh a value that has `left` seconds to live and took `took`."""
+        """XFetch: whether to refresh a value that expires in `left` seconds."""
         return -load_time * self.early * math.log(1 - random.random()) >= left
 
     def early_refresh_window(self, load_time: float) -> float:
-        """How long before expiry `due` first has a chance that is worth a draw."""
+        """How long before expiry an early refresh first has a real chance."""
         return _MAX_DRAW * load_time * self.early
 
 

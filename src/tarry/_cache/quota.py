@@ -1,7 +1,8 @@
-"""The bound on the cache's size in the store, kept by the processes that write to it.
+"""The limit on the cache's size in the store. The processes that write to the cache enforce it.
 
-A ledger holds an upper bound: what the last sweep found, plus what has been granted since. A
-process draws an allowance from it before writing. When it nears the limit, one process sweeps.
+A usage record holds an upper bound of the size: what the last eviction found, plus what has been
+granted since. A process requests an allowance from it before writing. When the usage is near the
+limit, one process evicts entries.
 """
 
 import logging
@@ -24,19 +25,19 @@ from tarry._stores.contract import Record, Store, Transaction
 
 log = logging.getLogger("tarry")
 
-OVERHEAD = 300  # bytes that a record counts for beyond its value: key, head and indexes
+OVERHEAD = 300  # bytes that a record counts for beyond its value: key, header and indexes
 _USAGE_KEY = "cache/size"
 _EVICT_AT, _EVICT_TO = 0.9, 0.7
 _LARGEST_VALUE = 0.25
-_WAIT_FOR_SPACE = 2.0  # of a writer, for a sweep to make room
+_WAIT_FOR_SPACE = 2.0  # how long a writer waits for an eviction
 _EVICTION_LEASE = 10.0
 _PURGE_AT_ONCE = 2000
-_NO_JOB_LIMIT = 2**31 - 1  # of finished jobs, so that purging removes none before its time
+_NO_JOB_LIMIT = 2**31 - 1  # so that purging deletes no finished job early
 
 
 class _Usage(msgspec.Struct):
-    granted: int = 0  # ever
-    freed: int = 0  # ever, as far as the last sweep saw
+    granted: int = 0  # bytes in total
+    freed: int = 0  # bytes in total, as of the last eviction
     evictor: str = msgspec.field(default="", name="sweeper")
     evictor_until: float = msgspec.field(default=0.0, name="sweeper_until")
 
@@ -46,7 +47,7 @@ class _Usage(msgspec.Struct):
 
 
 def _load_usage(tx: Transaction) -> _Usage:
-    # Without one, nothing is known about the size, but a sweep will tell.
+    # If the record is missing, the next eviction finds the true size.
     return try_decode(tx.records.get(_USAGE_KEY), _Usage) or _Usage()
 
 
@@ -85,7 +86,7 @@ class SizeQuota:
             time.sleep(0.05)
 
     def close(self) -> None:
-        """A sweep is finished first, or short-lived processes would never complete one."""
+        """Wait for a running eviction. Otherwise short-lived processes would never finish one."""
         while self._evictor.running:
             time.sleep(0.01)
         self._evictor.stop()
@@ -132,7 +133,7 @@ class SizeQuota:
         return False
 
     def _update(self, freed: int | None = None) -> _Usage:
-        """Renew the right to sweep, or with `freed` end the sweep."""
+        """Renew this process's right to evict. With `freed`, end the eviction."""
 
         def decide(tx: Transaction) -> _Usage:
             usage = _load_usage(tx)

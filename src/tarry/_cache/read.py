@@ -1,4 +1,4 @@
-"""What a caller does: take the local value, or else lead or follow the key's flight."""
+"""What one caller does: take the local value, or else lead or follow the key's load."""
 
 import logging
 import math
@@ -28,8 +28,8 @@ class CacheRead:
         self.policy = policy = spec.policy
         self.counts = runtime.stats.counts(spec.name, spec.prefix, policy if loads else None)
         self.arrived = monotonic()
-        # The answer must reflect every invalidation before this. Inside a loader it is about to
-        # be cached again, where a second's lag would last for a whole TTL.
+        # The answer must reflect every invalidation before `since`. Inside a loader the answer is
+        # cached again, so a delay of one second would last for a whole TTL.
         self.outer = loading.get()
         self.since = self.outer[-1].began if self.outer else -math.inf
         if policy.strict:
@@ -43,7 +43,7 @@ class CacheRead:
         if entry:
             value = await self._value_of(entry)
         elif runtime.polling and runtime.flights.start_direct_read(key):
-            # A caller who is alone with a key that the store has is spared the cost of a flight.
+            # The only caller of a key reads the store directly, which costs less than a flight.
             try:
                 entry, value = await self._read_directly()
             finally:
@@ -78,7 +78,7 @@ class CacheRead:
             if not entry and monotonic() >= deadline and (flight.lease or not flight.fired):
                 counts.timeouts += 1
                 error = LockTimeout(
-                    f"{request.source.name} was still being loaded by another caller after "
+                    f"{request.spec.name} was still being loaded by another caller after "
                     f"{self.policy.wait:g} s. Raise wait=, or allow an old value with stale="
                 )
                 return await self._fall_back(flight, LoadFailure(error, None))
@@ -153,7 +153,7 @@ class CacheRead:
             return MISSING
 
     async def _serve_hit(self, entry: LocalEntry, value: Any) -> Any:
-        """Serve a value that is at hand, and see to its refresh if that is due."""
+        """Serve a value that is available now, and refresh it if that is due."""
         self.counts.hits += 1
         self.entry, left = entry, entry.fresh_until - monotonic()
         if left > 0 and (
@@ -234,6 +234,6 @@ class CacheRead:
         for flight in self.outer:
             if flight.address.name == address.name and not flight.fired:
                 raise ConfigError(
-                    f"the loader of {self.request.source.name} asked for the very key that it is "
+                    f"the loader of {self.request.spec.name} asked for the very key that it is "
                     "loading, and would wait for itself"
                 )

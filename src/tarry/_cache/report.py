@@ -17,7 +17,12 @@ _ENOUGH_CALLS = 100  # to judge a hit ratio by
 
 @dataclass(frozen=True, kw_only=True)
 class CacheStats:
-    """One cached function, or one family of keys such as "doctor:*", over the last 24 hours."""
+    """One cached function, or one family of keys such as "doctor:*", over the last 24 hours.
+
+    `app.cache.report()` returns these. Times are in seconds and sizes in bytes. Above 2,000
+    entries, `entries`, `size` and `expiring_together` are estimates. `advice` says what to change,
+    or is None if nothing is wrong.
+    """
 
     name: str
     ttl: float
@@ -85,7 +90,7 @@ def _row(store: Store, name: str, stats: StatsRecord, now: float) -> CacheStats:
         peak_waiters=most("peak"),
         entries=round(len(sample) * scale),
         size=round(sum(it.size for it in sample) * scale),
-        # A handful in a sample is chance, and says nothing about the rest.
+        # A few entries in a sample may be chance, so they are not scaled up.
         expiring_together=round(together * scale) if together >= STAMPEDE_WAITERS else together,
         expiring_at=moment(-at) if together else None,
     )
@@ -93,7 +98,7 @@ def _row(store: Store, name: str, stats: StatsRecord, now: float) -> CacheStats:
 
 
 def _advice(row: CacheStats, settings: StoredPolicy, stampede_waiters: int) -> str | None:
-    """The most pressing thing, if anything is wrong."""
+    """Advice on the most important problem, if there is one."""
     if row.errors >= 3 and row.errors * 5 >= row.loads:
         covered = settings.strict or settings.grace > settings.stale
         remedy = "see why the loader raises" if covered else "stale_if_error= would cover for them"

@@ -17,7 +17,7 @@ LoaderFactory = Callable[[IOBackend], Work[Loader]]  # gives a loader with argum
 
 
 class CacheSpec(NamedTuple):
-    """What calls of one function, or for one family of keys, have in common."""
+    """What the calls of one function, or for one family of keys, have in common."""
 
     name: str
     prefix: str
@@ -30,6 +30,6 @@ class CacheRequest(NamedTuple):
     spec: CacheSpec
     address: CacheAddress
     loader: Loader
-    # Captures the arguments for a load that outlives its caller. None if the loader may hold
-    # something of the caller's, such as a session.
-    copy: Callable[[], LoaderFactory] | None = None
+    # Copies the arguments for a load that continues after its caller has returned. None if the
+    # loader may use an object that belongs to the caller, such as a database session.
+    copy_arguments: Callable[[], LoaderFactory] | None = None

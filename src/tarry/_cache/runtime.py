@@ -1,4 +1,4 @@
-"""One process's share of the cache on one store: its tier, flights, counts and threads."""
+"""The cache's state in one process: its local tier, running loads, counters and threads."""
 
 import logging
 import math
@@ -27,9 +27,9 @@ log = logging.getLogger("tarry")
 
 INVALIDATED = "cache-invalidated"  # the channel for the name of a key or tag
 
-STORE_TIMEOUT = 2.0  # with a silent store, when a caller could load the value instead
+STORE_TIMEOUT = 2.0  # shorter than the app's, because a caller can load the value instead
 _POLL_EVERY = 0.3
-_TRUSTED_FOR = 0.95  # from the start of a poll of the feed
+_TRUSTED_FOR = 0.95  # how long the local tier is used after a poll began
 _IDLE_AFTER = 60.0
 _MAINTAIN_EVERY = 2.0
 _PURGE_EVERY = 30.0
@@ -60,10 +60,10 @@ class CacheRuntime:
         self.leases = LoadLeases(self.store)
         self.quota = SizeQuota(self.store, capacity)
         self.stats = StatsCollector(self.store, core.store)
-        self.down = False  # callers leave the store alone until the feed reaches it again
-        self.polling = False  # the feed is being followed
+        self.down = False  # callers skip the store until a poll reaches it again
+        self.polling = False  # invalidations are being polled
         self.closed = False
-        self.offset = 0.0  # from the monotonic clock to the store's; if anything, too large
+        self.offset = 0.0  # the store's clock minus the monotonic clock; never too small
         self._min_offset = math.inf
         self._reader = invalidation.InvalidationReader(self.store)
         self._lock = threading.Lock()
@@ -74,7 +74,7 @@ class CacheRuntime:
         self._clock_read_at = self._purged_at = -math.inf
 
     def start_polling(self) -> None:
-        """Catch up with the feed and the store's clock, and keep up from now on."""
+        """Read the invalidations and the store's clock now, and then regularly."""
         with self._lock:
             if self.polling:
                 return
@@ -85,13 +85,13 @@ class CacheRuntime:
                     self.store.listen(LEASE_ENDED, self.leases.on_notification),
                     self.store.listen(INVALIDATED, self._on_invalidation),
                 ]
-                if not self.store.shared:  # a test that moves its clock says so here
+                if not self.store.shared:  # a test notifies this channel when it moves its clock
                     self._stop_listening.append(self.store.listen(JOBS_CHANNEL, self._read_clock))
         self._poller.start()
         self._maintenance.start()
 
     def lookup(self, address: CacheAddress) -> tuple[LookupResult | None, LocalEntry | None]:
-        """What the store has, with the value if it is valid. Neither if the store is down."""
+        """What the store has, and the value if it is valid. (None, None) if the store is down."""
         as_of = monotonic()
         try:
             found = entries.lookup(self.store, address)
@@ -119,7 +119,8 @@ class CacheRuntime:
         return bool(stepped_back_by(moment, monotonic() + self.offset))
 
     def drop(self, names: Collection[str] | None) -> None:
-        # Flights first: a caller who no longer finds the value must not join an older flight.
+        # Loads are dropped first. A caller who no longer finds the value must not join an older
+        # load.
         self.flights.drop(names or ())
         self.tier.drop(names)
 
@@ -173,7 +174,11 @@ class CacheRuntime:
             self._maintenance.run_now()
 
     def _read_clock(self, _message: str = "") -> None:
-        """Each reading bounds the offset from both sides. Keep the tightest bounds that agree."""
+        """Update `offset`.
+
+        Each reading gives a lower and an upper bound. The tightest bounds are kept. A reading
+        outside them means that the clock has stepped.
+        """
         before = monotonic()
         now = self.store.now()
         lowest, highest = now - monotonic(), now - before
@@ -201,7 +206,7 @@ class CacheRuntime:
         return True
 
     def _maintain(self) -> bool:
-        """Writes, which may be slow, and so are kept off the feed's thread."""
+        """Do the periodic writes. They may be slow, so they don't run on the polling thread."""
         if self.polling and not self.down:
             self._reader.move_markers()
             self.stats.flush()

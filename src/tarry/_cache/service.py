@@ -47,7 +47,7 @@ class CacheService:
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
-        if self._runtime:  # nothing follows the feed for the inherited tier
+        if self._runtime:  # no thread polls invalidations for the old tier
             self._runtime.tier.trusted_until = -math.inf
         self._runtime = None
 
@@ -103,7 +103,7 @@ class CacheService:
             if monotonic() - began > runtime.timeout / 2:
                 runtime.invalidated(address.name)
                 raise
-        self.invalidate(address)  # the old value must not outlive a new one that found no room
+        self.invalidate(address)  # the new value was not stored, so the old one must go
 
     def invalidate(self, address: CacheAddress) -> None:
         self._invalidate(
@@ -128,9 +128,9 @@ class CacheService:
             runtime.invalidated(name)
 
     def at_commit(self, tag: str) -> tuple[Decide[None], list[str]]:
-        """The step that invalidates a tag inside a caller's transaction, and the record it locks.
+        """The step that invalidates a tag inside a caller's transaction, and the record to lock.
 
-        The lock makes a load that would give the tag its first stamp wait for the commit.
+        Because of the lock, a load that would create the tag's first version waits for the commit.
         """
         if self.store is not self.core.store:
             raise ConfigError(
@@ -167,6 +167,6 @@ class CacheService:
 
 @atexit.register
 def _close_all() -> None:
-    """So that a short-lived process is counted in the report, too."""
+    """Store the counters at exit, so that the report includes short-lived processes."""
     for service in list(_services):
         service.close()

@@ -1,4 +1,7 @@
-"""Callers of one key in one process share one trip to the store and the loader: a flight."""
+"""Single flight: the callers of one key in one process share one lookup and one load.
+
+The first caller is the leader and does the work. The others are followers and wait for it.
+"""
 
 import threading
 from collections.abc import Callable, Collection
@@ -18,7 +21,7 @@ _MAX_REFRESHES = 16  # in the background at once
 _MAX_BACKOFFS = 1000
 _MIN_BACKOFF, _MAX_BACKOFF = 0.1, 2.0
 _FORGET_FAILURES_AFTER = 60.0
-_BUSY_BACKOFF = 0.25  # before asking again how another process's refresh is doing
+_BUSY_BACKOFF = 0.25  # before checking again on another process's refresh
 
 loading: ContextVar["tuple[SingleFlight, ...]"] = ContextVar("tarry.cache.loading", default=())
 
@@ -47,12 +50,12 @@ class LoadFailure(NamedTuple):
     traceback: TracebackType | None
 
     def with_own_traceback(self) -> Exception:
-        """Each raise would otherwise add its frames to the last one's."""
+        """The error with its first traceback. Otherwise each `raise` would add more frames."""
         return self.error.with_traceback(self.traceback)
 
 
 class SingleFlight(OneShotEvent):
-    """It fires with a value, with a failure, or with neither if its callers must try again."""
+    """One shared load. It fires with a value, a failure, or neither if callers must try again."""
 
     entry: LocalEntry | None = None
     value: Any = None  # decoded for the leader
@@ -60,11 +63,11 @@ class SingleFlight(OneShotEvent):
     last: LocalEntry | None = None  # an expired value to fall back on
     outdated = False  # invalidated while it was under way
     loaded = False  # it ran the loader
-    lease = ""  # the token of the lease that it held or waited for, if it came to that
+    lease = ""  # the token of the lease that it held or waited for, if any
     holds_lease = False
     reported = False  # its failure has been logged
     followers = 0
-    began = 0.0  # its load
+    began = 0.0  # when its loader started
     wake: OneShotEvent | None = None  # while it waits for another process
     loop: "AbstractEventLoop | None" = None
 
@@ -76,7 +79,7 @@ class SingleFlight(OneShotEvent):
 
     def complete(self) -> None:
         if not self.fired:
-            # At worst a race unlists a successor, which then meets other callers at the lease.
+            # In a race this may remove a newer flight. The lease then still prevents a second load.
             if self._registry and self._registry.get(self.key) is self:
                 self._registry.pop(self.key, None)
             self.fire()
@@ -95,7 +98,8 @@ class SingleFlightGroup:
         self._in_flight: dict[str, SingleFlight] = {}
         self._backoffs: dict[str, LoadBackoff] = {}
         self.direct_reads: dict[str, object] = {}
-        # Apart, so that nobody waits for a refresh while the old value will do.
+        # Refreshes are kept separately, so that no caller waits for one while the old value can be
+        # served.
         self._refreshes: dict[str, SingleFlight] = {}
 
     def join(self, address: CacheAddress) -> tuple[SingleFlight, bool]:
@@ -109,12 +113,14 @@ class SingleFlightGroup:
             return flight, True
 
     def start_direct_read(self, key: str) -> bool:
-        """Whether the caller may ask the store alone. If so it removes `key` from `glancing`."""
+        """Whether the caller may read without a flight. It must then remove `key` from
+        `direct_reads`.
+        """
         mine = object()
         return key not in self._in_flight and self.direct_reads.setdefault(key, mine) is mine
 
     def start_refresh(self, address: CacheAddress, background: bool) -> SingleFlight | None:
-        """A flight to refresh a value that can still be served, if one is called for."""
+        """A flight to refresh a value that can still be served. None if no refresh should start."""
         with self._lock:
             backoff = self._backoffs.get(key := address.key)
             if key in self._refreshes or (backoff and monotonic() < backoff.until):
@@ -128,7 +134,7 @@ class SingleFlightGroup:
         return self._backoffs.get(address.key) if self._backoffs else None
 
     def record_failure(self, flight: SingleFlight, failure: LoadFailure) -> None:
-        """One failure may be bad luck. From the second on, the loader gets a growing rest."""
+        """After the second failure in a row, back off for a time that doubles with each failure."""
         if not flight.outdated:
             before = self.backoff(flight.address)
             failures = before.failures if before else 0
@@ -176,7 +182,7 @@ class SingleFlightGroup:
                 wake.fire()
 
     def clean_up(self) -> None:
-        """Let go of old errors, and of flights whose event loop has stopped under them."""
+        """Forget old errors, and complete the flights whose event loop has stopped."""
         now = monotonic()
         with self._lock:
             self._backoffs = {

@@ -1,4 +1,4 @@
-"""Counting in memory, and adding the counts to the store's every few seconds."""
+"""Counting in memory, and adding the counts to the store's totals every few seconds."""
 
 import threading
 from collections import Counter
@@ -22,7 +22,7 @@ _MAX_FAMILIES = 200
 
 
 class CacheCounters:
-    """Only ever added to. A hit costs one increment, with no lock."""
+    """Counters that only grow. A hit costs one increment, with no lock. The names are stored."""
 
     __slots__ = (
         "avoided", "errors", "hits", "load_time", "loads", "misses", "stale", "timeouts",
@@ -137,7 +137,7 @@ def _add_waiters(
 
 
 def _merge(tx: Transaction, deltas: _StatsDelta) -> LoadWaiters | None:
-    """Add one process's counts to the record. Returns a pile-up that calls for an alert."""
+    """Add one process's counts to the record. Returns a stampede that needs an alert, if any."""
     key, local, hour = STATS + deltas.name, deltas.local, int(tx.now // 3600)
     stats = try_decode(tx.records.get(key), StatsRecord) or StatsRecord(local.settings)
     _correct_times(stats, tx.now)
@@ -180,7 +180,7 @@ def _correct_times(stats: StatsRecord, now: float) -> None:
 def _alert(tx: Transaction, alerts: list[tuple[str, LoadWaiters]]) -> None:
     for name, waiting in alerts:
         message = (
-            f"at least {waiting.waiters} callers waited up to {waiting.seconds:.1f} s for one load of "
-            f"{name}. `tarry cache` says what would help"
+            f"at least {waiting.waiters} callers waited up to {waiting.seconds:.1f} s "
+            f"for one load of {name}. `tarry cache` says what would help"
         )
         post_alert(tx, "stampede", name, message)

@@ -41,7 +41,7 @@ class Core:
         self.cipher = Cipher(encryption_keys)
         self.offload = Offload()
         self.opened: Store | None = None
-        self.stand_in: Store | None = None  # while set, it stands in for every store of the app
+        self.stand_in: Store | None = None  # a test's store, used instead of every other store
         self.after_fork()
         reset_after_fork(self)
 

@@ -34,7 +34,8 @@ class Offload:
         queued, context = monotonic(), contextvars.copy_context()
 
         def call() -> T:
-            # Or each call in line behind a silent store would add a whole timeout to the wait.
+            # A call that was queued during a failure fails too. Otherwise each queued call would
+            # add a whole timeout to the wait.
             failed, why = self._failure
             if failed > queued:
                 raise StoreUnavailable(why)

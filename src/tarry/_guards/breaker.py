@@ -43,7 +43,7 @@ class _GuardedCall(msgspec.Struct, eq=False):
     ended: bool = False
 
 
-# Never reset, which would double its cost: calls that are over are skipped instead.
+# This is never reset, which would double its cost. Calls that have ended are skipped instead.
 _latest: ContextVar[_GuardedCall | None] = ContextVar("tarry_breaker_call", default=None)
 
 
@@ -61,7 +61,17 @@ def _find(call: _GuardedCall | None, name: str) -> _GuardedCall | None:
 
 
 class Breaker:
-    """A decorator, and a context manager for `with` and `async with`. It raises `CircuitOpen`."""
+    """A circuit breaker for the whole cluster. Get one from `app.breaker`.
+
+    Use it as a decorator, in `with` or `async with`, or as a task's `breaker=`. While it is open, a
+    call raises `CircuitOpen` and does not run. If the store is down, each process counts its own
+    failures.
+
+    Example:
+        central = app.breaker("central", failures=3, on=OSError)
+        with central:
+            fetch_name(7)
+    """
 
     def __init__(
         self,
@@ -77,7 +87,12 @@ class Breaker:
         self._last_probe: _GuardedCall | None = None
 
     def __call__(self, function: F) -> F:
-        # Spelled out rather than `with self`, which is slower.
+        """Decorate a `def` or `async def`, so that each call goes through the breaker.
+
+        Raises `ConfigError` for a generator function. Use `with` inside the generator instead.
+        """
+
+        # These don't use `with self`, which is slower.
         async def async_guarded(*args: Any, **kwargs: Any) -> Any:
             call = self._enter_if_closed() or await self._aenter()
             try:
@@ -106,6 +121,7 @@ class Breaker:
         return cast(F, functools.wraps(function)(wrapper))
 
     def __enter__(self) -> None:
+        """Run the block as one call through the breaker, or raise `CircuitOpen`."""
         if not self._enter_if_closed():
             self._enter()
 
@@ -113,6 +129,7 @@ class Breaker:
         self._end(_find(_latest.get(), self.name) or self._entered_elsewhere(), error)
 
     async def __aenter__(self) -> None:
+        """Run the block as one call through the breaker, or raise `CircuitOpen`."""
         if not self._enter_if_closed():
             await self._aenter()
 
@@ -120,21 +137,29 @@ class Breaker:
         await self._aend(_find(_latest.get(), self.name) or self._entered_elsewhere(), error)
 
     def state(self) -> BreakerState:
-        """Ask the store: "closed", "open" or "half_open"."""
+        """Read the state from the store: "closed", "open" or "half_open".
+
+        Raises `StoreUnavailable` if the store is down.
+        """
         store, key = self._breakers.core.store, PREFIX + self.name
         record, now = breaker_record.decode(store.read([key]).get(key)), store.now()
         return correct_if_needed(store, self.name, record, now).state(now)
 
     async def astate(self) -> BreakerState:
+        """The async form of `state`, with the same result and errors."""
         return await self._breakers.core.offload(self.state)
 
     def reset(self) -> None:
-        """Close it everywhere, and forget its failures."""
+        """Close the breaker in every process, and forget its failures.
+
+        Raises `StoreUnavailable` if the store is down.
+        """
         breakers, local = self._local()
         with local.mutex:
             breakers.transition_in_store(local, BreakerRecord.closed)
 
     async def areset(self) -> None:
+        """The async form of `reset`, with the same result and errors."""
         await self._breakers.core.offload(self.reset)
 
     def _local(self) -> tuple[LocalBreakers, LocalBreaker]:
@@ -239,7 +264,7 @@ class Breaker:
     def _work_at_end(
         self, call: _GuardedCall, error: BaseException | None
     ) -> Callable[[], None] | None:
-        """The blocking work that the end of a call brings, if any."""
+        """The store request that is needed at the end of a call, if any."""
         call.ended, probe = True, call.probe
         if probe and probe.pid != os.getpid():
             return None
@@ -284,7 +309,7 @@ class Breaker:
             )
 
     def _release_probe(self, call: _GuardedCall) -> None:
-        """The call proved nothing, so another may try at once."""
+        """The probe neither succeeded nor failed, so another call may probe at once."""
         breakers, local = self._local()
         with local.mutex:
             if call.owns_probe and (probe := call.probe):

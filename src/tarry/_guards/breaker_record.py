@@ -1,4 +1,4 @@
-"""A breaker as the store keeps it, and its moves, each a pure function of a record and the time."""
+"""A breaker as the store keeps it. Each transition is a pure function of a record and the time."""
 
 import traceback
 from typing import Literal, NamedTuple
@@ -14,7 +14,7 @@ from tarry._stores.contract import Transaction
 
 PREFIX = "breaker/"
 CHANNEL = "breakers"
-KEPT_FOR = 86400.0  # after it last mattered, so that a breaker for each host leaves nothing behind
+KEPT_FOR = 86400.0  # after its last use, so that unused breakers leave no records
 
 BreakerState = Literal["closed", "open", "half_open"]
 
@@ -28,7 +28,7 @@ class BreakerSettings(NamedTuple):
 
 
 class BreakerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
-    # When it last opened or closed. A call that was admitted before then has no more to say.
+    # When it last opened or closed. The results of calls admitted before then are ignored.
     changed: float = 0.0
     failures: tuple[float, ...] = ()  # when each leaves the window
     last_error: str = ""
@@ -93,7 +93,9 @@ class BreakerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     def after_success(
         self, now: float, settings: BreakerSettings, seen: float, probe: str
     ) -> "BreakerRecord":
-        """A late probe counts too, or calls that outlast `probe_timeout` could never close it."""
+        """A late probe counts too. Otherwise calls slower than `probe_timeout` could never close
+        it.
+        """
         if self.opened_at is None or (self.changed != seen and self.probe != probe):
             return self
         if self.successes + 1 >= settings.successes:

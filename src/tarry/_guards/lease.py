@@ -20,7 +20,15 @@ _AT_ONCE = 200
 
 
 class Lease:
-    """One hold on a lock. `token` is greater than that of every earlier hold on the same name."""
+    """One hold on a lock, from `with app.lock(...)` or `Lock.acquire`.
+
+    A holder that is paused or cut off for a whole lease loses the lock, and its code is not
+    interrupted. Use `held` or `check` to find out.
+
+    Attributes:
+        name: The lock's name.
+        token: A fencing token. It is greater than that of every earlier hold on this name.
+    """
 
     def __init__(
         self,
@@ -38,22 +46,26 @@ class Lease:
 
     @property
     def held(self) -> bool:
-        """Whether the lock is still this lease's. It asks no one, and once false stays false."""
+        """Whether you still hold the lock. It does no I/O. Once false, it stays false."""
         if monotonic() >= self._valid_until:
             self._lost = True
         return not (self._lost or self._released) and os.getpid() == self._holder.pid
 
     def check(self) -> None:
-        """Raise `LeaseLost` unless the lock is still held."""
+        """Raise `LeaseLost` unless you still hold the lock. Call it between steps of long work."""
         if not self.held:
             raise LeaseLost(f"lock {self.name!r} is no longer held")
 
     def release(self) -> None:
-        """Free the lock if it is still this lease's. With the store down, it lapses instead."""
+        """Free the lock. It never frees another holder's lock, and a second call does nothing.
+
+        If the store is down, it logs a warning, and the lock is freed when the lease expires.
+        """
         if self._mark_released():
             release_in_store(self._renewer.store, self.name, self._holder.id)
 
     async def arelease(self) -> None:
+        """The async form of `release`. The release continues if the task is cancelled."""
         import asyncio
 
         async def free() -> None:
@@ -74,7 +86,8 @@ class Lease:
         return True
 
     def _extend(self, requested_at: float) -> None:
-        # Counted from before the request, so it runs out here no later than in the store.
+        # The time counts from before the request. So the lease ends here no later than in the
+        # store.
         self._valid_until = requested_at + self._length
         self._renew_at = requested_at + self._length / _RENEWALS_PER_LEASE
 
@@ -103,7 +116,7 @@ def release_in_store(store: Store, name: str, caller_id: str) -> None:
 
 
 class LeaseRenewer:
-    """Its thread runs only while there are leases."""
+    """Renews this process's leases. Its thread runs only while there are leases."""
 
     def __init__(self, store: Store, offload: Offload) -> None:
         self.store, self.offload = store, offload
@@ -136,7 +149,8 @@ class LeaseRenewer:
             while self._leases:
                 now, self._wakes_at = monotonic(), min(x._renew_at for x in self._leases)
                 if self._wakes_at <= now:
-                    # Those that are nearly due come along, and so fall into step.
+                    # Leases that are nearly due are renewed too, so that they share requests from
+                    # then on.
                     early = 0.5 / _RENEWALS_PER_LEASE
                     return [x for x in self._leases if x._renew_at - x._length * early <= now]
                 self._changed.wait(self._wakes_at - now)

@@ -40,7 +40,8 @@ class LocalBreakers:
         self.store = store
         self.by_name: dict[str, LocalBreaker] = {}
         self._core = core
-        self._clock_offset = time.time() - monotonic()  # the store's clock, less this process's
+        # The store's clock minus the monotonic clock.
+        self._clock_offset = time.time() - monotonic()
         self._down = self._closed = False
         self._mutex, self._woken = threading.Lock(), threading.Event()
         self._thread: Joinable | None = None
@@ -136,7 +137,7 @@ class LocalBreakers:
         copies = [(local, local.record) for local in breakers]
         fresh = self._fetch([local.name for local in breakers])
         for local, copy in copies:
-            # A caller that has been to the store meanwhile may know better.
+            # A caller may have stored a newer record since the read above.
             if local.mutex.acquire(blocking=False):
                 if local.record is copy:
                     local.record = fresh[local.name]
@@ -152,7 +153,7 @@ class LocalBreakers:
 def apply(
     store: Store, name: str, transition: Transition
 ) -> tuple[BreakerRecord, BreakerRecord, float]:
-    """Make a move in the store. Return the record before and after, and the time."""
+    """Make a transition in the store. Return the record before and after, and the time."""
 
     def decide(tx: Transaction) -> tuple[BreakerRecord, BreakerRecord, float]:
         old = breaker_record.load(tx, name)

@@ -23,15 +23,24 @@ from tarry._guards.waiters import LockWaiters
 log = logging.getLogger("tarry")
 
 LEASE = 15.0
-WAIT = 30.0  # outlasts the lease of a holder that has died
+WAIT = 30.0  # longer than the lease of a holder that has died
 _SHORTEST_LEASE = 0.1
-_FIRST_POLL = 0.02  # a hint is missed while the listener is still connecting
+_FIRST_POLL = 0.02  # a notification can be missed while the listener connects
 _POLL = 1.0
 _POLL_WITHOUT_NOTIFICATIONS = 0.1
 
 
 class Lock:
-    """A named lock, for `with` or `async with`. Threads and tasks may share one object."""
+    """A named lock for the whole cluster. Get one from `app.lock`.
+
+    Use it in `with` or `async with`. Threads and tasks may share one object. It is not reentrant.
+
+    Example:
+        with app.lock("payroll") as lease:
+            for employee in employees:
+                lease.check()
+                pay(employee)
+    """
 
     def __init__(
         self, waiters: PerProcess[LockWaiters], name: str, wait: Duration | None, lease: Duration
@@ -45,7 +54,12 @@ class Lock:
         self._entered: list[tuple[object, Lease]] = []
 
     def acquire(self) -> Lease:
-        """Take the lock, or raise `LockTimeout`. It is renewed until the lease is released."""
+        """Wait for the lock and take it. It is renewed until you release the returned lease.
+
+        Raises:
+            LockTimeout: The lock was not free within `wait`.
+            StoreUnavailable: The store is down. With `wait=None` it keeps waiting instead.
+        """
         acquisition, woken = _Acquisition(self), threading.Event()
         try:
             with acquisition.waiters.join_queue(self.name, woken.set) as queue:
@@ -64,13 +78,14 @@ class Lock:
             raise
 
     async def aacquire(self) -> Lease:
+        """The async form of `acquire`. Waiting uses no thread, and can be cancelled."""
         import asyncio
 
         acquisition, woken, loop = _Acquisition(self), asyncio.Event(), asyncio.get_running_loop()
         offload = self._waiters.core.offload
 
         def wake() -> None:
-            with suppress(RuntimeError):  # its loop was closed under it
+            with suppress(RuntimeError):  # its loop has closed
                 loop.call_soon_threadsafe(woken.set)
 
         try:
@@ -93,12 +108,14 @@ class Lock:
             raise
 
     def __enter__(self) -> Lease:
+        """Take the lock as `acquire` does, and release it at the end of the block."""
         return self._push(self.acquire())
 
     def __exit__(self, *_: object) -> None:
         self._pop().release()
 
     async def __aenter__(self) -> Lease:
+        """Take the lock as `aacquire` does, and release it at the end of the block."""
         return self._push(await self.aacquire())
 
     async def __aexit__(self, *_: object) -> None:
@@ -109,7 +126,7 @@ class Lock:
         return lease
 
     def _pop(self) -> Lease:
-        """There are several only after one was lost, and then none may release another's."""
+        """The caller's own lease. There are several only if one was lost."""
         caller, entered = _caller(), list(self._entered)
         entry = next((e for e in reversed(entered) if e[0] is caller), entered[0])
         self._entered.remove(entry)
@@ -128,7 +145,7 @@ def _caller() -> object:
 
 
 class _Acquisition:
-    """One caller's effort to get a lock."""
+    """One caller's attempts to get a lock."""
 
     def __init__(self, lock: Lock) -> None:
         self.waiters = lock._waiters.get()
@@ -136,7 +153,7 @@ class _Acquisition:
         self._wait, self._length = lock._wait, lock._lease
         self._me = LockHolder(new_id(), socket.gethostname(), os.getpid())
         self._began, self._poll = monotonic(), _FIRST_POLL
-        self._mutex = threading.Lock()  # puts a withdrawal after the request that is under way
+        self._mutex = threading.Lock()  # makes `cancel` wait for a request that is running
         self._lease: Lease | None = None
         self._in_store = self._cancelled = self._warned = False
 
@@ -167,7 +184,7 @@ class _Acquisition:
     def _request(self, last: bool) -> tuple[float, LockRecord]:
         name, requested_at = self._name, monotonic()
         waited = 0.0 if last else requested_at - self._began
-        self._in_store = True  # for all that is known if the request is interrupted
+        self._in_store = True  # assume so, in case the request is interrupted
         record = self._store.transact(
             lambda tx: lock_record.acquire(tx, name, self._me, self._length, waited),
             records=[PREFIX + name, lock_record.counter_key(name)],
@@ -180,9 +197,9 @@ class _Acquisition:
         return record.holder if record.holder and record.holder.id == self._me.id else None
 
     def handle_outage(self, error: StoreUnavailable) -> None:
-        """Only a candidate for leader waits out an outage."""
+        """Raise the error, unless the caller waits for ever."""
         if self._wait != math.inf:
-            self._in_store = False  # withdrawing would take a second timeout
+            self._in_store = False  # removing it would take a second timeout
             raise error
         if not self._warned:
             log.warning("Still waiting for lock %r: %s", self._name, error)

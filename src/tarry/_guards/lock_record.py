@@ -39,6 +39,9 @@ class LockRecord(msgspec.Struct, omit_defaults=True):
     next_waiter: NextWaiter | None = msgspec.field(default=None, name="heir")
     written_at: float = 0.0  # 0 if an older release wrote the record
 
+    def parties(self) -> list[LockHolder | NextWaiter]:
+        return [party for party in (self.holder, self.next_waiter) if party]
+
 
 class _TokenCounter(msgspec.Struct):
     token: int
@@ -53,7 +56,7 @@ def decode(data: bytes | None, now: float) -> LockRecord:
     # Each party keeps all the time that it had left at the last write. So a holder's lease still
     # ends no earlier in the store than in the holder's own process.
     if step := stepped_back_by(record.written_at, now):
-        for party in filter(None, (record.holder, record.next_waiter)):
+        for party in record.parties():
             party.since -= step
             party.until -= step
     if record.holder and record.holder.until <= now:
@@ -66,7 +69,7 @@ def decode(data: bytes | None, now: float) -> LockRecord:
 def acquire(
     tx: Transaction, name: str, caller: LockHolder, lease: float, waited: float
 ) -> LockRecord:
-    """Give `taker` the lock if it may have it, or else the next turn if it has waited longest."""
+    """Give `caller` the lock if it is free, or else the next turn if it has waited longest."""
     record = _load(tx, name)
     next_waiter, first = record.next_waiter, record.holder or record.next_waiter
     is_next = next_waiter is not None and next_waiter.id == caller.id
@@ -99,7 +102,7 @@ def renew(tx: Transaction, name: str, holder_id: str, lease: float) -> bool:
 
 
 def release(tx: Transaction, name: str, caller_id: str) -> bool:
-    """Drop the hold or the reservation of this taker, and nobody else's."""
+    """Remove this caller's hold or reservation, and nobody else's."""
     record = _load(tx, name)
     if record.holder and record.holder.id == caller_id:
         record.holder = None
@@ -112,7 +115,11 @@ def release(tx: Transaction, name: str, caller_id: str) -> bool:
 
 
 def _next_token(tx: Transaction, name: str) -> int:
-    """The counter outlasts a clock that steps back, and the clock a store that loses its data."""
+    """The next fencing token.
+
+    The counter keeps tokens growing if the clock steps back. The clock keeps them growing if the
+    store loses the counter.
+    """
     key = counter_key(name)
     last = (
         msgspec.json.decode(tx.records[key], type=_TokenCounter).token if key in tx.records else 0
@@ -130,7 +137,7 @@ def _load(tx: Transaction, name: str) -> LockRecord:
 
 
 def _save(tx: Transaction, name: str, record: LockRecord) -> None:
-    if ends := [party.until for party in (record.holder, record.next_waiter) if party]:
+    if ends := [party.until for party in record.parties()]:
         record.written_at = tx.now
         tx.put(PREFIX + name, encode_over(tx.records.get(PREFIX + name), record), max(ends))
     else:

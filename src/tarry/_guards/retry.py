@@ -1,4 +1,4 @@
-"""Trying a call again, here and now. Jobs have their own, durable retries."""
+"""Retrying a call in the calling thread or task. Jobs have their own, durable retries."""
 
 import functools
 import inspect
@@ -32,11 +32,28 @@ def retrying(
     before_retry: Callable[[], object] | Callable[[Any], object] | None = None,
     fallback: Callable[..., object] | None = None,
 ) -> Callable[[F], F]:
-    """Call the decorated function again when it raises one of `on`, up to `attempts` times in all.
+    """Decorate a `def` or `async def`, so that it is called again when it raises.
 
-    No retry starts later than `within` after the first attempt. `before_retry` is called before
-    each retry, with the error if it needs an argument. `fallback` gets the call's own arguments
-    and answers instead when the retries run out or a breaker refuses the call.
+    It waits in the calling thread or task, and needs no app. After the last attempt, the error is
+    raised unchanged. `CircuitOpen` is never retried.
+
+    Args:
+        on: The errors to retry: a class, several, or a function of the error.
+        attempts: The number of calls in total.
+        backoff: The wait after a failure: a duration, a list, or a function of the attempt.
+            The default doubles from 0.1 s to 5 s, with jitter.
+        within: No retry starts later than this after the first attempt.
+        before_retry: Called before each retry, with the error if it needs an argument.
+        fallback: Gives the result when no attempts are left or a breaker is open. It is called
+            with the call's own arguments.
+
+    Raises:
+        InvalidArgument: An argument has a wrong type or value.
+        ConfigError: The function is a generator, or is sync while a callback is async.
+
+    Example:
+        @tarry.retrying(on=OSError, attempts=3, fallback=lambda user: "unknown")
+        def fetch_name(user: int) -> str: ...
     """
     policy = _RetryPolicy(on, attempts, backoff, within, before_retry, fallback)
 

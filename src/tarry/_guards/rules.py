@@ -37,7 +37,7 @@ def matcher(on: Errors | Matcher, what: str) -> Matcher:
 
 
 def failures(on: Errors | Matcher) -> Matcher:
-    """Like `matcher`, but never for what says nothing about the call, such as a cancellation."""
+    """Like `matcher`, but never true for a cancellation, a job signal or `CircuitOpen`."""
     matches = matcher(on, "on")
 
     def is_failure(error: BaseException) -> bool:

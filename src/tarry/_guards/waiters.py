@@ -1,4 +1,4 @@
-"""Those in one process who wait for locks. Of each line, only the first asks the store."""
+"""The callers in one process that wait for locks. Only the first of each queue asks the store."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from tarry._stores.contract import Store
 
 Wake = Callable[[], None]
 
-_STUCK_AFTER = 2.0  # the first in line may be a task whose loop is blocked
+_STUCK_AFTER = 2.0  # the first waiter may be a task whose event loop is blocked
 
 
 class WaiterQueue:

@@ -54,7 +54,8 @@ def count_timeout(engine: Engine, change: Change, job: Entry) -> None:
 
 
 def _load(change: Change, breaker: str) -> BreakerRecord:
-    return breaker_record.decode(change.record(breaker_record.PREFIX + breaker))
+    change.record(breaker_record.PREFIX + breaker)  # asks the transaction to read it
+    return breaker_record.load(change.tx, breaker)
 
 
 class RefusedJobs(Feature):
@@ -108,7 +109,7 @@ def _wake(key: str, task: Definition, change: Change) -> float:
         return _POLL
     if record.opened_at is None:
         change.tx.wake(key, _WAKE_AT_ONCE)
-    elif wait := max(record.shut_for(change.now), _until_next_probe(refused, change.now)):
+    elif wait := max(record.blocked_for(change.now), _until_next_probe(refused, change.now)):
         return wait
     else:
         change.tx.wake(key, 1)
