@@ -96,7 +96,7 @@ def _immutable_size(value: Any, references: tuple[type, ...]) -> int | None:
 
 
 def _frozen_fields(item: Any) -> Collection[str] | None:
-    if dataclasses.is_dataclass(item) and item.__dataclass_params__.immutable:  # type: ignore[union-attr]
+    if dataclasses.is_dataclass(item) and item.__dataclass_params__.frozen:  # type: ignore[union-attr]
         return [field.name for field in dataclasses.fields(item)]
     if getattr(getattr(item, "__struct_config__", None), "frozen", False):
         return tuple(item.__struct_fields__)
