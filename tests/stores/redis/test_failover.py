@@ -8,7 +8,7 @@ from tarry._stores.contract import State
 from tests.stores.contract.helpers import claim, find, finish, hear_from, increment, new, put
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import ClusterNode, RedisServer, Sentinel
-from tests.support.server import HOST
+from tests.support.server import HOST, free_port
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.stores("redis"), pytest.mark.crash]
@@ -176,3 +176,31 @@ def test_a_plain_server_is_not_mistaken_for_a_cluster_or_a_sentinel(backend, con
     for url in (f"redis+cluster://{backend.node}", f"redis+sentinel://{backend.node}/main"):
         with pytest.raises(ConfigError, match="cannot be used"):
             connect(url).count()
+
+
+@pytest.mark.parametrize("topology", ["sentinel", "cluster"])
+def test_discovery_obeys_every_tls_option(start, connect, certificate, topology):
+    (cert, key, files), port = certificate, free_port()
+    files += ["tls-protocols TLSv1.2"]
+    if topology == "cluster":
+        node = ClusterNode()
+        node.lines += [f"tls-port {port}", "tls-cluster yes", f"cluster-announce-ip {HOST}", *files]
+        start(node).ask("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        until(lambda: b"cluster_state:ok" in node.ask("CLUSTER", "INFO"))
+    else:
+        start(RedisServer(f"tls-port {(primary := free_port())}", *files))
+        monitor = f"sentinel monitor main {HOST} {primary} 1"
+        node = start(Sentinel(f"tls-port {port}", "tls-replication yes", monitor, *files))
+
+    url = f"rediss+{topology}://{HOST}:{port}/{'main' * (topology == 'sentinel')}"
+    url += f"?ssl_certfile={cert}&ssl_keyfile={key}"
+    trusting = f"{url}&ssl_ca_certs={cert}"
+    assert increment(connect(trusting)) == 1
+    assert increment(connect(f"{url}&ssl_cert_reqs=CERT_NONE")) == 2
+    with pytest.raises(ConfigError, match="not trusted"):
+        connect(url).count()
+    node.ask("ACL", "SETUSER", "app", "on", ">s3cret", "+@all")
+    login = "username=app&password=wrong&sentinel_username=app&sentinel_password=wrong"
+    with pytest.raises(StoreUnavailable):
+        connect(f"{trusting}&ssl_min_version=TLSv1.3&{login}", timeout=0.5).count()
+    assert node.ask("ACL", "LOG") == []  # no password was sent over the older version of TLS

@@ -18,7 +18,7 @@ from tarry._stores.redis.config import parse_config
 from tarry._stores.redis.connection import RedisConnection
 from tests.stores.contract.helpers import claim, finish, hear_from, in_threads, increment, new
 from tests.support.redis_servers import RedisServer, Sentinel
-from tests.support.server import HOST, binary, free_port
+from tests.support.server import HOST, free_port
 from tests.support.waiting import once_available, until
 
 pytestmark = [pytest.mark.stores("redis"), pytest.mark.slow]
@@ -219,14 +219,8 @@ def test_a_server_that_is_replaying_its_append_only_file_gets_no_warning(start, 
     assert not caplog.records
 
 
-def test_tls_checks_the_server_and_can_present_a_certificate(start, connect, tmp_path):
-    cert, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
-    request += f" -addext subjectAltName=IP:{HOST} -out {cert} -keyout {key}"
-    subprocess.run(
-        [binary("openssl", "openssl"), *request.split()], check=True, capture_output=True
-    )
-    files = [f"tls-cert-file {cert}", f"tls-key-file {key}", f"tls-ca-cert-file {cert}"]
+def test_tls_checks_the_server_and_can_present_a_certificate(start, connect, certificate):
+    (cert, key, files), port = certificate, free_port()
     server = start(RedisServer(f"tls-port {port}", *files))
     where = f"{HOST}:{port}?ssl_certfile={cert}&ssl_keyfile={key}"
 

@@ -34,14 +34,15 @@ class Discovery:
     def _client_options(self, deadline: float, login: dict[str, Any]) -> dict[str, Any]:
         # A silent node must leave time for the next node, and for the request itself.
         timeout = time_left(deadline) / min(4, len(self._nodes) + 1)
-        tls = {} if self._config.tls is None else {"ssl": True, **self._config.tls}
         return {
             "socket_timeout": timeout, "socket_connect_timeout": timeout, "protocol": 2,
-            "retry": Retry(NoBackoff(), 0), **login, **tls,
+            "retry": Retry(NoBackoff(), 0), **login,
         }  # fmt: skip
 
     def _ask_sentinels(self, deadline: float) -> Node:
         nodes, options = self._nodes, self._client_options(deadline, self._config.sentinel_login)
+        if self._config.tls is not None:
+            options.update(self._config.tls, ssl=True)
         sentinel: Any = Sentinel(nodes, sentinel_kwargs=options)
         node_of = dict(zip(sentinel.sentinels, nodes, strict=True))
         try:
@@ -82,21 +83,33 @@ class Discovery:
 
     def _ask_cluster(self, deadline: float) -> Node:
         options = self._client_options(deadline, self._config.login)
-        nodes = [ClusterNode(*node) for node in self._nodes]  # type: ignore[no-untyped-call]
+        # redis-py 6 drops some TLS options of a cluster. It does use a connection class, but only
+        # when the first node is given as a URL.
+        if self._config.tls is not None:
+            options["connection_class"] = _connection_class(self._config.tls)
+        (host, port), *others = self._nodes
+        options["url"] = f"redis://[{host}]:{port}" if ":" in host else f"redis://{host}:{port}"
+        options["startup_nodes"] = [ClusterNode(*n) for n in others]  # type: ignore[no-untyped-call]
         try:
-            with RedisCluster(
-                startup_nodes=nodes, require_full_coverage=False, **options
-            ) as cluster:
+            with RedisCluster(require_full_coverage=False, **options) as cluster:
                 known = [(node.host, node.port) for node in cluster.get_nodes()]
                 self._nodes = list(dict.fromkeys(self._config.nodes + known))
                 primary = cluster.get_node_from_key(self._prefix)
         except RedisClusterException as error:
             # This class is no RedisError. Its cause is what the last node said.
             if isinstance(error.__cause__, redis.RedisError):
-                raise error.__cause__ from error.__cause__.__context__
+                raise error.__cause__ from None
             if "Cluster mode is not enabled" in str(error):
                 raise ConfigError(
                     f"{self._config.description} cannot be used as given: it is not a cluster"
                 ) from None
             raise ClusterDownError(str(error)) from None
         return primary.host, primary.port
+
+
+def _connection_class(tls: dict[str, Any]) -> type[redis.SSLConnection]:
+    class ConfiguredConnection(redis.SSLConnection):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | tls)
+
+    return ConfiguredConnection

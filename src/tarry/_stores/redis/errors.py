@@ -1,6 +1,6 @@
 """What redis-py's errors mean for the caller: wait, fix the settings, or try again later."""
 
-import ssl
+import re
 
 import redis
 from redis import exceptions
@@ -50,14 +50,13 @@ def translate_error(config: RedisConfig, error: Exception) -> TarryError:
         return error
     where = config.description
     text = str(error).partition(", with args")[0]  # the arguments may include a password
-    cause = error.__cause__ or error.__context__
     if isinstance(error, exceptions.AuthenticationError) or text.startswith("AUTH "):
         return ConfigError(f"{where} refused the login: check the user name and password")
     if isinstance(error, exceptions.NoPermissionError) or any(t in text for t in _DENIED_IN_SCRIPT):
         return ConfigError(f"{where} does not give this user enough rights: {text}")
-    if isinstance(cause, ssl.SSLCertVerificationError):
+    if untrusted := re.search(r"certificate verify failed: (.*?)\.?( \(_ssl|$)", text):
         return ConfigError(
-            f"The certificate of {where} is not trusted ({cause.verify_message}). Give the file of "
+            f"The certificate of {where} is not trusted ({untrusted[1]}). Give the file of "
             "its authority as ?ssl_ca_certs=. If the provider has no such file, as on Heroku, "
             "?ssl_cert_reqs=none turns the check off"
         )
