@@ -1,13 +1,14 @@
 """Whole workers on a server that has reached maxmemory."""
 
 import asyncio
+import contextlib
 
 import pytest
 
 import tarry
 from tarry._jobs.features import early_pruning
 from tarry._jobs.notes import Notes
-from tarry._stores.contract import FORMAT, State
+from tarry._stores.contract import FORMAT, JobFilter, State
 from tarry.testing import drain
 from tests.stores.contract.helpers import FUTURE, PAST, add, find, row
 from tests.support.jobs import reaches
@@ -65,6 +66,7 @@ def test_a_worker_starts_on_a_full_server_and_every_feature_works(app, fill, mon
     def handler(alert):
         seen.append(alert.kind)
 
+    app.schedule("often", plain.prepare("tick"), every=0.5)
     limits = [limited.enqueue(number) for number in range(4)]
     plain.using(after=limits[0]).enqueue("dependant")
     app.batch([plain.prepare("member")], then=plain.prepare("callback"))
@@ -80,7 +82,9 @@ def test_a_worker_starts_on_a_full_server_and_every_feature_works(app, fill, mon
         running.cancel()
         reaches(running, "cancelled")
         reaches(orphan, "succeeded")
-        until(lambda: {"dependant", "callback", "on_failure", "job_failed"} <= set(seen), 60)
+        until(
+            lambda: {"dependant", "callback", "on_failure", "job_failed", "tick"} <= set(seen), 60
+        )
 
 
 def test_a_full_server_refuses_each_kind_of_new_work(app, fill):
@@ -100,15 +104,38 @@ def test_a_full_server_refuses_each_kind_of_new_work(app, fill):
     assert app._core.store.count() == {"default": {State.READY: 1}}
 
 
+@pytest.mark.parametrize("burst", [False, True], ids=["running", "stopped at once"])
+def test_after_a_drain_the_server_accepts_jobs_again(app, backend, monkeypatch, caplog, burst):
+    monkeypatch.setattr(early_pruning, "URGENT_MIN_AGE", 3600 if burst else 0)
+    monkeypatch.setattr(early_pruning, "_CHECK_EVERY", 0.05)
+    task = app.task(lambda text: None, name="task")
+    backend.ask("CONFIG", "SET", "maxmemory", "8mb")
+    with contextlib.suppress(tarry.StoreUnavailable):
+        while True:
+            task.enqueue("x" * 20_000)
+    with app.worker():
+        until(lambda: set(app._core.store.count()["default"]) == {State.SUCCEEDED}, 60)
+        until(lambda: burst or app._core.store.memory_used() < early_pruning.START_AT)
+    for _ in range(20):
+        task.enqueue("x" * 20_000)
+    assert "pruned early" in caplog.text
+
+
 def test_only_succeeded_jobs_that_nothing_needs_are_pruned_early(app, store, fill):
     task = app.task(lambda: None, name="task")
     upstream = task.enqueue()
+    app.batch([task.prepare()], then=task.using(delay=3600).prepare())
     drain(app)
     task.using(after=upstream, delay=3600).enqueue()
-    store.transact(
-        lambda tx: (setattr(job := tx.jobs[upstream.id], "finished_at", PAST), tx.save(job)),
-        jobs=[upstream.id],
-    )
+    needed = {job.id for job in store.find(JobFilter(state=State.SUCCEEDED), 9)}
+    assert len(needed) == 2
+
+    def make_old(tx):
+        for job in tx.jobs.values():
+            job.finished_at = PAST
+            tx.save(job)
+
+    store.transact(make_old, jobs=needed)
     from_broker, now = Notes(min_keep=3600).dump(), store.now()
     add(
         store,
@@ -123,7 +150,7 @@ def test_only_succeeded_jobs_that_nothing_needs_are_pruned_early(app, store, fil
     fill(10)
     run_pass(early_pruning.EarlyPruner(app._engine, store))
     assert find(store, queue="q") == list(range(33, -1, -1))
-    assert upstream.status().state == "succeeded"
+    assert set(store.get(needed)) == needed
 
 
 def test_early_pruning_starts_late_takes_the_oldest_and_stops_when_there_is_room(app, store, fill):

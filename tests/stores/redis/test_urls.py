@@ -35,6 +35,7 @@ def test_hosts_and_database_are_read_as_typed(url, nodes, db):
         ("redis://:s3cret@host", None, "s3cret"),
         ("redis://ann:s3cret%40%2F@host/0", "ann", "s3cret@/"),
         ("redis://ann:s3cret@/#?[:+@host/0?max_connections=2", "ann", "s3cret@/#?[:+"),
+        ("redis://:s3cret/a?b=c@host", None, "s3cret/a?b=c"),
         ("redis://host/0?username=ann&password=s3cret+@x", "ann", "s3cret+@x"),
     ],
 )

@@ -30,6 +30,7 @@ _TLS_OPTIONS = (
     *_TLS_PATHS, "ssl_ca_data", "ssl_password", "ssl_cert_reqs", "ssl_check_hostname",
     "ssl_min_version", "ssl_ciphers",
 )  # fmt: skip
+_KNOWN_OPTIONS = {*_OPTIONS, *_IGNORED_OPTIONS, *_TLS_OPTIONS, "ssl", "tls"}
 _CERT_REQS = {"0": "none", "1": "optional", "2": "required"}
 _TLS_VERSIONS = {
     spelling: version
@@ -63,7 +64,7 @@ def parse_config(text: str) -> RedisConfig:
     if url.suffix not in _SUFFIXES:
         raise url.error(f"only +sentinel, +cluster or +socket can follow {url.scheme}")
     tls = _pop_tls(url, options)
-    if unknown := sorted(options.keys() - {*_OPTIONS, *_IGNORED_OPTIONS}):
+    if unknown := sorted(options.keys() - _KNOWN_OPTIONS):
         raise url.error(
             f"unknown option {unknown[0]!r}. The options are {', '.join(_OPTIONS + _TLS_OPTIONS)}"
         )
@@ -125,7 +126,7 @@ def _split(text: str) -> URL:
     parts = re.split(
         r";\s*(?=sentinel://)", text.removesuffix(";") if "sentinel://" in text else text
     )
-    url, *others = map(parse_url, parts)
+    url, *others = (parse_url(part, _KNOWN_OPTIONS) for part in parts)
     if url.user and url.password is None:
         # What stands in the user's place is probably the password.
         hidden = replace(url, description=redact(re.sub(r"://.*@", "://***@", text)))
