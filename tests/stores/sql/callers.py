@@ -48,6 +48,8 @@ def mysqlclient():
 class Caller:
     def __init__(self, name, url, autocommit=False):
         self.how, _, self.driver = name.rpartition(" ")
+        if self.driver == "mysqldb":
+            mysqlclient()
         self.is_async = any(self.driver in names for names in ASYNC.values())
         self.autocommit = autocommit
         self.engine = None

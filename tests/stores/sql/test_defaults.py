@@ -287,6 +287,10 @@ def test_a_postgresql_callers_setting_changes_nothing(store, url, driver, autoco
         "sql_safe_updates=1",
         "sql_big_selects=0, max_join_size=1",
         "unique_checks=0",
+        "character_set_results=latin1",
+        "character_set_results=NULL",
+        "character_set_connection=binary",
+        "character_set_connection=latin1",
         *([] if is_oracle() else ["sql_mode='ORACLE,EMPTY_STRING_IS_NULL'"]),
     ],
 )
