@@ -44,6 +44,7 @@ nav:
       - sqlalchemy.md
   - Operating:
       - deployment.md
+      - upgrading.md
       - dashboard.md
       - alerts.md
       - monitoring.md

@@ -56,7 +56,7 @@ def refusal(version: str) -> str | None:
 
 def settings_statements(version: str, timeout: float) -> list[str]:
     settings = _BOTH | (_MARIADB if _is_mariadb(version) else _MYSQL)
-    settings["innodb_lock_wait_timeout"] = math.ceil(timeout) + 1
+    settings["innodb_lock_wait_timeout"] = 1  # the store tries again until its own timeout
     settings["lock_wait_timeout"] = math.ceil(timeout) + 1
     return [
         f"SET {', '.join(f'{name} = {value}' for name, value in settings.items())}",
