@@ -192,7 +192,7 @@ def test_handlers_that_cannot_work_are_refused(local, received):
     assert len(local._alerts.handlers) == 1
 
 
-def test_a_worker_that_stops_reporting_is_told_of_once(local, received):
+def test_a_worker_that_stops_reporting_raises_one_alert(local, received):
     store = local._core.store
     dead = WorkerRecord("web-1:7:abc", "web-1", 7, (), 1, 0.5, seen=store.now())
     store.transact(lambda tx: tx.put(f"worker/{dead.id}", msgspec.json.encode(dead)))

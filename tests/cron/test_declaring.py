@@ -189,7 +189,7 @@ def test_a_run_time_schedule_keeps_its_adders_context_and_is_encrypted():
     assert not any(b"eyJhcmdz" in call or b"args" in call for call in calls)  # base64 of {"args
 
 
-def test_every_method_has_an_async_twin(cron_app):
+def test_every_method_has_an_async_form(cron_app):
     async def use(schedules):
         await schedules.aadd("job", cron_app.work, every=60)
         await schedules.apause("job")

@@ -161,7 +161,7 @@ def test_four_replicas_killed_at_random_make_exactly_one_job_per_tick(cluster, r
     end, kills = time.monotonic() + (60 if LONG else 3), 0
     while time.monotonic() < end:
         victim = random.randrange(4)
-        # Half of the kills fall on a tick, where they could split a job from its watermark.
+        # Half of the kills fall on a tick, where they could split a job from its tick.
         on_a_tick = 1 - time.time() % 1 + random.uniform(0, 0.01)
         time.sleep(random.choice([random.uniform(0.5, 2), 1 + on_a_tick]))
         replicas[victim].kill()

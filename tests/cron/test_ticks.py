@@ -96,7 +96,7 @@ def test_ticks_that_come_while_catching_up_wait_their_turn_and_say_so(cron_app):
     assert cron_app.ticks == [at(hours=2), at(hours=3)]
 
 
-def test_a_hiccup_loses_no_tick_where_runs_may_overlap(cron_app):
+def test_a_short_delay_loses_no_tick_where_runs_may_overlap(cron_app):
     cron_app.fire()
     cron_app.clock.move_to(at(minutes=1))
     first = cron_app.schedules.add("job", cron_app.work, every=1, overlap=True).next_run
@@ -177,7 +177,7 @@ def test_a_run_that_waits_in_line_keeps_its_place_unless_its_queue_has_changed(c
     assert cron_app.outcomes("job") == [("cancelled", 1), ("skipped", 1), ("succeeded", 1)]
 
 
-def test_a_run_awaiting_a_retry_is_replaced_and_someone_is_told(cron_app):
+def test_a_run_awaiting_a_retry_is_replaced_with_an_alert(cron_app):
     @cron_app.app.cron("* * * * *", name="flaky", backoff=[10, 600])
     def flaky():
         raise OSError("upstream is down")
@@ -224,7 +224,7 @@ def test_a_tick_respects_its_tasks_unique_key(cron_app):
     assert len(cron_app.run(at(minutes=2))) == 1
 
 
-def test_history_is_bounded_and_goes_with_its_schedule(cron_app):
+def test_history_is_bounded_and_is_deleted_with_its_schedule(cron_app):
     cron_app.schedules.add("job", cron_app.work, every=60, catch_up="all", overlap=True)
     cron_app.schedules.add("job/2", cron_app.work, cron="@yearly")
     for minutes in (90, 180, 270):

@@ -62,7 +62,7 @@ def test_pruning_a_job_deletes_its_argument_and_its_result(app):
     assert app.counts() == {}
 
 
-def test_a_file_goes_with_the_last_job_that_refers_to_it(file_app):
+def test_a_file_is_deleted_with_the_last_job_that_refers_to_it(file_app):
     file = file_app.save(b"rows")
     file_app.task(keep=60).enqueue(file)
     late = file_app.task().using(delay=3 * DAY).enqueue(file)

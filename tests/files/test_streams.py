@@ -166,20 +166,20 @@ def test_a_file_is_a_value(files):
     assert len({file, copy.copy(file), files.save(b"x")}) == 2
 
 
-def test_a_file_cut_short_on_its_shelf_is_an_error(tmp_path):
+def test_a_file_cut_short_in_its_storage_is_an_error(tmp_path):
     file = tarry.App("memory://", files=str(tmp_path)).files.save(DATA)
     os.truncate(tmp_path / "default" / file.id, len(DATA) - 1)
     with pytest.raises(tarry.FileGone, match="cut short"):
         file.open().read()
 
 
-def test_an_isolated_app_leaves_the_real_shelf_alone(tmp_path):
+def test_an_isolated_app_leaves_the_real_storage_alone(tmp_path):
     with isolated(tarry.App("memory://", files=str(tmp_path))) as app:
         assert app.files.save(b"x").open().read() == b"x"
     assert list(tmp_path.iterdir()) == []
 
 
-def test_any_fsspec_url_is_a_shelf_and_an_unknown_one_is_named(namespace):
+def test_any_fsspec_url_can_hold_files_and_an_unknown_one_is_named(namespace):
     app = tarry.App("memory://", namespace=namespace, files="memory://bucket/uploads/")
     assert app.files.save(DATA).open().read() == DATA
     with pytest.raises(tarry.ConfigError, match=r"files= cannot be used.*nowhere"):

@@ -1,4 +1,4 @@
-"""A client for the site, and an app that has something on every page."""
+"""A client for the dashboard, and an app that has something on every page."""
 
 import contextlib
 import html
@@ -55,7 +55,7 @@ def failing_task(app, name="fails"):
 
 
 @contextlib.contextmanager
-def furnished(app, word):
+def with_sample_data(app, word):
     """`word` is in every place where users' text can be."""
 
     @app.task(name=word, queue=word, attempts=1)

@@ -10,7 +10,7 @@ from tarry.testing import drain
 from tarry.web import _job_actions, _search
 from tests.support.jobs import totals
 from tests.support.waiting import until
-from tests.web.support import WRITE, client_of, failing_task, furnished
+from tests.web.support import WRITE, client_of, failing_task, with_sample_data
 
 once = pytest.mark.stores("memory")
 
@@ -236,7 +236,7 @@ def test_bulk_actions_skip_what_is_not_allowed_and_go_on(app, client, export):
 
 
 def test_queues_schedules_and_breakers_are_steered_by_any_name(app, client):
-    with furnished(app, "a/b c?"):
+    with with_sample_data(app, "a/b c?"):
         name = "a%2Fb%20c%3F"
         assert client.post(f"/api/queues/{name}/resume").json()["paused"] is False
         assert client.post(f"/api/schedules/{name}/pause").json()["paused"] is True
@@ -255,7 +255,7 @@ def test_queues_schedules_and_breakers_are_steered_by_any_name(app, client):
 def test_every_answer_fits_the_openapi_document(app, client):
     document = client.get("/api/openapi.json").json()
     queries = {"/jobs/replay": "?state=failed", "/jobs/cancel": "?state=waiting"}
-    with furnished(app, "word") as jobs, app.worker(queues="idle", cron=False):
+    with with_sample_data(app, "word") as jobs, app.worker(queues="idle", cron=False):
         for path, operations in document["paths"].items():
             job = jobs.scheduled if path.endswith("cancel") else jobs.failed
             for method, operation in operations.items():
@@ -281,7 +281,7 @@ def test_every_answer_fits_the_openapi_document(app, client):
 
 
 @pytest.mark.stores("server")
-def test_a_store_that_is_down_gives_503_and_the_site_recovers(url, namespace, proxy):
+def test_a_store_that_is_down_gives_503_and_the_dashboard_recovers(url, namespace, proxy):
     app = tarry.App(proxy.route(url), namespace=namespace, timeout=0.5)
     with client_of(app) as client:
         proxy.silence()

@@ -20,7 +20,7 @@ from tarry.web import _job_actions
 from tests.support.jobs import reaches, totals
 from tests.support.server import binary
 from tests.support.waiting import until
-from tests.web.support import AUTH, MARKUP, PAGES, WRITE, failing_task, furnished
+from tests.web.support import AUTH, MARKUP, PAGES, WRITE, failing_task, with_sample_data
 
 pytestmark = [pytest.mark.slow, pytest.mark.stores("sqlite"), pytest.mark.xdist_group("dashboard")]
 
@@ -153,7 +153,7 @@ def test_a_button_works_by_keyboard_and_keeps_the_focus_as_it_changes(app, page,
     expect(page.get_by_text("No job matches")).to_be_visible()
 
 
-def test_a_refusal_and_an_outage_are_told(app, page, root, monkeypatch):
+def test_an_error_and_an_outage_are_shown(app, page, root, monkeypatch):
     job = app.send("task")
     page.goto(f"{root}/jobs/{job.id}")
     press(page, "Live")
@@ -176,7 +176,7 @@ def test_a_refusal_and_an_outage_are_told(app, page, root, monkeypatch):
 def test_on_a_phone_every_page_fits_and_markup_stays_text(app, page, root):
     page.set_viewport_size({"width": 360, "height": 740})
     word = MARKUP + "w" * 150
-    with furnished(app, word) as jobs, app.worker(queues=word, cron=False):
+    with with_sample_data(app, word) as jobs, app.worker(queues=word, cron=False):
         for path in (*PAGES, f"/jobs/{jobs.failed.id}", f"/schedules/{quote(word, safe='')}"):
             page.goto(root + path)
             assert MARKUP in page.locator("main").text_content(), path

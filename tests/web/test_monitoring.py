@@ -17,7 +17,7 @@ from tarry._cli.main import cli
 from tarry.testing import Clock
 from tarry.web import _probe
 from tests.support.waiting import until
-from tests.web.support import MARKUP, PAGES, READ, WRITE, bearer, furnished
+from tests.web.support import MARKUP, PAGES, READ, WRITE, bearer, with_sample_data
 
 
 def samples(response):
@@ -38,7 +38,7 @@ def get(url, **options):
 
 
 def test_the_clusters_metrics_come_from_the_store(app, client):
-    with furnished(app, MARKUP), app.worker(queues="idle", cron=False):
+    with with_sample_data(app, MARKUP), app.worker(queues="idle", cron=False):
         found = samples(client.get("/metrics"))
     assert found["tarry_jobs", MARKUP, "failed"] == 2
     assert found["tarry_jobs", MARKUP, "running"] == 0
@@ -72,6 +72,7 @@ def test_the_probe_passes_while_busy_and_fails_when_claiming_stalls(cluster):
     until(lambda: get(f"{probe}/healthz").text == "ok\n")
     found = samples(get(f"{probe}/metrics"))
     assert (found["tarry_worker_jobs",], found["tarry_worker_slots",]) == (1, 1)
+    assert found["tarry_repairs_total",] == 0
 
     cluster.open("stall")
     until(lambda: "claiming has stalled" in get(f"{probe}/healthz").text)
@@ -142,7 +143,7 @@ def start(cluster):
 @pytest.mark.slow
 @pytest.mark.stores("sqlite")
 def test_standalone_it_needs_no_app_binds_to_loopback_and_prints_a_token(cluster, start):
-    with furnished(cluster.app, "word"):
+    with with_sample_data(cluster.app, "word"):
         process, url, fragment = start()
         headers = bearer(fragment.removeprefix("#token="))
 

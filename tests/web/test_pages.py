@@ -27,16 +27,16 @@ from tests.web.support import (
     bearer,
     client_of,
     failing_task,
-    furnished,
     link,
     text,
+    with_sample_data,
 )
 
 once = pytest.mark.stores("memory")
 
 
 def test_markup_in_names_arguments_results_and_errors_stays_text(app, client):
-    with furnished(app, MARKUP) as jobs, app.worker(queues=MARKUP, cron=False):
+    with with_sample_data(app, MARKUP) as jobs, app.worker(queues=MARKUP, cron=False):
         word = quote(MARKUP, safe="")
         for path in (
             *PAGES,
@@ -66,7 +66,7 @@ def test_the_overview_says_what_is_wrong(app, client):
     assert "No worker is running" in text(client.get("/"))
     with app.worker(queues="idle", cron=False):
         assert "Nothing needs attention" in text(client.get("/"))
-        with furnished(app, "billing"):
+        with with_sample_data(app, "billing"):
             app.send("task", queue="orphans")
             said = text(client.get("/"))
     for complaint in (
@@ -133,7 +133,7 @@ def test_a_brokers_backlog_is_shown_and_its_outage_hides_nothing_else(app, clien
 
 
 def test_a_job_page_shows_its_data_steps_errors_and_flow(app, client):
-    with furnished(app, "word") as jobs:
+    with with_sample_data(app, "word") as jobs:
         said = text(client.get(f"/jobs/{jobs.failed.id}"))
         assert 'Result "word"' in text(client.get(f"/jobs/{jobs.succeeded.id}"))
     for part in (
@@ -257,7 +257,7 @@ def test_every_link_stays_under_the_mount_point(app):
     host = FastAPI()
     host.mount("/ops/back office", tarry.web.asgi(app, auth=WRITE))
     root = "/ops/back%20office"
-    with furnished(app, "word") as jobs, TestClient(host, headers=bearer(WRITE)) as client:
+    with with_sample_data(app, "word") as jobs, TestClient(host, headers=bearer(WRITE)) as client:
         pages = [client.get(root + path).text for path in (*PAGES, f"/jobs/{jobs.failed.id}")]
         targets = set(re.findall(r'(href|src|action|hx-post)="([^"#]+)"', "".join(pages)))
         for kind, target in targets:

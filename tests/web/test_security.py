@@ -10,7 +10,7 @@ import tarry
 import tarry.web
 from tarry._stores.contract import JobFilter
 from tarry.web._application import ROUTES
-from tests.web.support import AUTH, READ, WRITE, bearer, client_of, furnished, text
+from tests.web.support import AUTH, READ, WRITE, bearer, client_of, text, with_sample_data
 
 pytestmark = pytest.mark.stores("memory")
 
@@ -19,7 +19,7 @@ PAUSE = "/api/queues/mail/pause"
 
 @pytest.fixture
 def every_route(app):
-    with furnished(app, "secret-word") as jobs:
+    with with_sample_data(app, "secret-word") as jobs:
         names = {"id": jobs.failed.id, "name": "secret-word"}
         found = [(route.method, route.path.format(**names)) for route in ROUTES]
         yield [(m, path.replace("static/secret-word", "static/theme.css")) for m, path in found]
@@ -32,7 +32,7 @@ def stored(app):
 
 
 @pytest.mark.parametrize("auth", [AUTH, lambda request: None], ids=["token", "function"])
-def test_a_stranger_reaches_nothing_but_healthz(app, every_route, auth):
+def test_a_user_without_a_token_reaches_nothing_but_healthz(app, every_route, auth):
     before = stored(app)
     for token in (None, "not-the-right-token"):
         with client_of(app, token, auth) as client:

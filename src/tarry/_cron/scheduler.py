@@ -44,6 +44,7 @@ class Scheduler:
         self._own_version = ""  # the code version that this worker has stored
         self._live_versions: set[str] = set()
         self._versions: dict[str, str | None] = {}  # of each stored schedule; "" if undeclared
+        self._locked: set[str] = set()  # their last firing met a caller's open transaction
         self._late_after = _LATE_AT_START
         self._started = monotonic()
         self._latest_time = 0.0  # on the store's clock
@@ -71,7 +72,11 @@ class Scheduler:
             changed |= self._feed.poll(self._versions)
         self._remember(changed, now)
         self._reconcile(changed.keys(), now)
-        for batch in records.batches(self._wake_times.pop_due(now)):
+        due = self._wake_times.pop_due(now)
+        # Schedules that met a lock go last and in their own batch, because each try waits for it.
+        free, locked = [n for n in due if n not in self._locked], self._locked.intersection(due)
+        self._locked -= locked
+        for batch in records.batches(free) + records.batches(locked):
             self._handle_due(batch, now, now - self._late_after)
             self._publish_version()
         self._late_after = LATE_AFTER
@@ -172,8 +177,11 @@ class Scheduler:
                 fire(self._engine, names, now, late_before) if self._fires else FireResult({}, [])
             )
             self._remember(found, now)
-            for name in locked:
-                self._wake_times.set(name, now + _POLL)
+            if locked:
+                self._locked.update(locked)
+                retry_at = self._store.now() + _POLL
+                for name in locked:
+                    self._wake_times.set(name, retry_at)
             if rest := [name for name in names if _needs_maintenance(found.get(name), now)]:
                 keys = [PREFIX + name for name in rest]
                 self._remember(

@@ -81,6 +81,8 @@ def _worker(supervisor: Supervisor) -> Iterator[Metric]:
     yield _metric("worker_healthy", "1 while /healthz passes.", [], {(): not supervisor.faults()})
     yield _metric("worker_jobs", "Jobs that the worker holds.", [], {(): held})
     yield _metric("worker_slots", "Jobs that it can run at once.", [], {(): slots})
+    meaning = "Faults in the stored state that this worker has repaired."
+    yield _metric("repairs_total", meaning, [], {(): supervisor.repairs})
     outcomes = {(queue, task, kind.name.lower()): n for (queue, task, kind), n in runs.items()}
     yield _metric("runs_total", "Runs that have ended.", ["queue", "task", "outcome"], outcomes)
     meaning = "Time from claim to outcome, summed over runs."

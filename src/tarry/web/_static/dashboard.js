@@ -34,7 +34,7 @@ prepare(document);
 // Updates are morphed into the page, which keeps the focus and what the viewer has unfolded.
 
 const SOONEST = 2000;
-const SHARE = 40; // wait this many times as long as an update took, to stay light on the store
+const SHARE = 40; // wait this many times as long as an update took, to limit the load on the store
 let timer;
 
 const callbacks = { beforeAttributeUpdated: (name) => name !== "open" };
@@ -106,7 +106,7 @@ function parse(text) {
   }
 }
 
-// A bulk action is done a part at a time, and each answer says where to go on.
+// A bulk action takes several requests. Each response says where the next one continues.
 async function finish(address, done, answer) {
   let changed = 0, skipped = 0;
   while (!answer.error) {
@@ -123,7 +123,7 @@ async function finish(address, done, answer) {
   say(`Stopped after ${changed}: ${answer.error}.`, true);
 }
 
-// What a button meant is noted as it is pressed, since an update may change it before the answer.
+// Read a button's action when it is pressed. An update may change it before the response comes.
 document.addEventListener("htmx:beforeRequest", ({ detail: { elt, xhr, requestConfig } }) => {
   const { done, reload } = elt.dataset;
   xhr.addEventListener("loadend", async () => {
@@ -158,6 +158,6 @@ document.addEventListener("keydown", (event) => {
   search.focus();
 });
 
-// On a phone the pages stand in one row, which may be wider than the screen.
+// On a phone the page links are in one row, which may be wider than the screen.
 const here = document.querySelector(".side [aria-current]");
 if (here) here.parentElement.scrollLeft = here.offsetLeft - innerWidth / 3;
