@@ -1,4 +1,4 @@
-# Each target makes the environment that it needs, in .venv or .venv-bench.
+# Each target makes the environment that it needs, in .venv, .venv-bench or .venv-lowest.
 PYTHON ?= python3
 BIN := .venv/bin
 PIP = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
@@ -7,7 +7,7 @@ SEED ?= 1
 # Or each of the many processes that tests and benchmarks start would compile everything again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test quick lint docs reference screenshot chaos bench test-newest pin
+.PHONY: demo serve test quick lint docs reference screenshot chaos soak bench test-newest test-lowest pin
 
 demo: .venv/example
 	$(BIN)/python -m hospital.demo
@@ -42,6 +42,9 @@ chaos: .venv/dev
 	for store in $(STORES); do \
 	    $(BIN)/python -m tests.chaos --store $$store --jobs 100000 --seed $(SEED) || exit 1; done
 
+soak: .venv/dev
+	$(BIN)/pytest -n 2 --dist loadgroup -m soak
+
 bench: .venv-bench/peers
 	.venv-bench/bin/python -m benchmarks $(BENCH)
 
@@ -58,6 +61,18 @@ test-newest: .venv/dev
 	TARRY_TEST_BIN=$(SERVERS)/rabbitmq-server/bin $(BIN)/pytest -n 2 --dist loadgroup \
 	    --stores sqlite tests/brokers
 
+# Tests that use each dependency, with every dependency at the lowest version that we declare.
+LOWEST_PYTEST := .venv-lowest/bin/pytest -n 2 --dist loadgroup
+test-lowest: .venv-lowest/installed
+	$(LOWEST_PYTEST) --stores postgres,mysql,redis -k "not thousand" \
+	    tests/stores/contract/test_jobs.py
+	$(LOWEST_PYTEST) --stores sqlite \
+	    -k "(reload or not test_serving) and (tasks_api or not test_django) and not probe_passes" \
+	    tests/cli/test_commands.py tests/codec/test_types.py tests/cron/test_expression.py \
+	    tests/context/test_encryption.py tests/files/test_streams.py tests/worker/test_serving.py \
+	    tests/web/test_monitoring.py tests/web/test_pages.py tests/contrib/test_otel.py \
+	    tests/contrib/test_django.py tests/brokers/test_kafka.py
+
 pin: .venv/dev
 	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
 
@@ -71,6 +86,16 @@ pin: .venv/dev
 
 .venv/dev: .venv/example
 	$(PIP) -c constraints.txt -e ".[all]" --group dev
+	touch $@
+
+# PyMySQL's extra asks for a newer cryptography than our own extra does, hence the override.
+.venv-lowest/installed: .venv/dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip compile --quiet --python $(@D) --all-extras --no-deps --no-annotate \
+	    --resolution lowest-direct pyproject.toml -o $(@D)/lowest.txt
+	grep ^cryptography $(@D)/lowest.txt > $(@D)/overrides.txt
+	$(BIN)/uv pip install --quiet --python $(@D) -c $(@D)/lowest.txt \
+	    --override $(@D)/overrides.txt -e ".[all]" --group lowest
 	touch $@
 
 .venv-bench/peers: .venv-bench/pyvenv.cfg pyproject.toml benchmarks/requirements.txt

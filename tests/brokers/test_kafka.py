@@ -1,5 +1,7 @@
 """What is particular to Kafka."""
 
+from unittest import mock
+
 import confluent_kafka
 import pytest
 
@@ -74,6 +76,18 @@ def test_a_wrong_password_is_a_config_error(connect, refusing, caplog):
     assert "hunter2" not in caplog.text + str(error.value)
     with pytest.raises(tarry.ConfigError, match="Invalid username or password"):
         backlog(connect(f"{refusing.url}&sasl.password=hunter2", timeout=1))
+
+
+def test_a_fatal_error_ends_the_consumer_so_that_the_worker_makes_a_new_one(connect, monkeypatch):
+    # librdkafka delivers it as a message with this code, for which `fatal()` is false.
+    error = confluent_kafka.KafkaError(confluent_kafka.KafkaError._FATAL, "Fatal error: fenced")
+    client = mock.MagicMock()
+    client.poll.return_value.error.return_value = error
+    client.poll.return_value.topic.return_value = None
+    monkeypatch.setattr("tarry._brokers.kafka.settings.Consumer", lambda _: client)
+    consumer = connect(f"kafka://{HOST}:1")._engine.broker._broker.consumer(["default"])
+    with pytest.raises(tarry.BrokerUnavailable, match="fenced"):
+        consumer.receive(["default"], 0)
 
 
 @pytest.mark.slow

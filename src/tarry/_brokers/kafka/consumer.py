@@ -36,7 +36,7 @@ class KafkaConsumer(BrokerConsumer):
                 topic = event.topic() or ""
                 if (error := event.error()) is None:
                     messages.append((self._queues[topic], event.value() or b""))
-                elif error.fatal():
+                elif error.fatal() or error.code() == KafkaError._FATAL:
                     raise KafkaException(error)
                 elif error.code() != KafkaError._PARTITION_EOF:
                     self._log_once(topic, self._errors.describe(error, topic))
