@@ -85,3 +85,17 @@ def test_a_schedule_added_at_run_time_runs_the_renamed_task(cron_app):
     assert [job.state for job in new.run()] == ["succeeded"]
     assert [job.task for job in new.run(at(hours=2))] == ["labour"]
     assert names(new) == [("labour", "labour"), ("work", "labour")]
+
+
+@pytest.mark.parametrize("scheduled_as", ["old", "new"])
+def test_a_tick_is_skipped_while_a_unique_job_waits_under_the_other_name(cron_app, scheduled_as):
+    new = cron_app.replica()
+    tasks = {
+        "old": (cron_app, cron_app.app.task(name="old", unique=True)(lambda: None)),
+        "new": (new, new.app.task(name="new", aliases=["old"], unique=True)(lambda: None)),
+    }
+    owner, scheduled = tasks.pop(scheduled_as)
+    owner.schedules.add("job", scheduled, every=60)
+    job = tasks.popitem()[1][1].enqueue()
+    new.fire(at(minutes=1))
+    assert f"unique, and job {job.id}" in new.schedules.get("job").last_missed.reason

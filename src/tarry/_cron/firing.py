@@ -176,6 +176,8 @@ class ScheduleUpdate:
         call = change.load(CALLS + self._name, StoredCall)
         if call is None:
             return "the store has lost its call"
+        if holder := self._unique_job_under_other_name(call):
+            return f"its task is unique, and job {holder} has not ended"
 
         def fill_in(job: Entry) -> None:
             job.row.payload, job.row.notes = call.payload, call.metadata
@@ -191,6 +193,14 @@ class ScheduleUpdate:
             return f"its task is unique, and job {job.id} has not ended"
         self.record_run(job.id, tick, triggered)
         return job
+
+    def _unique_job_under_other_name(self, call: StoredCall) -> str | None:
+        """`enter` gets no task from here, so it checks the unique key under only one name."""
+        task = self._engine.tasks.get(self._stored.rule.task)
+        if task is None or not task.policy.aliases or not (key := Notes.load(call.metadata).unique):
+            return None
+        holders = [self._change.record(other) for other in task.renamed(key)]
+        return next((holder.decode() for holder in holders if holder), None)
 
     def _prevent_overlap(self, triggered: bool) -> str | None:
         """Cancel the runs that a new run replaces, or return why there can be no new run."""
