@@ -80,6 +80,26 @@ def test_a_silent_store_delays_callers_once_and_its_local_copies_are_not_trusted
 
 
 @pytest.mark.stores("redis")
+def test_a_value_that_the_store_did_not_confirm_does_not_hide_an_invalidation(
+    app, url, proxy, make_app, db, threads, monkeypatch
+):
+    monkeypatch.setattr(load, "_LOCAL_ONLY_TTL", 100)
+    cut_off = make_app(proxy.route(url), timeout=1)
+    here = db.cached(cut_off)
+    until(lambda: here("warm") and not runtime(cut_off).down)
+    db.hold()
+    before = len(db.reads)
+    slow = threads.submit(here)
+    db.sees(before + 1)
+    proxy.silence()
+    db.value = "new"
+    db.cached(app).invalidate()
+    db.release()
+    assert slow.result() == "old"
+    assert here() == "new"
+
+
+@pytest.mark.stores("redis")
 def test_stale_if_error_covers_for_a_database_that_is_also_the_store(url, proxy, make_app, db):
     app = make_app(proxy.route(url), timeout=1)
     doctors = db.cached(app, stale_if_error=3600)

@@ -1,6 +1,7 @@
 """What a flight's leader does: read the store, and on a miss load or wait for another process."""
 
 import logging
+import math
 import sys
 from contextvars import Context, copy_context
 from time import monotonic
@@ -165,7 +166,7 @@ class CacheLoad:
         entry = LocalEntry(
             flight.lease, address.names, address.call_hash, data, 0.0, load_time, flight.began
         )
-        stored = False
+        stored, keep_until = False, math.inf
         try:
             if lease:
                 new_entry = make_entry(runtime, spec.name, data, ttl, self.policy.grace, load_time)
@@ -174,10 +175,14 @@ class CacheLoad:
             if broadcast:
                 raise
             log.debug("A loaded value was not stored: %s", error)
+            # The store has not confirmed the value. Only polling can show that it is still valid.
+            keep_until = runtime.tier.trusted_until
+            flight.outdated |= monotonic() >= keep_until
         entry.fresh_until = loaded + ttl
         if not stored and not flight.outdated:
             self.counts.unstored += 1
-            entry.local_only, entry.fresh_until = True, monotonic() + min(ttl, _LOCAL_ONLY_TTL)
+            entry.local_only = True
+            entry.fresh_until = min(monotonic() + min(ttl, _LOCAL_ONLY_TTL), keep_until)
         await self._set_result(entry)
         if not flight.outdated or stored:
             self._keep_locally(entry)
