@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 
 from tarry._errors import TarryError
-from tarry._forking import Joinable, start_thread
+from tarry._forking import Joinable, start_thread, uses_gevent
 
 log = logging.getLogger("tarry")
 
@@ -19,6 +19,7 @@ class OnDemandThread:
         self._wake = threading.Event()
         self._wanted = self._stopped = False
         self._thread: Joinable | None = None
+        self._under_gevent = uses_gevent()
 
     @property
     def running(self) -> bool:
@@ -45,6 +46,9 @@ class OnDemandThread:
         while True:
             self._wake.wait(self._period)
             self._wake.clear()
+            # A real thread from before gevent's patch must not share connections with greenlets.
+            if uses_gevent() != self._under_gevent:
+                self._stopped = True
             self._wanted, more = False, True
             try:
                 more = not self._stopped and self._step()

@@ -8,7 +8,7 @@ from time import monotonic
 
 from tarry._core.core import Core
 from tarry._errors import ConfigError, StoreUnavailable
-from tarry._forking import Joinable, start_thread
+from tarry._forking import Joinable, start_thread, uses_gevent
 from tarry._guards import breaker_record
 from tarry._guards.breaker_record import CHANNEL, KEPT_FOR, PREFIX, BreakerRecord
 from tarry._stores.contract import Store, Transaction
@@ -45,6 +45,7 @@ class LocalBreakers:
         self._down = self._closed = False
         self._mutex, self._woken = threading.Lock(), threading.Event()
         self._thread: Joinable | None = None
+        self._under_gevent = uses_gevent()
 
     def add(self, name: str) -> LocalBreaker:
         with self._mutex:
@@ -107,6 +108,9 @@ class LocalBreakers:
                 _POLL if self._down or self.store.pushes else _POLL_WITHOUT_NOTIFICATIONS
             )
             self._woken.clear()
+            # A real thread from before gevent's patch must not share connections with greenlets.
+            if uses_gevent() != self._under_gevent:
+                self._closed = True
             with self._mutex:
                 if self._closed or self._core.opened is not self.store:
                     self.by_name = {}
