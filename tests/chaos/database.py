@@ -45,12 +45,16 @@ class Database:
             self._connection = self._connection or self._connect()
             yield self._connection
             self._connection.commit()
-        except (self._driver.OperationalError, self._driver.InterfaceError) as error:
+        except BaseException as error:
             self.close()
-            raise DatabaseDown(str(error)) from error
-        except BaseException:
-            self.close()
+            if self._is_outage(error):
+                raise DatabaseDown(str(error)) from error
             raise
+
+    def _is_outage(self, error):
+        if isinstance(error, self._driver.InternalError):  # PostgreSQL, at a file size limit
+            return "File too large" in str(error)
+        return isinstance(error, (self._driver.OperationalError, self._driver.InterfaceError))
 
     def insert(self, table, *values):
         marks = ", ".join(["?" if self._driver is sqlite3 else "%s"] * len(values))
