@@ -54,10 +54,10 @@ def instrument(
         definition = app._engine.tasks.get(task)
         return definition.policy.queue if definition else None
 
-    def make_headers(task: str | None, queue: str | None = None) -> Any:
+    def make_headers(task: str | None, queue: str | None) -> Any:
         headers: dict[str, str] = {}
         if task and trace.get_current_span().get_span_context().is_valid:
-            attributes = _attributes("create", task, queue or own_queue(task))
+            attributes = _attributes("create", task, queue)
             with tracer.start_as_current_span(
                 f"create {task}", None, SpanKind.PRODUCER, attributes
             ):
