@@ -95,7 +95,7 @@ class BrokerFeature(Feature):
 
     def _queues(self) -> list[str]:
         """The queues that tasks name. A broker cannot be asked for a list of its queues."""
-        if self._engine.core.stand_in:
+        if self._engine.core.test_store:
             return []
         policies = [task.policy for task in self._engine.tasks.values()]
         return sorted({check_queue(policy.queue) for policy in policies if policy.via == "broker"})

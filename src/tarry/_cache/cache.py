@@ -205,7 +205,7 @@ class Cache:
         """
         service = self._service
         # A test's store in memory cannot take part in a transaction.
-        if connection is None or service.core.stand_in:
+        if connection is None or service.core.test_store:
             service.invalidate_tag(_text(tag, "tag"))
         else:
             decide, records = service.at_commit(_text(tag, "tag"))
@@ -214,7 +214,7 @@ class Cache:
     async def ainvalidate_tag(self, tag: str, *, connection: object = None) -> None:
         """The async form of `invalidate_tag`, with the same arguments, result and errors."""
         service = self._service
-        if connection is None or service.core.stand_in:
+        if connection is None or service.core.test_store:
             await service.core.offload(self.invalidate_tag, tag)
         else:
             decide, records = service.at_commit(_text(tag, "tag"))

@@ -29,7 +29,7 @@ _WITH_FAST_PATH = """
         _t_tier = _t_hit.tier
         if (
             _t_now < _t_tier.trusted_until
-            and _t_tier.stand_in is _t_core.stand_in
+            and _t_tier.test_store is _t_core.test_store
             and not _t_loading()
             and (_t_now < _t_hit.no_refresh_until or _t_may_skip_refresh(_t_hit, _t_now))
         ):

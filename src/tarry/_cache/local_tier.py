@@ -106,8 +106,8 @@ def _frozen_fields(item: Any) -> Collection[str] | None:
 class LocalTier:
     """Reading takes no lock. Eviction is first in, first out, with a second chance if used."""
 
-    def __init__(self, capacity: int, stand_in: object) -> None:
-        self.capacity, self.stand_in = capacity, stand_in
+    def __init__(self, capacity: int, test_store: object) -> None:
+        self.capacity, self.test_store = capacity, test_store
         self.size = 0
         self.polled_at = self.trusted_until = -1e18  # each poll of invalidations moves both
         self.version = 0  # the number of invalidations seen

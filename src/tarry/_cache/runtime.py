@@ -50,12 +50,12 @@ class _ShortTimeoutStore:
 
 class CacheRuntime:
     def __init__(self, core: Core, store: Store, capacity: int, local: int) -> None:
-        self.core, self.stand_in = core, core.stand_in
+        self.core, self.test_store = core, core.test_store
         self.full_timeout_store = self.store = store
         self.timeout = min(store.timeout, STORE_TIMEOUT)
         if store.shared:
             self.store = cast(Store, _ShortTimeoutStore(store, self.timeout))
-        self.tier = LocalTier(local, self.stand_in)
+        self.tier = LocalTier(local, self.test_store)
         self.flights = SingleFlightGroup()
         self.leases = LoadLeases(self.store)
         self.quota = SizeQuota(self.store, capacity)
@@ -197,7 +197,7 @@ class CacheRuntime:
                 self._calls, self._active_at = calls, monotonic()
             if (
                 monotonic() > self._active_at + _IDLE_AFTER
-                or self.stand_in is not self.core.stand_in
+                or self.test_store is not self.core.test_store
             ):
                 self.polling, self.tier.trusted_until = False, -math.inf
                 return False

@@ -54,7 +54,7 @@ class CacheService:
     @property
     def store(self) -> Store:
         reset_if_patched()
-        if self.url in (None, self.core.url) or self.core.stand_in:
+        if self.url in (None, self.core.url) or self.core.test_store:
             return self.core.store
         with self._lock:
             self._separate_store = self._separate_store or self.core.open(self.url or "")
@@ -63,10 +63,10 @@ class CacheService:
     def runtime(self) -> CacheRuntime:
         reset_if_patched()
         runtime = self._runtime
-        if runtime is None or runtime.stand_in is not self.core.stand_in:
+        if runtime is None or runtime.test_store is not self.core.test_store:
             with self._lock:
                 runtime = self._runtime
-                if runtime is None or runtime.stand_in is not self.core.stand_in:
+                if runtime is None or runtime.test_store is not self.core.test_store:
                     self._close_runtime()
                     runtime = CacheRuntime(self.core, self.store, self._capacity, self._local)
                     self._runtime = runtime
@@ -148,7 +148,7 @@ class CacheService:
 
     def report(self) -> list[CacheStats]:
         runtime = self._runtime
-        if runtime and runtime.stand_in is self.core.stand_in and not runtime.down:
+        if runtime and runtime.test_store is self.core.test_store and not runtime.down:
             with suppress(StoreUnavailable):  # a full store can still be read
                 runtime.stats.flush()
         return report(self.store)

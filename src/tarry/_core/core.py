@@ -41,7 +41,7 @@ class Core:
         self.cipher = Cipher(encryption_keys)
         self.offload = Offload()
         self.opened: Store | None = None
-        self.stand_in: Store | None = None  # a test's store, used instead of every other store
+        self.test_store: Store | None = None  # a test's store, used instead of every other store
         self.after_fork()
         reset_after_fork(self)
 
@@ -62,12 +62,12 @@ class Core:
     @contextmanager
     def replaced(self, store: Store) -> Iterator[None]:
         """Use another store for a while, as a test does."""
-        before = self.opened, self.stand_in
-        self.opened = self.stand_in = store
+        before = self.opened, self.test_store
+        self.opened = self.test_store = store
         try:
             yield
         finally:
-            self.opened, self.stand_in = before
+            self.opened, self.test_store = before
             store.close()
 
     def open(self, url: str) -> Store:

@@ -89,7 +89,7 @@ class Files:
             raise
 
     def _create(self, file_id: str) -> ChunkWriter:
-        external = self._at_url is not None and not self._core.stand_in
+        external = self._at_url is not None and not self._core.test_store
 
         def create_record(change: Change) -> None:
             stored = FileRecord(external=external, encrypted=self._core.cipher.active)

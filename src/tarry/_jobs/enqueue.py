@@ -47,7 +47,7 @@ def _broker_for(call: Call[Any]) -> Dispatcher | None:
     if not (engine.broker and call._task and call._task.policy.via == "broker"):
         return None
     timed = place.delay or place.at is not None
-    in_test = engine.inline or engine.core.stand_in
+    in_test = engine.inline or engine.core.test_store
     if timed or in_test or place.connection is not None:
         return None
     notes = Notes.load(call._notes)

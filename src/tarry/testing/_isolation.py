@@ -9,13 +9,13 @@ from tarry._core import checks
 from tarry._errors import ConfigError, InvalidArgument
 from tarry._stores.contract import JOBS_CHANNEL
 from tarry._stores.sql.sqlite import SQLiteStore
-from tarry._stores.sql.sqlite.store import StandInStore
+from tarry._stores.sql.sqlite.store import IsolatedStore
 
 
 @contextmanager
 def isolated(app: App) -> Iterator[App]:
     """Point the app at a new, empty store in memory for the length of the block."""
-    with app._core.replaced(StandInStore(app._core.namespace)):
+    with app._core.replaced(IsolatedStore(app._core.namespace)):
         yield app
 
 

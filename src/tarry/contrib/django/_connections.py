@@ -18,7 +18,7 @@ _uncommitted: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 def open_transaction(engine: Engine, alias: str) -> object:
     """The connection to the store's database, if it is inside `atomic()`."""
-    if engine.core.stand_in or engine.inline:
+    if engine.core.test_store or engine.inline:
         return None
     return connections[alias] if connections[alias].in_atomic_block else None
 

@@ -14,7 +14,7 @@ from tarry._app import App
 from tarry._core.core import Core
 from tarry._errors import ConfigError
 from tarry._stores.contract import Store
-from tarry._stores.sql.sqlite.store import StandInStore
+from tarry._stores.sql.sqlite.store import IsolatedStore
 from tarry.contrib.django import _user
 from tarry.contrib.django._connections import JobConnections, open_transaction
 from tarry.contrib.django._django_internals import is_test_run
@@ -29,21 +29,21 @@ class _ProjectCore(Core):
     The test runner starts after the app is made, so each use checks again.
     """
 
-    _stand_in: Store | None
+    _test_store: Store | None
 
     @property
-    def stand_in(self) -> Store | None:
-        if self._stand_in is None and is_test_run():
-            self._stand_in = StandInStore(self.namespace)
-        return self._stand_in
+    def test_store(self) -> Store | None:
+        if self._test_store is None and is_test_run():
+            self._test_store = IsolatedStore(self.namespace)
+        return self._test_store
 
-    @stand_in.setter
-    def stand_in(self, store: Store | None) -> None:
-        self._stand_in = store
+    @test_store.setter
+    def test_store(self, store: Store | None) -> None:
+        self._test_store = store
 
     @property
     def store(self) -> Store:
-        return self.stand_in or super().store
+        return self.test_store or super().store
 
 
 class _ProjectApp(App):

@@ -90,7 +90,7 @@ class MemoryStore(SQLiteStore):
         super().__init__("sqlite://", namespace=namespace, timeout=timeout, migrate=migrate)
 
 
-class StandInStore(MemoryStore):
+class IsolatedStore(MemoryStore):
     """A test's store. It takes any `connection=`, and commits the job at once without it."""
 
     def __init__(self, namespace: str) -> None:
