@@ -9,8 +9,9 @@ raises `StoreUnavailable` once the store has been silent for `timeout` seconds. 
 never work (password, database, version, schema too new) raises `ConfigError`.
 
 A caller's own transaction (`transact_on`) can hold jobs and records for any length of time.
-`poll`, `claim`, `finish`, `purge`, `wake` and all reads never wait for it, and `transact` does
-not with `skip_locked`. SQLite is the exception, because it has only one write lock.
+`poll`, `claim`, `purge`, `wake` and all reads never wait for it. `finish`, and `transact` with
+`skip_locked`, wait for a fraction of a second at most. SQLite is the exception, because it has
+only one write lock.
 """
 
 from abc import ABC, abstractmethod
@@ -230,7 +231,7 @@ class Store(ABC):
     def finish(self, successes: Sequence[Success]) -> list[str]:
         """Mark as succeeded each unwatched job running under its token. Return the other ids.
 
-        A job that another transaction holds is not waited for. Its id is among those returned.
+        A job that another transaction holds is waited for only briefly. Then its id is returned.
         """
 
     @abstractmethod

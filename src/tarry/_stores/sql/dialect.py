@@ -92,6 +92,10 @@ class Dialect(ABC):
         """`insert`, after an attempt that failed."""
         return self.insert(jobs)
 
+    def finish_unlocked(self, successes: Sequence[Success]) -> Program[list[str]]:
+        """`finish`, after it raised `RecordLocked`. It skips the jobs that others hold."""
+        return self.finish(successes)
+
     def reserve_jobs(self, ids: Sequence[str]) -> Program[None]:
         """Insert a placeholder for each of the sorted ids that is absent, where rows are locked."""
         yield from ()

@@ -16,6 +16,7 @@ from tarry._stores.contract import (
     Outlook,
     Purged,
     Record,
+    RecordLocked,
     State,
     Store,
     Success,
@@ -131,7 +132,14 @@ class SQLStore(Store):
         return claimed
 
     def finish(self, successes: Sequence[Success]) -> list[str]:
-        return self._write(lambda: self._sql.finish(successes)) if successes else []
+        if not successes:
+            return []
+        if not self._checked:
+            self._check_schema()
+        try:
+            return self._commit_or_give_up(lambda: self._sql.finish(successes))
+        except RecordLocked:
+            return self._commit(lambda: self._sql.finish_unlocked(successes))
 
     def transact(
         self,

@@ -92,16 +92,13 @@ UNION ALL SELECT NULL, NULL, NULL, NULL, NULL FROM unpaused WHERE mixed
 _SAME_ID = "j.id = ANY(ARRAY[u.id])"
 
 
-# The || hides the index of running jobs, which always looks empty to the planner.
-_LOCK_RUNNING = "j.state || '' = 'running' AND NOT j.watched FOR UPDATE OF j SKIP LOCKED"
-
-
-def _finish(locked: str, result: str, keep: str, which: str) -> str:
+def _finish(result: str, keep: str, which: str) -> str:
+    # The || hides the index of running jobs, which always looks empty to the planner.
     return f"""
-WITH locked AS MATERIALIZED ({locked} AND {_LOCK_RUNNING}), done AS (
+WITH done AS (
     UPDATE {{jobs}} AS j SET state = 'succeeded', result = {result},
         finished_at = (SELECT {_NOW}), due = (SELECT {_NOW}) + {keep}
-    {which} RETURNING j.id, j.queue, j.task
+    {which} AND j.state || '' = 'running' AND NOT j.watched RETURNING j.id, j.queue, j.task
 ), tallied AS (
     INSERT INTO {{tallies}} (state, queue, task, n)
     SELECT 'succeeded', queue, task, COUNT(*) FROM done GROUP BY queue, task
@@ -111,18 +108,11 @@ SELECT NULL WHERE (SELECT COUNT(*) FROM done) = 0
 """
 
 
-_FINISH_ALIKE = _finish(
-    "SELECT j.ctid AS place FROM {jobs} AS j WHERE j.id = ANY(?::text[]) AND j.token = ?",
-    "?",
-    "?::float8",
-    "WHERE j.ctid = ANY(ARRAY(SELECT place FROM locked))",
-)
+_FINISH_ALIKE = _finish("?", "?::float8", "WHERE j.id = ANY(?::text[]) AND j.token = ?")
 _FINISH_EACH = _finish(
-    f"SELECT j.ctid AS place, u.result, u.keep FROM {_unnest(*Success.__struct_fields__)}, "
-    f"{{jobs}} AS j WHERE {_SAME_ID} AND j.token = u.token",
-    "locked.result",
-    "locked.keep",
-    "FROM locked WHERE j.ctid = locked.place",
+    "u.result",
+    "u.keep",
+    f"FROM {_unnest(*Success.__struct_fields__)} WHERE {_SAME_ID} AND j.token = u.token",
 )
 _WAIT_BRIEFLY = Statement(
     f"SELECT set_config('lock_timeout', '{BRIEF_WAIT * 1000:.0f}', true)", wait=False
@@ -231,20 +221,36 @@ class PostgresDialect(Dialect):
         return [Claimed(*row) for row in rows]
 
     def finish(self, successes: Sequence[Success]) -> Program[list[str]]:
+        # No SKIP LOCKED yet. A competing claim often locks a job for a moment before it sees that
+        # the job is taken, and that job would be skipped.
+        yield _WAIT_BRIEFLY
+        return (yield from self._finish(successes, alone=True))
+
+    def finish_unlocked(self, successes: Sequence[Success]) -> Program[list[str]]:
+        ids = [success.id for success in successes]
+        select = "SELECT id FROM {jobs} WHERE id = ANY(?::text[]) FOR UPDATE SKIP LOCKED"
+        locked = {row[0] for row in (yield Statement(select, (ids,)))}
+        ours = [success for success in successes if success.id in locked]
+        missed = set((yield from self._finish(ours, alone=False)))
+        return [id for id in ids if id in missed or id not in locked]
+
+    def _finish(self, successes: Sequence[Success], alone: bool) -> Program[list[str]]:
         ids = [success.id for success in successes]
         outcomes = set(map(attrgetter("result", "keep", "token"), successes))
         if len(outcomes) == 1:
             result, keep, token = outcomes.pop()
-            batches = [(_FINISH_ALIKE, [ids, token, result, keep], ids)]
+            batches = [(_FINISH_ALIKE, [result, keep, ids, token], ids)]
         else:
+            ordered = sorted(successes, key=attrgetter("id"))  # the order in which all lock
             batches = []
-            for part in split(successes, lambda s: _ROW_BYTES + len(s.result), _BYTES_AT_ONCE):
+            for part in split(ordered, lambda s: _ROW_BYTES + len(s.result), _BYTES_AT_ONCE):
                 arrays = _arrays(part, Success.__struct_fields__)
                 batches.append((_FINISH_EACH, arrays, arrays[0]))
+        alone = alone and len(batches) == 1
         missed: set[str] = set()
         for text, params, asked in batches:
             # No rows means that all were finished. Otherwise they name those that were.
-            if rows := (yield Statement(text, [*params, len(asked)], alone=len(batches) == 1)):
+            if rows := (yield Statement(text, [*params, len(asked)], alone=alone)):
                 missed |= set(asked).difference(row[0] for row in rows)
         return [id for id in ids if id in missed] if missed else []
 
