@@ -1,8 +1,16 @@
 """What was injected, what was checked and what was wrong."""
 
+import re
+
 from tests.chaos.checks import checks_for
 
 _SHOWN = 5
+
+
+def _repairs_in(line):
+    """A worker that makes many repairs at once logs the first ones, and the number of the rest."""
+    rest = re.match(r"Repaired (\d+) more", line)
+    return int(rest[1]) if rest else 1
 
 
 class Report:
@@ -26,7 +34,7 @@ class Report:
     def __str__(self):
         lines = ["Faults", *(f"{n:9,}  {name}" for name, n in self.injected.items()), "Checks"]
         lines += (f"{n:9,}  {name}" for name, n in self.checked.items())
-        lines += ["Repairs", f"{len(self.repairs):9,}  logged by the workers"]
+        lines += ["Repairs", f"{sum(map(_repairs_in, self.repairs)):9,}  logged by the workers"]
         lines += (f"           {text}" for text in self.repairs[:_SHOWN])
         lines += (f"NEVER OCCURRED: {name}" for name in self.missing)
         for name, problems in self.violations.items():

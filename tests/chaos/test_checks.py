@@ -144,6 +144,15 @@ def test_a_fault_or_check_that_never_occurred_fails_the_run():
     assert "NEVER OCCURRED: a lock has one live holder" in str(found)
 
 
+def test_repairs_are_counted_and_do_not_fail_the_run():
+    journal = sample()
+    journal.note("repair", text="Repaired: job 1 was claimed, but no process held it")
+    journal.note("repair", text="Repaired 55 more")
+
+    assert report(journal).clean
+    assert " 56  logged by the workers" in str(report(journal))
+
+
 def test_a_line_torn_by_a_kill_costs_no_other_line(tmp_path):
     with contextlib.closing(Journal(tmp_path)) as journal:
         journal.note("heartbeat", number=1)
