@@ -7,7 +7,7 @@ SEED ?= 1
 # Or each of the many processes that tests and benchmarks start would compile everything again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test quick lint docs reference screenshot chaos soak bench test-newest test-lowest pin
+.PHONY: demo serve test quick lint docs reference screenshot chaos simulate soak bench test-newest test-lowest pin
 
 demo: .venv/example
 	$(BIN)/python -m hospital.demo
@@ -41,6 +41,11 @@ screenshot: .venv/dev
 chaos: .venv/dev
 	for store in $(STORES); do \
 	    $(BIN)/python -m tests.chaos --store $$store --jobs 100000 --seed $(SEED) || exit 1; done
+
+# `make test` runs the first 200 seeds.
+SEEDS ?= 5000
+simulate: .venv/dev
+	$(BIN)/python -m tests.simulation --seed $(SEED) --count $(SEEDS)
 
 soak: .venv/dev
 	$(BIN)/pytest -n 2 --dist loadgroup -m soak

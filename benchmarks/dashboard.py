@@ -15,8 +15,9 @@ from benchmarks.harness import Workers, table, wait_for
 from benchmarks.servers import STORES
 from benchmarks.trial import trial
 from tarry._core.ids import new_id
-from tarry._jobs import activity
-from tarry._jobs.notes import Failure, Notes
+from tarry._jobs.model import activity
+from tarry._jobs.model.failure import Failure
+from tarry._jobs.model.metadata import JobMetadata
 from tarry._stores.contract import JobRow, State
 from tests.support.server import HOST, free_port
 
@@ -81,7 +82,7 @@ def _failed(number, now):
         State.FAILED,
         now + 86400,
     )
-    row.notes, row.started_at, row.finished_at = Notes(errors=errors).dump(), now, now
+    row.metadata, row.started_at, row.finished_at = JobMetadata(errors=errors).dump(), now, now
     return row
 
 
@@ -139,11 +140,11 @@ def slowdown(jobs, rounds):
     with dashboard() as client:
         for number in range(rounds):
             seconds = {}
-            for watched in (True, False) if number % 2 else (False, True):
+            for needs_hooks in (True, False) if number % 2 else (False, True):
                 workloads.forget()
                 workloads.enqueue(workloads.plain, jobs)
-                with watching(client) if watched else contextlib.nullcontext():
-                    seconds[watched] = workloads.drain(jobs, "--no-cron")
+                with watching(client) if needs_hooks else contextlib.nullcontext():
+                    seconds[needs_hooks] = workloads.drain(jobs, "--no-cron")
             ratios.append(seconds[True] / seconds[False])
     return ratios
 

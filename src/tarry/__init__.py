@@ -32,16 +32,17 @@ from tarry._guards.breaker import Breaker
 from tarry._guards.lease import Lease
 from tarry._guards.lock import Lock
 from tarry._guards.retry import retrying
-from tarry._jobs.batch import Batch, BatchStatus
-from tarry._jobs.calls import Call
-from tarry._jobs.depends import Depends
-from tarry._jobs.job import Job
-from tarry._jobs.policy import Debounce, Limit, Rate
-from tarry._jobs.queues import Queue
-from tarry._jobs.run import Run, current
-from tarry._jobs.signals import Abort, Retry, Snooze
-from tarry._jobs.status import JobError, JobStatus, Progress
-from tarry._jobs.task import Task
+from tarry._jobs.api.batch import Batch, BatchStatus
+from tarry._jobs.api.call import Call
+from tarry._jobs.api.job import Job
+from tarry._jobs.api.queue import Queue
+from tarry._jobs.api.run import Run, current
+from tarry._jobs.api.task import Task
+from tarry._jobs.features.limits import Limit, Rate
+from tarry._jobs.features.unique import Debounce
+from tarry._jobs.model.control import Abort, Retry, Snooze
+from tarry._jobs.model.injection import Depends
+from tarry._jobs.state.status import JobError, JobStatus, Progress
 from tarry._stores.contract import State
 
 __all__ = [

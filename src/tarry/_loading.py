@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tarry._app import App
 from tarry._errors import ConfigError
-from tarry._jobs.definition import importable_name
+from tarry._jobs.model.definition import importable_name
 
 
 def load_app(spec: str) -> App:

@@ -10,8 +10,8 @@ from tarry._alerts import history
 from tarry._alerts.delivery import AlertDelivery
 from tarry._alerts.grouping import MAX_SUBJECTS
 from tarry._core.alerting import post_alert
-from tarry._jobs.feature import WorkerInfo
-from tarry._jobs.workers import WorkerRecord
+from tarry._jobs.model.worker_record import WorkerRecord
+from tarry._jobs.state.maintenance import WorkerInfo
 from tarry.testing import Clock, drain
 from tests.support.waiting import until
 

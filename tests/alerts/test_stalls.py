@@ -2,7 +2,7 @@ import pytest
 
 import tarry
 from tarry._alerts import history, stalls
-from tarry._jobs import activity
+from tarry._jobs.model import activity
 from tarry.testing import Clock, drain
 from tests.support.waiting import until
 

@@ -18,7 +18,7 @@ import pytest
 import tarry
 from tarry._brokers import intake
 from tarry._brokers.contract import BATCH
-from tarry._jobs.pruning import prune
+from tarry._jobs.state.pruning import prune
 from tests.brokers.support import (
     backlog,
     flood,

@@ -14,8 +14,8 @@ import pytest
 
 import tarry
 from tarry._brokers import envelope, intake
-from tarry._jobs.pruning import prune
-from tarry._jobs.status import visible_arguments
+from tarry._jobs.state.pruning import prune
+from tarry._jobs.state.status import visible_arguments
 from tarry._stores.contract import NewJob
 from tarry.testing import Clock, drain, inline, isolated
 from tests.brokers.support import message

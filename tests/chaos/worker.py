@@ -8,7 +8,7 @@ import time
 
 import tarry
 from tarry._jobs.features import early_pruning
-from tarry._worker.heartbeat import Heartbeat
+from tarry._worker.supervisor.heartbeat import Heartbeat
 from tests.chaos.history import final_state
 from tests.chaos.journal import note
 from tests.chaos.work import cache, cron, flows, jobs, limits, locks, takeover  # noqa: F401

@@ -4,7 +4,7 @@ import pytest
 
 import tarry
 from tarry._alerts import history
-from tarry._jobs.feature import WorkerInfo
+from tarry._jobs.state.maintenance import WorkerInfo
 from tarry.testing import Clock, drain
 
 START = datetime(2030, 1, 7, tzinfo=UTC)  # a Monday
@@ -40,7 +40,7 @@ class CronApp:
         """Run each of a worker's periodic tasks once. This runs no job."""
         if self._duties is None:
             info = WorkerInfo(f"worker-{id(self)}", (), 1e9, cron)
-            self._duties = [d for f in self.app._engine.features for d in f.duties(info)]
+            self._duties = [d for f in self.app._engine.features for d in f.maintenance_tasks(info)]
         if to:
             self.clock.move_to(to)
         for duty in self._duties:

@@ -7,7 +7,7 @@ import pytest
 
 import tarry
 from tarry._cli.main import main
-from tarry._jobs.workers import WorkerRecord
+from tarry._jobs.model.worker_record import WorkerRecord
 from tarry.testing import Clock, drain
 from tests.support.waiting import until
 

@@ -7,8 +7,8 @@ from sqlalchemy import create_engine
 
 import tarry
 from tarry._core.alerting import post_alert
-from tarry._jobs.features.files import TIMER
-from tarry._jobs.timers import set_timer
+from tarry._jobs.features.file_refs import TIMER
+from tarry._jobs.state.timers import set_timer
 from tarry.testing import drain
 from tests.cron.conftest import at
 from tests.support.waiting import until
@@ -24,9 +24,9 @@ def test_an_open_transaction_delays_only_the_schedule_and_the_file_that_it_holds
     @app.task(name="use")
     def use(file: tarry.File) -> None: ...
 
-    def expire_files(change):
+    def expire_files(tx):
         for file in (held, unused):
-            set_timer(change, TIMER, file.id, change.now + 0.01)
+            set_timer(tx, TIMER, file.id, tx.now + 0.01)
 
     def file_records():
         return [record.key for record in store.scan("file/", 10)]
@@ -38,7 +38,7 @@ def test_an_open_transaction_delays_only_the_schedule_and_the_file_that_it_holds
         app.enqueue_many([unique.prepare(), use.prepare(held)], connection=connection)
         for name, task in (("a", plain), ("held", unique), ("z", plain)):
             app.schedules.add(name, task, every=0.2, overlap=True)
-        app._engine.change(expire_files)
+        app._engine.transact(expire_files)
         store.transact(lambda tx: post_alert(tx, "stampede", "lookup", "too many loads"))
         with app.worker():
             until(lambda: all(len(app.schedules.history(name)) >= 3 for name in "az"))

@@ -11,16 +11,16 @@ from tarry._cron import scheduler
 from tarry._cron.catch_up import MAX_CATCH_UP, plan_catch_up
 from tarry._cron.records import HISTORY, ScheduleRule
 from tarry._cron.timing import Timing
-from tarry._jobs import outcomes
-from tarry._jobs.outcomes import Kind, Outcome
+from tarry._jobs.runtime import complete
+from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
 from tests.cron.conftest import at
 
 EVERY_MINUTE = pytest.mark.parametrize("when", [{"every": 60}, {"cron": "* * * * *"}], ids=str)
 
 
 def finish(cron_app, job_id):
-    outcomes.record(
-        cron_app.app._engine, [Outcome(job_id, "busy/1", Kind.SUCCEEDED, result=b"null")]
+    complete.record(
+        cron_app.app._engine, [Outcome(job_id, "busy/1", OutcomeKind.SUCCEEDED, result=b"null")]
     )
 
 

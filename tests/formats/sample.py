@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import tarry
-from tarry._jobs import notes
+from tarry._jobs.model import metadata
 from tests.formats import dumps
 from tests.support.backends import backend
 from tests.support.jobs import reaches
@@ -132,7 +132,7 @@ if __name__ == "__main__":
     folder.mkdir()
     # Nothing of the writer's machine may get into the fixtures.
     socket.gethostname = lambda: "sample-host"
-    notes.traceback = SimpleNamespace(format_exception=traceback.format_exception_only)
+    metadata.traceback = SimpleNamespace(format_exception=traceback.format_exception_only)
     for kind in KINDS:
         with backend(kind) as server:
             text = pprint.pformat(write(kind, server), 1, 200, compact=True, sort_dicts=False)

@@ -4,7 +4,7 @@ import pytest
 from msgspec import json
 
 import tarry
-from tarry._jobs.admission import admit
+from tarry._jobs.runtime.admission import admit
 from tarry._stores.contract import FORMAT, NewJob
 from tarry.testing import drain, enqueued
 from tests.support.jobs import totals
@@ -36,7 +36,7 @@ def test_a_renamed_task_is_still_debounced(local, clock):
 
 def test_a_renamed_task_still_counts_the_jobs_that_run(app):
     declare(app, "old", concurrency=1).enqueue(1)
-    assert admit(app._engine, app._core.store.claim("default", 1, "w/1", "-"), "w/1").together
+    assert admit(app._engine, app._core.store.claim("default", 1, "w/1", "-"), "w/1").shared
     job = declare(app, "new", aliases=["old"], concurrency=1).enqueue(2)
 
     assert drain(app) == []
@@ -80,7 +80,10 @@ def test_fields_from_a_later_release_are_kept(app):
 
     def as_a_later_release(tx):
         row = tx.jobs[job.id]
-        row.notes, row.watched = json.encode(json.decode(row.notes) | {"parent": "p"}), True
+        row.metadata, row.needs_hooks = (
+            json.encode(json.decode(row.metadata) | {"parent": "p"}),
+            True,
+        )
         tx.save(row)
         tx.put(key, json.encode(json.decode(tx.records[key]) | {"burst": [1]}))
 
@@ -88,8 +91,8 @@ def test_fields_from_a_later_release_are_kept(app):
     drain(app)
 
     row = store.get([job.id])[job.id]
-    assert (len(job.status().errors), json.decode(row.notes)["parent"]) == (1, "p")
-    assert row.watched
+    assert (len(job.status().errors), json.decode(row.metadata)["parent"]) == (1, "p")
+    assert row.needs_hooks
     limit = json.decode(store.read([key])[key])
     assert (len(limit["starts"]), limit["burst"]) == (1, [1])
 

@@ -4,9 +4,9 @@ import pytest
 from msgspec import json
 
 import tarry
-from tarry._jobs.admission import admit
-from tarry._jobs.repair import Repairer
-from tarry._jobs.timers import set_timer
+from tarry._jobs.runtime.admission import admit
+from tarry._jobs.state.repair import Repairer
+from tarry._jobs.state.timers import set_timer
 from tarry.testing import drain
 from tests.support.jobs import totals
 
@@ -40,7 +40,7 @@ def end_unnoticed(app, job, state=tarry.State.SUCCEEDED):
 def start_one(app):
     """Claim and admit a job, as a worker that then stays busy with it."""
     claimed = app._core.store.claim("default", 1, "busy/1", "paused/default")
-    assert admit(app._engine, claimed, "busy/1").together
+    assert admit(app._engine, claimed, "busy/1").shared
 
 
 def redefine(app, task, **options):
@@ -205,7 +205,7 @@ def test_a_timer_that_raises_holds_up_no_other(local, clock, caplog):
         fired.extend(subjects)
 
     local._engine.timers.handlers["test"] = handler
-    local._engine.change(lambda change: [set_timer(change, "test", s) for s in "abc"])
+    local._engine.transact(lambda tx: [set_timer(tx, "test", s) for s in "abc"])
     assert fired == ["a", "c"]
     assert "will fire again" in caplog.text
 

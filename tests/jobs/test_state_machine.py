@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, multiple, rule
 
 import tarry
-from tarry._jobs import outcomes
-from tarry._jobs.admission import admit
-from tarry._jobs.notes import Failure
-from tarry._jobs.outcomes import Kind, Outcome
+from tarry._jobs.model.failure import Failure
+from tarry._jobs.runtime import complete
+from tarry._jobs.runtime.admission import admit
+from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
 from tarry._stores.contract import Success
 from tarry.testing import Clock, drain
 
@@ -60,7 +60,7 @@ class Jobs(RuleBasedStateMachine):
         self.store.poll()
         token = f"worker/{self.claims}"
         admitted = admit(self.engine, self.store.claim("default", limit, token, "none"), token)
-        started = admitted.together + admitted.alone
+        started = admitted.shared + admitted.isolated
         for job in started:
             assert job.id not in self.live, "two runs overlap"
             self.live[job.id] = token
@@ -69,7 +69,7 @@ class Jobs(RuleBasedStateMachine):
     @rule(
         target=stale,
         run=consumes(runs),
-        kind=st.sampled_from(Kind),
+        kind=st.sampled_from(OutcomeKind),
         delay=st.sampled_from([None, 0, 3]),
     )
     def end(self, run, kind, delay):
@@ -78,17 +78,17 @@ class Jobs(RuleBasedStateMachine):
         return run
 
     def _report(self, run, kind, delay):
-        if kind is Kind.SUCCEEDED:
-            batch = outcomes.finish(self.engine, [Success(*run, b"null", 86400)])
+        if kind is OutcomeKind.SUCCEEDED:
+            batch = complete.finish(self.engine, [Success(*run, b"null", 86400)])
         else:
             batch = [Outcome(*run, kind, ERROR, delay)]
-        assert outcomes.record(self.engine, batch) == []
+        assert complete.record(self.engine, batch) == []
 
-    @rule(run=stale, kind=st.sampled_from(Kind))
+    @rule(run=stale, kind=st.sampled_from(OutcomeKind))
     def late_write_changes_nothing(self, run, kind):
         before = self.store.get(self.made)
         self._report(run, kind, None)
-        outcomes.record_progress(self.engine, {run: (1, 2, "late")})
+        complete.record_progress(self.engine, {run: (1, 2, "late")})
         assert self.store.get(self.made) == before
 
     @rule(job=jobs)
@@ -130,7 +130,7 @@ class Jobs(RuleBasedStateMachine):
     def teardown(self):
         """Whatever has happened, every job ends, and pruning leaves nothing behind."""
         for run in self.live.items():
-            self._report(run, Kind.SUCCEEDED, None)
+            self._report(run, OutcomeKind.SUCCEEDED, None)
         for _ in range(60):
             drain(self.app)
             if all(status.ended for status in self.app.jobs()):

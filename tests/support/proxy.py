@@ -95,8 +95,8 @@ class Proxy:
         )
 
     def _drops_reply(self, link, reply):
-        watched, awaited = self._watched, self._after_reply
-        if watched and watched in reply:
+        needs_hooks, awaited = self._watched, self._after_reply
+        if needs_hooks and needs_hooks in reply:
             self.saw_reply = True
         if awaited and awaited in reply:
             link.replied = awaited

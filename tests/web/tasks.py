@@ -1,5 +1,5 @@
 import tarry
-from tarry._worker.claimer import Claimer
+from tarry._worker.supervisor.claimer import Claimer
 from tests.support.cluster import is_open, note, wait_at
 
 app = tarry.App()

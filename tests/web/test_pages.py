@@ -12,10 +12,10 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 import tarry
 import tarry.web
 from tarry._cli.main import cli
-from tarry._jobs import activity
-from tarry._jobs.activity import Activity
-from tarry._worker.heartbeat import Heartbeat
-from tarry._worker.settings import Settings
+from tarry._jobs.model import activity
+from tarry._jobs.model.activity import Activity
+from tarry._worker.settings import WorkerSettings
+from tarry._worker.supervisor.heartbeat import Heartbeat
 from tarry.testing import Clock, drain
 from tarry.web import _search
 from tarry.web._rendering import _duration
@@ -84,7 +84,7 @@ def test_the_overview_says_what_is_wrong(app, client):
 def test_the_overview_shows_what_time_has_broken(app, client):
     app.schedules.add("push", failing_task(app).prepare("x"), every=60)
     app.send("task")
-    Heartbeat(app._core.store, Settings()).step()  # and never again
+    Heartbeat(app._core.store, WorkerSettings(), app._engine.clock).step()  # and never again
     Clock(app).advance(3600)
     assert "is lost. It was last seen 1 h ago" in text(client.get("/"))
     assert "default is behind. Its next job has waited 1 h" in text(client.get("/"))

@@ -8,7 +8,8 @@ import time
 import pytest
 
 import tarry
-from tarry._jobs.feature import Duty, Feature
+from tarry._jobs.state.hooks import Feature
+from tarry._jobs.state.maintenance import MaintenanceTask
 from tests.support.cluster import wrong_clock
 from tests.support.jobs import reaches, totals
 from tests.support.proxy import Proxy
@@ -145,8 +146,8 @@ def test_a_duty_with_a_bug_is_logged_and_called_again(app, caplog):
     calls = []
 
     class Buggy(Feature):
-        def duties(self, worker):
-            return [Duty("buggy duty", lambda: calls.append(1) or 1 / (len(calls) - 1))]
+        def maintenance_tasks(self, worker):
+            return [MaintenanceTask("buggy duty", lambda: calls.append(1) or 1 / (len(calls) - 1))]
 
     app._engine.features.append(Buggy())
     with app.worker():

@@ -22,7 +22,9 @@ def connection(kind, backend):
         import pymysql
 
         database = backend.url.rpartition("/")[2]
-        opened = pymysql.connect(host="127.0.0.1", port=backend.port, user="root", db=database)
+        opened = pymysql.connect(
+            host="127.0.0.1", port=backend.port, user="root", database=database
+        )
     with contextlib.closing(opened):
         yield opened
 

@@ -16,10 +16,10 @@ from tarry._core.alerting import PREFIX, Posted
 from tarry._core.checks import printable
 from tarry._core.ids import new_id
 from tarry._errors import StoreUnavailable
-from tarry._jobs import queues
-from tarry._jobs.change import Change, Entry
-from tarry._jobs.engine import Engine
-from tarry._jobs.feature import WorkerInfo
+from tarry._jobs.state import queues
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.maintenance import WorkerInfo
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import NewJob
 
 log = logging.getLogger("tarry")
@@ -37,7 +37,7 @@ class AlertDelivery:
         self._engine, self._handlers, self._queues = engine, handlers, worker.queues
         self._store = engine.core.store
         # Workers publish their handlers. So a worker of another service can enqueue jobs for them.
-        self._presence = Presence(self._store, "alert-handlers/", worker)
+        self._presence = Presence(engine, "alert-handlers/", worker)
         self._failed = False
 
     def step(self) -> float:
@@ -47,7 +47,7 @@ class AlertDelivery:
         keys = [record.key for record in self._store.scan(PREFIX, _BATCH_SIZE, values=False)]
         if keys or self._has_due_group():
             decide = partial(self._decide, keys, self._all_handlers())
-            for alert in self._engine.change(decide, records=[grouping.KEY, *keys]):
+            for alert in self._engine.transact(decide, records=[grouping.KEY, *keys]):
                 extra = {"job_id": alert.job_id} if alert.job_id else {}
                 log.error("Alert %s", printable(str(alert)), extra=extra)
         self._failed = False
@@ -76,22 +76,24 @@ class AlertDelivery:
         own = self._own_handlers(queues.paused(self._store) if self._queues else set())
         return list({handler.task: handler for handler in others + own}.values())
 
-    def _decide(self, keys: list[str], handlers: list[AlertHandler], change: Change) -> list[Alert]:
-        groups = change.load(grouping.KEY, AlertGroups) or AlertGroups()
-        alerts = groups.pop_due(change.now)
+    def _decide(
+        self, keys: list[str], handlers: list[AlertHandler], tx: JobTransaction
+    ) -> list[Alert]:
+        groups = tx.load_record(grouping.KEY, AlertGroups) or AlertGroups()
+        alerts = groups.pop_due(tx.now)
         for key in keys:
-            if event := change.load(key, Posted):  # None if another worker has handled it
+            if event := tx.load_record(key, Posted):  # None if another worker has handled it
                 groups.add(event)
-                change.store(key, None)
-        alerts += groups.pop_due(change.now)
-        change.store(grouping.KEY, groups if groups.kinds else None)
+                tx.save_record(key, None)
+        alerts += groups.pop_due(tx.now)
+        tx.save_record(grouping.KEY, groups if groups.kinds else None)
         for alert in alerts:
-            history.add(change.tx, alert)
+            history.add(tx.raw, alert)
             for handler in handlers:
                 if handler.wants(alert):
                     call = self._engine.core.cipher.seal(
                         msgspec.json.encode({"args": {"alert": alert}})
                     )
                     job = NewJob(new_id(), handler.task, handler.queue or QUEUE, _PRIORITY, call)
-                    change.add(Entry(job.row(change.now)))
+                    tx.add(LoadedJob(job.row(tx.now)))
         return alerts

@@ -4,8 +4,9 @@ from tarry._alerts.delivery import AlertDelivery
 from tarry._alerts.handlers import AlertHandler
 from tarry._alerts.stalls import StallDetector
 from tarry._core.alerting import PREFIX
-from tarry._jobs.engine import Engine
-from tarry._jobs.feature import Duty, Feature, WorkerInfo
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.hooks import Feature
+from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
 
 
 class AlertFeature(Feature):
@@ -14,11 +15,11 @@ class AlertFeature(Feature):
         self.handlers: list[AlertHandler] = []
         self.stall_limits: dict[str | None, float] = {}
 
-    def duties(self, worker: WorkerInfo) -> list[Duty]:
+    def maintenance_tasks(self, worker: WorkerInfo) -> list[MaintenanceTask]:
         delivery = AlertDelivery(self._engine, self.handlers, worker)
         return [
-            Duty("stalled queues", StallDetector(self._engine, self.stall_limits).step),
-            Duty("alerts", delivery.step, close=delivery.close),
+            MaintenanceTask("stalled queues", StallDetector(self._engine, self.stall_limits).step),
+            MaintenanceTask("alerts", delivery.step, close=delivery.close),
         ]
 
     def has_drained(self, worker: WorkerInfo) -> bool:

@@ -11,9 +11,9 @@ from tarry._core.alerting import AlertKind
 from tarry._core.checks import Duration
 from tarry._errors import ConfigError, InvalidArgument
 from tarry._guards.rules import Backoff
-from tarry._jobs.definition import default_name
-from tarry._jobs.engine import Engine
-from tarry._jobs.policy import TaskOptions
+from tarry._jobs.api.options import TaskOptions
+from tarry._jobs.model.definition import default_name
+from tarry._jobs.state.engine import Engine
 
 _SUFFIX = ":on_alert"
 
@@ -81,7 +81,7 @@ def register(
     is_async = inspect.iscoroutinefunction(callback)
     rest: Any = {option: value for option, value in options.items() if option != "kinds"}
     task_options: TaskOptions = rest | {"name": name}
-    engine.define(aon_alert if is_async else on_alert, task_options)
+    engine.tasks.define(aon_alert if is_async else on_alert, task_options)
     return AlertHandler(name, options.get("queue"), kinds)
 
 

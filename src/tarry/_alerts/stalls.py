@@ -5,11 +5,12 @@ from functools import partial
 from typing import NamedTuple
 
 from tarry._core.alerting import post_alert, span
-from tarry._jobs import activity, queues, workers
-from tarry._jobs.activity import Activity
-from tarry._jobs.change import Change
-from tarry._jobs.engine import Engine
-from tarry._jobs.workers import WorkerRecord
+from tarry._jobs.model import activity, worker_record
+from tarry._jobs.model.activity import Activity
+from tarry._jobs.model.worker_record import WorkerRecord
+from tarry._jobs.state import queues
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.transaction import JobTransaction
 from tarry._stores.contract import JobFilter, State, Store
 
 STALLED_AFTER = 300.0
@@ -60,7 +61,7 @@ class StallFinder:
                 is_recent = cutoffs[queue] - activity.BUCKET < start <= now
                 if is_recent and self._has_ended_jobs(start, queue, bucket[queue]):
                     slow.remove(queue)
-        live = [worker for worker in workers.registered(store) if worker.is_live(now)]
+        live = [worker for worker in worker_record.registered(store) if worker.is_live(now)]
         stalls = []
         for queue in sorted(slow):
             running = store.find(JobFilter(State.RUNNING, queue), 1000)
@@ -100,14 +101,14 @@ class StallDetector:
         # Report a stall only when it is seen twice. A new worker has not claimed anything yet.
         if lasting := [stall for stall in stalls if stall[:2] in self._seen]:
             keys = [_PREFIX + stall.queue for stall in lasting]
-            self._engine.change(partial(_report, lasting), records=keys)
+            self._engine.transact(partial(_report, lasting), records=keys)
         self._seen = {stall[:2] for stall in stalls}
         return min([_CHECK_EVERY, *self._limits.values()])
 
 
-def _report(stalls: list[Stall], change: Change) -> None:
+def _report(stalls: list[Stall], tx: JobTransaction) -> None:
     for stall in stalls:
         key, mark = _PREFIX + stall.queue, b'{"since":%.3f}' % stall.since
-        if change.record(key) != mark:
-            change.tx.put(key, mark, change.now + _REMIND_AFTER)
-            post_alert(change.tx, "queue_stalled", stall.queue, stall.message)
+        if tx.record(key) != mark:
+            tx.put(key, mark, tx.now + _REMIND_AFTER)
+            post_alert(tx.raw, "queue_stalled", stall.queue, stall.message)

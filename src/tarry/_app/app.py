@@ -1,7 +1,6 @@
 """Putting an app together."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from tarry._app.broker import BrokerMethods
 from tarry._app.cache import CacheMethods
@@ -13,20 +12,11 @@ from tarry._core import checks
 from tarry._core.checks import Duration
 from tarry._core.core import Core
 from tarry._files.files import Files
-from tarry._jobs.engine import Engine
-from tarry._jobs.features import completion
-from tarry._jobs.features.batches import Batches
-from tarry._jobs.features.dependencies import Dependencies
-from tarry._jobs.features.early_pruning import EarlyPruning
-from tarry._jobs.features.files import FileReferences
-from tarry._jobs.features.limits import Limits
-from tarry._jobs.features.on_failure import FailureCallbacks
-from tarry._jobs.features.steps import Steps
-from tarry._jobs.features.unique import UniqueKeys
-from tarry._jobs.features.unknown import UnknownTasks
-from tarry._stores.urls import redact
+from tarry._jobs.features import FEATURES
+from tarry._jobs.state.engine import Engine
+from tarry._stores.common.url import redact
 from tarry._worker.embedded import Worker
-from tarry._worker.settings import GRACE, LEASE, THREADS, Settings, queue_names
+from tarry._worker.settings import GRACE, LEASE, THREADS, WorkerSettings, queue_names
 
 
 class App(TaskMethods, JobMethods, CronMethods, GuardMethods, CacheMethods, BrokerMethods):
@@ -57,18 +47,7 @@ class App(TaskMethods, JobMethods, CronMethods, GuardMethods, CacheMethods, Brok
         self._engine = engine = Engine(self._core, checks.whole(max_finished, "max_finished", 0))
         self._handlers = {}
         self.files = Files(engine, files, max_file_size)
-        engine.timers.handlers[completion.TIMER] = partial(completion.settle, engine)
-        engine.features += [
-            UnknownTasks(engine),
-            Limits(engine),
-            UniqueKeys(engine),
-            Batches(engine),
-            Dependencies(engine),
-            Steps(),
-            EarlyPruning(engine),
-            FileReferences(),
-            FailureCallbacks(engine),
-        ]
+        engine.features += [feature(engine) for feature in FEATURES]
         self._set_up_cron()
         self._set_up_guards()
         self._set_up_cache(cache_url, max_cache_size, max_local_cache_size)
@@ -85,7 +64,7 @@ class App(TaskMethods, JobMethods, CronMethods, GuardMethods, CacheMethods, Brok
         cron: bool = True,
     ) -> Worker:
         """A worker on threads of this process, for the length of a `with` or `async with` block."""
-        settings = Settings(
+        settings = WorkerSettings(
             queues=queue_names(queues),
             strict=strict,
             threads=threads,

@@ -1,7 +1,7 @@
 """What each group of the app's methods can rely on."""
 
 from tarry._core.core import Core
-from tarry._jobs.engine import Engine
+from tarry._jobs.state.engine import Engine
 
 
 class AppBase:

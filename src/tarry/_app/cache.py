@@ -14,10 +14,11 @@ from tarry._codec.annotations import signature_of
 from tarry._core import checks
 from tarry._core.checks import Duration
 from tarry._errors import ConfigError
-from tarry._jobs.definition import default_name
-from tarry._jobs.depends import dependencies, with_dependencies
-from tarry._jobs.engine import is_reloaded
-from tarry._jobs.feature import Duty, Feature, WorkerInfo
+from tarry._jobs.model.definition import default_name
+from tarry._jobs.model.injection import dependencies, with_dependencies
+from tarry._jobs.state.hooks import Feature
+from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
+from tarry._jobs.state.registry import is_reloaded
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,9 +34,9 @@ class _CachePurger(Feature):
     def __init__(self, service: CacheService) -> None:
         self._service = service
 
-    def duties(self, worker: WorkerInfo) -> list[Duty]:
+    def maintenance_tasks(self, worker: WorkerInfo) -> list[MaintenanceTask]:
         # A worker purges the main store in any case.
-        return [Duty("cache", self._purge)] if self._service.url else []
+        return [MaintenanceTask("cache", self._purge)] if self._service.url else []
 
     def _purge(self) -> float:
         return 1.0 if purge(self._service.store) else _PURGE_EVERY

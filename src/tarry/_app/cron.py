@@ -17,8 +17,8 @@ from tarry._cron.feature import CronFeature
 from tarry._cron.schedules import Schedules
 from tarry._cron.timing import Timing
 from tarry._errors import ConfigError, InvalidArgument
-from tarry._jobs.policy import TaskOptions
-from tarry._jobs.task import Task, TaskDecorator
+from tarry._jobs.api.options import TaskOptions
+from tarry._jobs.api.task import Task, TaskDecorator
 
 H = TypeVar("H", bound=Callable[[Alert], Any])
 

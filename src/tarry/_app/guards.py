@@ -13,8 +13,7 @@ from tarry._guards.local_breakers import LocalBreakers
 from tarry._guards.lock import LEASE, WAIT, Lock
 from tarry._guards.per_process import PerProcess
 from tarry._guards.waiters import LockWaiters
-from tarry._jobs.feature import Feature
-from tarry._jobs.features.breakers import RefusedJobs
+from tarry._jobs.state.hooks import Feature
 
 _MAX_FAILURES = 1000  # the record holds the time of each
 
@@ -40,8 +39,7 @@ class GuardMethods(AppBase):
             PerProcess(core, partial(LockWaiters, core.offload)),
             PerProcess(core, partial(LocalBreakers, core)),
         )
-        # Ahead of the limits, which forget where a job was parked.
-        self._engine.features[:0] = [RefusedJobs(self._engine), self._guards]
+        self._engine.features.append(self._guards)
 
     def lock(self, name: str, *, wait: Duration | None = WAIT, lease: Duration = LEASE) -> Lock:
         """Return a lock that excludes every thread, task and process that uses this store.

@@ -7,12 +7,15 @@ from tarry._app.base import AppBase
 from tarry._codec import encode_by_value
 from tarry._core import checks
 from tarry._errors import InvalidArgument, TooLarge
-from tarry._jobs.batch import Batch, BatchSubmission
-from tarry._jobs.calls import Call, JobOptions, Placement
-from tarry._jobs.enqueue import Chain, Submission, aenqueue, enqueue
-from tarry._jobs.job import Job, not_found
-from tarry._jobs.queues import Queue, find_pages, job_filter
-from tarry._jobs.status import JobStatus, status_of
+from tarry._jobs.api.batch import Batch, BatchSubmission
+from tarry._jobs.api.call import Call
+from tarry._jobs.api.enqueue import Chain, Submission, aenqueue, enqueue
+from tarry._jobs.api.job import Job
+from tarry._jobs.api.options import JobOptions, with_options
+from tarry._jobs.api.queue import Queue
+from tarry._jobs.model.call_settings import CallSettings
+from tarry._jobs.state.queues import find_pages, job_filter
+from tarry._jobs.state.status import JobStatus, not_found, status_of
 from tarry._stores.contract import JobFilter, State
 
 R = TypeVar("R")
@@ -35,7 +38,7 @@ class JobMethods(AppBase):
         )
         if task:
             encoded = task.signature.normalize(encoded)
-        place = Placement.of(task).using(options)
+        place = with_options(CallSettings.of(task), options)
         return Call(self._engine, task.name if task else name, task, encoded, place)
 
     def send(

@@ -7,13 +7,11 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from tarry._app.base import AppBase
 from tarry._errors import ConfigError, InvalidArgument
-from tarry._jobs.calls import JobOptions
-from tarry._jobs.commands import HandlerDecorator, handler_of
-from tarry._jobs.depends import dependencies, with_dependencies
-from tarry._jobs.features import on_failure
-from tarry._jobs.job import Job
-from tarry._jobs.policy import Middleware, TaskOptions
-from tarry._jobs.task import AsyncTask, SyncTask, Task, TaskDecorator
+from tarry._jobs.api.commands import HandlerDecorator, handler_of
+from tarry._jobs.api.job import Job
+from tarry._jobs.api.options import JobOptions, Middleware, TaskOptions
+from tarry._jobs.api.task import AsyncTask, SyncTask, Task, TaskDecorator
+from tarry._jobs.model.injection import dependencies, with_dependencies
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,9 +43,7 @@ class TaskMethods(AppBase):
             raise ConfigError("middleware= takes a list, as in middleware=[timing]")
         for middleware in options.get("middleware", ()):
             _check_middleware(middleware)
-        task = self._engine.define(function, options)
-        if task.policy.on_failure:
-            on_failure.register(self._engine, task, task.policy.on_failure)
+        task = self._engine.tasks.define(function, options)
         return (AsyncTask if task.is_async else SyncTask)(self._engine, task)
 
     @overload

@@ -11,8 +11,8 @@ from tarry._codec import MAX_BYTES
 from tarry._core import checks
 from tarry._core.cipher import Cipher
 from tarry._errors import InvalidArgument, TooLarge
-from tarry._jobs import policy
-from tarry._jobs.calls import owner_name
+from tarry._jobs.model import policy
+from tarry._jobs.model.policy import owner_name
 
 VERSION = 1
 MAX_MESSAGE = 3 << 20

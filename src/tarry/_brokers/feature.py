@@ -15,13 +15,15 @@ from tarry._brokers.intake import Intake
 from tarry._core.checks import moment
 from tarry._errors import JobNotFound
 from tarry._forking import reset_after_fork, reset_if_patched
-from tarry._jobs import payload
-from tarry._jobs.calls import Call
-from tarry._jobs.change import Change, Entry
-from tarry._jobs.engine import Engine
-from tarry._jobs.feature import Duty, Feature, WorkerInfo
-from tarry._jobs.job import Job
-from tarry._jobs.policy import KEEP_FAILED
+from tarry._jobs.api.call import Call
+from tarry._jobs.api.job import Job
+from tarry._jobs.features.limits import LimitMetadata
+from tarry._jobs.model import payload
+from tarry._jobs.model.policy import KEEP_FAILED
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.hooks import Feature
+from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import JobRow
 
 R = TypeVar("R", covariant=True)
@@ -55,21 +57,21 @@ class PublishedJob(Job[R]):
         self._call = None  # from now on, a missing job has been pruned
         return row
 
-    def _take_in(self, change: Change) -> None:
+    def _ensure_stored(self, tx: JobTransaction) -> None:
         if time() - self._sent_at < DEDUP_PERIOD:  # later, it may have run and been pruned
-            self._store_early(change)
+            self._store_early(tx)
 
-    def _entry(self, change: Change) -> Entry:
-        self._store_early(change)
-        return super()._entry(change)
+    def _entry(self, tx: JobTransaction) -> LoadedJob:
+        self._store_early(tx)
+        return super()._entry(tx)
 
-    def _store_early(self, change: Change) -> None:
+    def _store_early(self, tx: JobTransaction) -> None:
         """Store the job before its message arrives. The message is then dropped as a duplicate."""
-        if (call := self._call) and change.job(self.id) is None:
-            job = Entry(call._job(self.id).row(change.now))
-            job.notes.limits = []  # they are computed at the claim, as for any message
+        if (call := self._call) and tx.job(self.id) is None:
+            job = LoadedJob(call._job(self.id).row(tx.now))
+            job.metadata.of(LimitMetadata).keys = []  # computed at the claim, as for any message
             keep_for(KEEP_FAILED, job)  # the message may be at the back of a long queue
-            change.add(job)
+            tx.add(job)
 
 
 class BrokerFeature(Feature):
@@ -101,7 +103,7 @@ class BrokerFeature(Feature):
         return sorted({check_queue(policy.queue) for policy in policies if policy.via == "broker"})
 
     def accepts(self, call: Call[Any]) -> bool:
-        queue = call._place.queue
+        queue = call._settings.queue
         served = (call._task and queue == call._task.policy.queue) or queue in self._queues()
         return served and len(call._payload) <= MAX_CALL_BYTES
 
@@ -110,7 +112,7 @@ class BrokerFeature(Feature):
         try:
             self._publish(call, job_id, may_block=True).result(deadline - monotonic())
         except TimeoutError:
-            raise self._broker.unconfirmed(call._place.queue) from None
+            raise self._broker.unconfirmed(call._settings.queue) from None
         return PublishedJob(call, job_id)
 
     async def asend(self, call: Call[Any], job_id: str) -> Job[Any]:
@@ -122,11 +124,11 @@ class BrokerFeature(Feature):
             async with asyncio.timeout(broker.timeout + _ERROR_GRACE):
                 await asyncio.wrap_future(self._publish(call, job_id, may_block=False))
         except TimeoutError:
-            raise self._broker.unconfirmed(call._place.queue) from None
+            raise self._broker.unconfirmed(call._settings.queue) from None
         return PublishedJob(call, job_id)
 
     def _publish(self, call: Call[Any], job_id: str, may_block: bool) -> Future[None]:
-        core, place = self._engine.core, call._place
+        core, place = self._engine.core, call._settings
         message = envelope.Envelope(
             envelope.VERSION, job_id, call._name, priority=place.priority, owner=place.owner
         )
@@ -146,7 +148,7 @@ class BrokerFeature(Feature):
         queues = self._queues()
         return self._broker.backlog(queues) if queues else {}
 
-    def duties(self, worker: WorkerInfo) -> list[Duty]:
+    def maintenance_tasks(self, worker: WorkerInfo) -> list[MaintenanceTask]:
         served = [queue for queue in self._queues() if queue in (worker.queues or [queue])]
         if not (served and worker.intake):
             return []
@@ -158,7 +160,7 @@ class BrokerFeature(Feature):
             del self._intakes[worker.id]
             intake.close()
 
-        return [Duty("broker intake", intake.step, close=close)]
+        return [MaintenanceTask("broker intake", intake.step, close=close)]
 
     def has_drained(self, worker: WorkerInfo) -> bool:
         intake = self._intakes.get(worker.id)

@@ -12,17 +12,19 @@ from tarry._brokers.envelope import Envelope
 from tarry._core.ids import new_id
 from tarry._errors import FileGone, InvalidArgument, TooLarge
 from tarry._files.file import File
-from tarry._jobs import payload
-from tarry._jobs.calls import Call, Placement
-from tarry._jobs.change import Change, Entry
-from tarry._jobs.definition import Definition
-from tarry._jobs.engine import Engine
-from tarry._jobs.enqueue import enter
-from tarry._jobs.features import files
-from tarry._jobs.notes import Notes
-from tarry._jobs.policy import KEEP
-from tarry._jobs.shared_insert import insert
-from tarry._jobs.signals import Abort
+from tarry._jobs.api.call import Call
+from tarry._jobs.api.enqueue import add_job
+from tarry._jobs.features import file_refs
+from tarry._jobs.features.unique import Deduplication
+from tarry._jobs.model import payload
+from tarry._jobs.model.call_settings import CallSettings
+from tarry._jobs.model.control import Abort
+from tarry._jobs.model.definition import Definition
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.model.policy import KEEP
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.insert_batcher import insert
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import NewJob
 
 DEDUP_PERIOD = KEEP  # for this long, a second delivery is recognised and dropped
@@ -31,13 +33,13 @@ UNREADABLE = "tarry.unreadable_message"
 # The record of a message that may leave no job with its id, such as a duplicate of a unique job.
 _DEDUP_PREFIX = "received/"
 _MAX_TEXT_BYTES = 128 << 10  # even if every byte needs escaping, it fits in the arguments
-_PLAIN_NOTES = Notes(min_keep=DEDUP_PERIOD).dump()
+_PLAIN_METADATA = JobMetadata(min_keep=DEDUP_PERIOD).dump()
 
 
 class MessageImporter:
     def __init__(self, engine: Engine, save_file: Callable[[bytes, str], File]) -> None:
         self._engine, self._save_file = engine, save_file
-        self._unreadable = engine.define(self.unreadable_message, {"name": UNREADABLE})
+        self._unreadable = engine.tasks.define(self.unreadable_message, {"name": UNREADABLE})
 
     def store(self, messages: Sequence[BrokerMessage]) -> list[NewJob]:
         """Durably store a job for each message. Returns the jobs, including duplicates."""
@@ -58,11 +60,11 @@ class MessageImporter:
         return jobs
 
     def _job(self, queue: str, message: Envelope, task: Definition | None) -> NewJob:
-        notes, priority = _PLAIN_NOTES, message.priority
-        if message.expires_at or (task and task.noted):
+        metadata, priority = _PLAIN_METADATA, message.priority
+        if message.expires_at or (task and task.has_metadata):
             expiry = message.expires_at.timestamp() if message.expires_at else None
             keep, hidden = (task.keep, task.policy.hidden) if task else (None, [])
-            notes = Notes(expiry, keep=keep, min_keep=DEDUP_PERIOD, hidden=hidden).dump()
+            metadata = JobMetadata(expiry, keep=keep, min_keep=DEDUP_PERIOD, hidden=hidden).dump()
         if priority is None:
             priority = task.policy.priority if task else 0
         return NewJob(
@@ -72,7 +74,7 @@ class MessageImporter:
             priority,
             message.payload(self._engine.core.cipher),
             None if message.owner is None else str(message.owner),
-            notes,
+            metadata,
             at=message.run_at.timestamp() if message.run_at else None,
         )
 
@@ -81,7 +83,7 @@ class MessageImporter:
 
         tarry enqueues such jobs directly, but other producers may send them through the broker.
         """
-        if not (task.policy.unique or task.policy.debounce or files.MARKER in body):
+        if not (task.settings(Deduplication) or file_refs.MARKER in body):
             return False
         try:
             call = contextvars.Context().run(self._call, job, task)
@@ -97,8 +99,8 @@ class MessageImporter:
         engine = self._engine
         stored = payload.unpack(engine.core, job.payload)
         engine.core.carried.restore(stored.context or {})  # they are part of unique keys
-        expiry = Notes.load(job.notes).expires_at
-        place = Placement(job.queue, job.priority, at=job.at, expires_at=expiry, owner=job.owner)
+        expiry = JobMetadata.load(job.metadata).expires_at
+        place = CallSettings(job.queue, job.priority, at=job.at, expires_at=expiry, owner=job.owner)
         args = task.signature.normalize(bytes(stored.args))
         call: Call[Any] = Call(engine, task.name, task, args, place)
         call._payload = job.payload
@@ -107,18 +109,18 @@ class MessageImporter:
     def _store_once(self, call: Call[Any], job_id: str, name: str) -> None:
         dedup_key = _DEDUP_PREFIX + name
 
-        def decide(change: Change) -> None:
-            if change.job(job_id) is None and change.record(dedup_key) is None:
-                enter(self._engine, change, call, job_id, partial(keep_for, DEDUP_PERIOD))
-                change.tx.put(dedup_key, b"", change.now + DEDUP_PERIOD)
+        def decide(tx: JobTransaction) -> None:
+            if tx.job(job_id) is None and tx.record(dedup_key) is None:
+                add_job(self._engine, tx, call, job_id, partial(keep_for, DEDUP_PERIOD))
+                tx.put(dedup_key, b"", tx.now + DEDUP_PERIOD)
 
-        self._engine.change(decide, [job_id], [dedup_key])
+        self._engine.transact(decide, [job_id], [dedup_key])
 
     def _store_unreadable(self, queue: str, body: bytes) -> NewJob:
         """Make a job that holds an unreadable message. The job fails, and its error says why."""
         task, kept = self._unreadable, self._body_as_arguments(body)
         args = task.signature.encode((queue,), kept)
-        call: Call[Any] = Call(self._engine, task.name, task, args, Placement(queue))
+        call: Call[Any] = Call(self._engine, task.name, task, args, CallSettings(queue))
         job_id, digest = new_id(), hashlib.sha256(body).hexdigest()
         self._store_once(call, job_id, f"{queue}/{digest}")
         return call._job(job_id)
@@ -151,5 +153,5 @@ class MessageImporter:
         return self.store([(queue, body)])[0].id
 
 
-def keep_for(seconds: float, job: Entry) -> None:
-    job.notes.min_keep = seconds
+def keep_for(seconds: float, job: LoadedJob) -> None:
+    job.metadata.min_keep = seconds

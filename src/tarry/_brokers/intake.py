@@ -9,7 +9,7 @@ from time import monotonic
 
 from tarry._brokers.contract import Broker, BrokerConsumer, BrokerMessage
 from tarry._brokers.importer import MessageImporter
-from tarry._jobs.queues import PAUSED
+from tarry._jobs.state.queues import PAUSED
 from tarry._stores.contract import NewJob, State, Store
 
 log = logging.getLogger("tarry")

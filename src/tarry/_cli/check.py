@@ -13,7 +13,7 @@ from tarry._cli.output import print_json
 from tarry._core.alerting import span
 from tarry._core.checks import printable
 from tarry._cron.scheduler import OVERDUE_AFTER
-from tarry._jobs import workers
+from tarry._jobs.model import worker_record
 
 Finding = tuple[str, str | None, str]  # its kind, subject and message
 
@@ -56,7 +56,7 @@ def check(
 
 def _workers(app: App, host: str | None) -> Iterator[Finding]:
     store = app._core.store
-    known = [worker for worker in workers.registered(store) if host in (None, worker.host)]
+    known = [worker for worker in worker_record.registered(store) if host in (None, worker.host)]
     now = store.now()
     if not any(worker.is_live(now) for worker in known):
         where = f" on {host}" if host else ""

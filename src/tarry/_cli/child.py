@@ -8,8 +8,8 @@ import sys
 from typing import NoReturn
 
 from tarry._loading import load_app
-from tarry._worker import logs, messages
-from tarry._worker.runner import Runner
+from tarry._worker import logs, protocol
+from tarry._worker.child.runner import Runner
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -25,14 +25,14 @@ def main(spec: str, log_style: str, log_level: str, fd: str, slots: str) -> NoRe
     for number in _SIGNALS:
         signal.signal(number, lambda *_: None)
     os.register_at_fork(after_in_child=_restore_signals)
-    link = socket.socket(fileno=int(fd))
-    link.set_inheritable(False)
+    sock = socket.socket(fileno=int(fd))
+    sock.set_inheritable(False)
     app = load_app(spec)
     logs.configure(log_style or None, log_level)
-    runner = Runner(app._engine, int(slots), lambda news: messages.send(link, news))
+    runner = Runner(app._engine, int(slots), lambda event: protocol.send(sock, event))
     runner.start()
-    for order in messages.receive(link, messages.Order):
-        runner.obey(order)
+    for command in protocol.receive(sock, protocol.Command):
+        runner.handle_command(command)
     atexit._run_exitfuncs()  # as on a normal exit, which would wait for any thread that a job left
     sys.stdout.flush()
     os._exit(0)

@@ -11,7 +11,7 @@ from tarry._app import App
 from tarry._cli.options import with_app
 from tarry._errors import ConfigError
 from tarry._worker import logs
-from tarry._worker.supervisor import Supervisor
+from tarry._worker.supervisor.supervisor import Supervisor
 from tarry.web._extra import needs_extra
 from tarry.web._listening import is_loopback, listen, url_of
 from tarry.web._tokens import Role

@@ -17,9 +17,9 @@ from tarry._cli.output import plural, print_json, print_table
 from tarry._codec import MAX_BYTES
 from tarry._core.checks import printable
 from tarry._errors import InvalidArgument, InvalidState, JobNotFound, TarryError, TooLarge
-from tarry._jobs.job import Job
-from tarry._jobs.queues import find_pages, job_filter
-from tarry._jobs.status import JobStatus, plain_status, status_of, visible_arguments
+from tarry._jobs.api.job import Job
+from tarry._jobs.state.queues import find_pages, job_filter
+from tarry._jobs.state.status import JobStatus, plain_status, status_of, visible_arguments
 from tarry._stores.contract import FINAL, JobFilter, State
 
 

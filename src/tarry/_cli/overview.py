@@ -9,8 +9,8 @@ from tarry._cli.options import json_option, with_app
 from tarry._cli.output import plural, print_json, print_table
 from tarry._core.alerting import span
 from tarry._core.checks import printable
-from tarry._jobs.features import unknown
-from tarry._jobs.overview import Overview, overview, worker_statuses
+from tarry._jobs.api.overview import Overview, overview, worker_statuses
+from tarry._jobs.features import unknown_tasks
 from tarry._stores.contract import State
 
 
@@ -48,7 +48,7 @@ def _overview(app: App) -> Overview:
 def status(app: App, as_json: bool) -> None:
     """Show queues and workers."""
     store = app._core.store
-    summary, waiting = _overview(app), unknown.waiting(store)
+    summary, waiting = _overview(app), unknown_tasks.waiting(store)
     known = worker_statuses(store, summary.now)
     if as_json:
         print_json(

@@ -8,7 +8,7 @@ import time
 from collections.abc import Generator
 from pathlib import Path
 
-from tarry._worker.killing import Reaper
+from tarry._worker.platform.posix import GroupKiller
 
 log = logging.getLogger("tarry")
 
@@ -16,7 +16,7 @@ _CHECK_EVERY_MS = 300
 
 
 def run_with_reload(arguments: list[str], signals: list[int]) -> None:
-    reaper = Reaper()
+    reaper = GroupKiller()
     with contextlib.closing(_watch_sources()) as changes:
         while not signals:
             next(changes)  # the watch must be active, and hold no old changes, before the import

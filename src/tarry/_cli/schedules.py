@@ -98,27 +98,27 @@ def _list(app: App, as_json: bool) -> None:
         ),
     )
     states = {schedule.state for schedule in found}
-    notes = [f"{state}: {advice}." for state, advice in _ADVICE.items() if state in states]
-    notes += [f"{s.name}: {note}" for s in found for note in _notes(s)]
+    metadata = [f"{state}: {advice}." for state, advice in _ADVICE.items() if state in states]
+    metadata += [f"{s.name}: {note}" for s in found for note in _metadata(s)]
     for group in same_minute_groups(found, moment(app._core.store.now()))[:_FEW]:
         zone = next(s.tz for s in found if s.name == group.names[0])
         names = ", ".join(group.names[:_FEW]) + ", ..." * (len(group.names) > _FEW)
-        notes.append(
+        metadata.append(
             f"{plural(len(group.names), 'schedule')} start in the minute of "
             f"{_time(group.at, zone)}: {names}. Give them other minutes, or spread=."
         )
-    if notes:
-        click.echo("\n".join(["", *map(printable, notes)]))
+    if metadata:
+        click.echo("\n".join(["", *map(printable, metadata)]))
 
 
-def _notes(schedule: ScheduleStatus) -> list[str]:
-    notes = list(schedule.warnings)
+def _metadata(schedule: ScheduleStatus) -> list[str]:
+    metadata = list(schedule.warnings)
     if (gap := schedule.last_missed) and gap.outcome != "paused":
         since = _time(gap.at, schedule.tz)
-        notes.append(f"{plural(gap.count, 'tick')} {gap.outcome} from {since}: {gap.reason}.")
+        metadata.append(f"{plural(gap.count, 'tick')} {gap.outcome} from {since}: {gap.reason}.")
     if (run := schedule.last_run) and run.reason:
-        notes.append(f"Last run ({run.outcome}): {run.reason}")
-    return notes
+        metadata.append(f"Last run ({run.outcome}): {run.reason}")
+    return metadata
 
 
 def _show(schedule: ScheduleStatus, history: list[Tick], as_json: bool) -> None:
@@ -136,7 +136,7 @@ def _show(schedule: ScheduleStatus, history: list[Tick], as_json: bool) -> None:
             ("From", "code" if schedule.in_code else "schedules.add()"),
             ("State", f"{schedule.state}: {advice}" if advice else schedule.state),
             ("Next run", schedule.next_run and _time(schedule.next_run, tz)),
-            *(("Note", note) for note in _notes(schedule)),
+            *(("Note", note) for note in _metadata(schedule)),
         ),
     )
     click.echo()

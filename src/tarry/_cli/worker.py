@@ -13,7 +13,7 @@ from tarry._cli.reload import run_with_reload
 from tarry._errors import ConfigError
 from tarry._loading import load_app
 from tarry._worker import logs, settings
-from tarry._worker.supervisor import Supervisor
+from tarry._worker.supervisor.supervisor import Supervisor
 
 _LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
 
@@ -60,8 +60,8 @@ def worker(
         raise click.UsageError("name the app, as in `tarry worker tasks:app`, or set TARRY_APP")
     if sys.platform == "win32":
         raise ConfigError("`tarry worker` needs Linux or macOS; on Windows use app.worker()")
-    chosen = settings.Settings(queues=settings.queue_names(",".join(queues)), **options)
-    from tarry._worker.init import fork_under_init  # it needs POSIX signals
+    chosen = settings.WorkerSettings(queues=settings.queue_names(",".join(queues)), **options)
+    from tarry._worker.platform.init import fork_under_init
 
     fork_under_init()
     signals: list[int] = []

@@ -18,11 +18,12 @@ from tarry._cron.fired_ranges import next_unfired
 from tarry._cron.records import CALLS, PREFIX, RENAMES, ScheduleRule, StoredCall, StoredSchedule
 from tarry._cron.timing import Timing, offset
 from tarry._errors import ConfigError, InvalidArgument
-from tarry._jobs.calls import Call
-from tarry._jobs.change import Change
-from tarry._jobs.engine import Engine
-from tarry._jobs.notes import Notes
-from tarry._jobs.task import Task
+from tarry._jobs.api.call import Call
+from tarry._jobs.api.task import Task
+from tarry._jobs.features.file_refs import FileMetadata
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.transaction import JobTransaction
 
 CatchUp = Literal["latest", "all", "none"]
 Target = Call[Any] | Task[[], Any]
@@ -68,7 +69,7 @@ class Declaration:
         spread = checks.seconds(options.get("spread", 0), "spread")
         task, self._prepare = _check_target(engine, target)
         self.rule = ScheduleRule(
-            task, target._place.queue, timing, spread, offset(name, spread), catch_up, overlap
+            task, target._settings.queue, timing, spread, offset(name, spread), catch_up, overlap
         )
         # A schedule that has its task's name is renamed with the task.
         is_task_name = name == task and task in engine.tasks
@@ -78,8 +79,8 @@ class Declaration:
     @cached_property
     def call(self) -> StoredCall:
         call = self._prepare()
-        place = call._place
-        return StoredCall(call._payload, call._notes, place.priority, place.owner, place.delay)
+        place = call._settings
+        return StoredCall(call._payload, call._metadata, place.priority, place.owner, place.delay)
 
     def fingerprint(self) -> bytes:
         # Encryption gives different bytes each time. Only the first five, the key's id, repeat.
@@ -102,12 +103,12 @@ class Declaration:
             before, rule=rule, next_tick=tick, code_version=version, undeclared_at=None
         )
 
-    def put(self, change: Change, stored_name: str, version: str | None) -> StoredSchedule:
-        stored = self.apply(records.load(change, stored_name), version, change.now)
-        change.store(PREFIX + stored_name, stored)
-        change.store(CALLS + stored_name, self.call)
+    def put(self, tx: JobTransaction, stored_name: str, version: str | None) -> StoredSchedule:
+        stored = self.apply(records.load(tx, stored_name), version, tx.now)
+        tx.save_record(PREFIX + stored_name, stored)
+        tx.save_record(CALLS + stored_name, self.call)
         if stored_name != self.name:
-            change.tx.put(RENAMES + self.name, stored_name.encode())
+            tx.put(RENAMES + self.name, stored_name.encode())
         return stored
 
 
@@ -116,7 +117,7 @@ def _check_target(engine: Engine, target: Target) -> tuple[str, Callable[[], Cal
         raise InvalidArgument(f"a schedule takes a task or a call from prepare(), got {target!r}")
     if target._engine is not engine:
         raise InvalidArgument(f"{target!r} belongs to another app")
-    place = target._place
+    place = target._settings
     single_use = {
         "at": place.at,
         "after": place.after or None,
@@ -139,7 +140,7 @@ def _check_target(engine: Engine, target: Target) -> tuple[str, Callable[[], Cal
         # not encoded. So a wrong annotation fails only this task's jobs, not the scheduler.
         name, task = target.name, target._definition
         return name, lambda: Context().run(lambda: Call(engine, name, task, b"{}", place))
-    if Notes.load(target._notes).files:
+    if JobMetadata.load(target._metadata).of(FileMetadata).ids:
         raise InvalidArgument(
             "a schedule's call can't hold a File, because a file is deleted with its last job"
         )

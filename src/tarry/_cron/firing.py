@@ -11,14 +11,16 @@ from tarry._cron.records import CALLS, HISTORY, PREFIX, HistoryEntry, StoredCall
 from tarry._cron.renames import current_task_name, public_name
 from tarry._cron.timing import MAX_COUNT
 from tarry._errors import InvalidState
-from tarry._jobs import lifecycle
-from tarry._jobs.calls import Call, Placement
-from tarry._jobs.change import Change, Entry
-from tarry._jobs.engine import Engine
-from tarry._jobs.enqueue import enter
-from tarry._jobs.job import Job
-from tarry._jobs.notes import Notes
-from tarry._jobs.splitting import split_around_locks
+from tarry._jobs.api.call import Call
+from tarry._jobs.api.enqueue import add_job
+from tarry._jobs.api.job import Job
+from tarry._jobs.features.unique import UniqueMetadata
+from tarry._jobs.model.call_settings import CallSettings
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.state import lifecycle
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.splitting import split_around_locks
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import FINAL, State, Store
 
 
@@ -44,15 +46,15 @@ def fire(engine: Engine, names: Sequence[str], now: float, late_before: float) -
     def fire_part(part: Sequence[str]) -> dict[str, StoredSchedule]:
         jobs, lost = unfinished_runs(store, [known[name] for name in part])
 
-        def decide(change: Change) -> dict[str, StoredSchedule]:
-            found = {name: s for name in part if (s := records.load(change, name))}
+        def decide(tx: JobTransaction) -> dict[str, StoredSchedule]:
+            found = {name: s for name in part if (s := records.load(tx, name))}
             for name, stored in found.items():
-                if stored.active and stored.due <= change.now:
-                    ScheduleUpdate(engine, change, name, stored, lost).fire_due_ticks(late_before)
+                if stored.active and stored.due <= tx.now:
+                    ScheduleUpdate(engine, tx, name, stored, lost).fire_due_ticks(late_before)
             return found
 
         keys = [prefix + name for name in part for prefix in (PREFIX, CALLS)]
-        return engine.change(decide, jobs, keys, skip_locked=True)
+        return engine.transact(decide, jobs, keys, skip_locked=True)
 
     results, locked = split_around_locks(due, fire_part)
     for found in results:
@@ -66,19 +68,19 @@ class ScheduleUpdate:
     def __init__(
         self,
         engine: Engine,
-        change: Change,
+        tx: JobTransaction,
         name: str,
         stored: StoredSchedule,
         lost_jobs: Collection[str] = (),
     ) -> None:
-        self._engine, self._change, self._name, self._stored = engine, change, name, stored
+        self._engine, self._tx, self._name, self._stored = engine, tx, name, stored
         self._timing = stored.rule.timing
         for job_id in stored.unfinished.keys() & lost_jobs:
             del stored.unfinished[job_id]
-        change.store(PREFIX + name, stored)
+        tx.save_record(PREFIX + name, stored)
 
     def fire_due_ticks(self, late_before: float) -> None:
-        stored, now = self._stored, self._change.now
+        stored, now = self._stored, self._tx.now
         rule = stored.rule
         # After the clock has stepped back, ticks that have fired can lie ahead. Stop before them.
         fired_ahead = (first for first, _ in stored.fired_ranges if first > stored.next_tick)
@@ -119,15 +121,15 @@ class ScheduleUpdate:
             self.alert("; ".join(problems), job_id)
 
     def trigger(self) -> Job[Any]:
-        outcome = self._enqueue(self._change.now, triggered=True)
+        outcome = self._enqueue(self._tx.now, triggered=True)
         if isinstance(outcome, str):
-            name = public_name(self._change, self._name, self._stored)
+            name = public_name(self._tx, self._name, self._stored)
             raise InvalidState(f"schedule {name!r} was not triggered: {outcome}")
         return outcome
 
     def rewind(self) -> None:
         """Continue after the store's clock has stepped back, and report it."""
-        stored, now = self._stored, self._change.now
+        stored, now = self._stored, self._tx.now
         stored.rewind(now)
         self.alert(
             "was ahead of the store's clock, which has stepped back. "
@@ -141,25 +143,25 @@ class ScheduleUpdate:
         gap = stored.last_gap
         if gap and (gap.number, gap.outcome, gap.reason) == (stored.entry_count, outcome, reason):
             gap.until, gap.count = last, gap.count + count
-            records.update_entry(self._change, self._name, stored, gap)
+            records.update_entry(self._tx, self._name, stored, gap)
         else:
             until = last if last > first else None
             stored.last_gap = HistoryEntry(first, outcome, reason=reason, until=until, count=count)
-            records.append_entry(self._change, self._name, stored, stored.last_gap)
+            records.append_entry(self._tx, self._name, stored, stored.last_gap)
         stored.move_past(last, fired=False)
         return self._describe(first, last, count)
 
     def record_run(self, job_id: str, tick: float, triggered: bool) -> None:
-        stored, now = self._stored, self._change.now
+        stored, now = self._stored, self._tx.now
         entry = HistoryEntry(tick, State.READY.value, job=job_id, triggered=triggered, enqueued=now)
         stored.unfinished[job_id] = stored.last_run = entry
-        records.append_entry(self._change, self._name, stored, entry)
+        records.append_entry(self._tx, self._name, stored, entry)
         if len(stored.unfinished) > HISTORY:
             del stored.unfinished[next(iter(stored.unfinished))]
 
     def alert(self, problem: str, job_id: str | None = None) -> None:
-        name = public_name(self._change, self._name, self._stored)
-        post_alert(self._change.tx, "schedule_missed", name, f"schedule {name} {problem}", job_id)
+        name = public_name(self._tx, self._name, self._stored)
+        post_alert(self._tx.raw, "schedule_missed", name, f"schedule {name} {problem}", job_id)
 
     def _describe(self, first: float, last: float, count: int) -> str:
         text = self._timing.format
@@ -170,42 +172,46 @@ class ScheduleUpdate:
 
     def _enqueue(self, tick: float, triggered: bool = False) -> Job[Any] | str:
         """Return the new job, or the reason why there is none."""
-        change, rule = self._change, self._stored.rule
+        tx, rule = self._tx, self._stored.rule
         if not rule.overlap and (reason := self._prevent_overlap(triggered)):
             return reason
-        call = change.load(CALLS + self._name, StoredCall)
+        call = tx.load_record(CALLS + self._name, StoredCall)
         if call is None:
             return "the store has lost its call"
         if holder := self._unique_job_under_other_name(call):
             return f"its task is unique, and job {holder} has not ended"
 
-        def fill_in(job: Entry) -> None:
-            job.row.payload, job.row.notes = call.payload, call.metadata
-            job.notes = Notes.load(call.metadata)
-            job.notes.schedule, job.notes.tick = self._name, tick
+        def fill_in(job: LoadedJob) -> None:
+            job.row.payload, job.row.metadata = call.payload, call.metadata
+            job.metadata = JobMetadata.load(call.metadata)
+            job.metadata.schedule, job.metadata.tick = self._name, tick
 
         # The call is copied as stored. So a process can fire it without the task or its keys.
-        place = Placement(rule.queue, call.priority, call.delay, owner=call.owner)
+        place = CallSettings(rule.queue, call.priority, call.delay, owner=call.owner)
         task = current_task_name(self._engine, rule.task)
         blank: Call[Any] = Call(self._engine, task, None, b"{}", place)
-        job = enter(self._engine, change, blank, new_id(), fill_in)
+        job = add_job(self._engine, tx, blank, new_id(), fill_in)
         if job.duplicate:
             return f"its task is unique, and job {job.id} has not ended"
         self.record_run(job.id, tick, triggered)
         return job
 
     def _unique_job_under_other_name(self, call: StoredCall) -> str | None:
-        """`enter` gets no task from here, so it checks the unique key under only one name."""
+        """`add_job` gets no task from here, so it checks the unique key under only one name."""
         task = self._engine.tasks.get(self._stored.rule.task)
-        if task is None or not task.policy.aliases or not (key := Notes.load(call.metadata).unique):
+        if (
+            task is None
+            or not task.policy.aliases
+            or not (key := JobMetadata.load(call.metadata).of(UniqueMetadata).unique)
+        ):
             return None
-        holders = [self._change.record(other) for other in task.renamed(key)]
+        holders = [self._tx.record(other) for other in task.renamed(key)]
         return next((holder.decode() for holder in holders if holder), None)
 
     def _prevent_overlap(self, triggered: bool) -> str | None:
         """Cancel the runs that a new run replaces, or return why there can be no new run."""
-        engine, change, rule = self._engine, self._change, self._stored.rule
-        jobs = {job_id: change.job(job_id) for job_id in self._stored.unfinished}
+        engine, tx, rule = self._engine, self._tx, self._stored.rule
+        jobs = {job_id: tx.job(job_id) for job_id in self._stored.unfinished}
         replaced = []
         for job_id, job in jobs.items():
             # None means that the job's own open transaction holds its row.
@@ -213,16 +219,16 @@ class ScheduleUpdate:
                 return f"the last run, job {job_id}, was still running"
             tasks = {current_task_name(engine, task) for task in (job.row.task, rule.task)}
             outdated = len(tasks) > 1 or job.row.queue != rule.queue
-            if not (job.row.state in FINAL or job.notes.errors or outdated):
+            if not (job.row.state in FINAL or job.metadata.errors or outdated):
                 # It is not replaced. In a long queue, each replacement would start at the back.
                 return f"the last run, job {job_id}, was still waiting to run"
             replaced.append(job)
         for job in replaced:
-            lifecycle.settle(engine, change, job)
-            error = f" after {job.notes.errors[-1]}"[:500] if job.notes.errors else ""
+            lifecycle.run_deferred_hooks(engine, tx, job)
+            error = f" after {job.metadata.errors[-1]}"[:500] if job.metadata.errors else ""
             reason = f"replaced by the schedule's next run{error}"
             # A replaced job never uses up its attempts, so it raises no job_failed alert.
-            if lifecycle.cancel(engine, change, job, reason) and error and not triggered:
-                tick = self._timing.format(job.notes.tick or 0)
+            if lifecycle.cancel(engine, tx, job, reason) and error and not triggered:
+                tick = self._timing.format(job.metadata.tick or 0)
                 self.alert(f"replaced its run of {tick} with the next one,{error}", job.row.id)
         return None

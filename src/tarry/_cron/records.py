@@ -13,8 +13,8 @@ from tarry._core.paging import records as scan
 from tarry._core.unknown_fields import encode_over
 from tarry._cron.fired_ranges import Ranges, next_unfired, with_tick
 from tarry._cron.timing import Timing
-from tarry._jobs.change import Change, Entry
-from tarry._jobs.lifecycle import worker_of
+from tarry._jobs.state.lifecycle import worker_of
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import State, Store
 
 PREFIX = "schedule/"
@@ -65,14 +65,14 @@ class HistoryEntry(msgspec.Struct, omit_defaults=True):
     started: float | None = None
     finished: float | None = None
 
-    def copy_from(self, job: Entry) -> None:
+    def copy_from(self, job: LoadedJob) -> None:
         """Copy the job's current state, because the entry stays after the job is pruned."""
-        row, notes = job.row, job.notes
+        row, metadata = job.row, job.metadata
         self.outcome, self.attempt = row.state.value, row.attempt
         self.started, self.finished = row.started_at, row.finished_at
         self.worker = worker_of(row.token) if row.token else None
-        failed = notes.errors and row.state is not State.SUCCEEDED
-        reason = notes.reason or (str(notes.errors[-1]) if failed else None)
+        failed = metadata.errors and row.state is not State.SUCCEEDED
+        reason = metadata.reason or (str(metadata.errors[-1]) if failed else None)
         self.reason = reason and reason[:_REASON_LENGTH]
 
 
@@ -166,8 +166,8 @@ def read_all(store: Store) -> dict[str, StoredSchedule]:
     return {it.key.removeprefix(PREFIX): _decode(it.value) for it in scan(store, PREFIX)}
 
 
-def load(change: Change, name: str) -> StoredSchedule | None:
-    return change.load(PREFIX + name, StoredSchedule)
+def load(tx: JobTransaction, name: str) -> StoredSchedule | None:
+    return tx.load_record(PREFIX + name, StoredSchedule)
 
 
 def history_prefix(name: str) -> str:
@@ -178,33 +178,37 @@ def _entry_key(name: str, number: int) -> str:
     return f"{history_prefix(name)}{number % HISTORY:03d}"
 
 
-def append_entry(change: Change, name: str, stored: StoredSchedule, entry: HistoryEntry) -> None:
+def append_entry(
+    tx: JobTransaction, name: str, stored: StoredSchedule, entry: HistoryEntry
+) -> None:
     stored.entry_count = entry.number = stored.entry_count + 1
-    change.tx.put(_entry_key(name, entry.number), msgspec.json.encode(entry))
-    change.store(PREFIX + name, stored)
+    tx.put(_entry_key(name, entry.number), msgspec.json.encode(entry))
+    tx.save_record(PREFIX + name, stored)
 
 
-def update_entry(change: Change, name: str, stored: StoredSchedule, entry: HistoryEntry) -> None:
+def update_entry(
+    tx: JobTransaction, name: str, stored: StoredSchedule, entry: HistoryEntry
+) -> None:
     if entry.number > stored.entry_count - HISTORY:  # otherwise a newer entry has replaced it
         key = _entry_key(name, entry.number)
-        change.tx.put(key, encode_over(change.record(key), entry))
-    change.store(PREFIX + name, stored)
+        tx.put(key, encode_over(tx.record(key), entry))
+    tx.save_record(PREFIX + name, stored)
 
 
-def delete(change: Change, name: str, stored: StoredSchedule) -> None:
+def delete(tx: JobTransaction, name: str, stored: StoredSchedule) -> None:
     for number in range(1, min(stored.entry_count, HISTORY) + 1):
-        change.tx.delete(_entry_key(name, number))
-    if change.record(RENAMES + stored.rule.task) == name.encode():
-        change.tx.delete(RENAMES + stored.rule.task)
-    change.tx.delete(CALLS + name)
-    change.store(PREFIX + name, None)
+        tx.delete(_entry_key(name, number))
+    if tx.record(RENAMES + stored.rule.task) == name.encode():
+        tx.delete(RENAMES + stored.rule.task)
+    tx.delete(CALLS + name)
+    tx.save_record(PREFIX + name, None)
 
 
-def announce(change: Change, names: Iterable[str]) -> None:
+def announce(tx: JobTransaction, names: Iterable[str]) -> None:
     """Add to the change log, so that every worker reads these schedules again."""
     if entries := [(new_id(), name) for name in names]:
-        log = change.load(CHANGES, ChangeLog) or ChangeLog()
-        change.store(CHANGES, ChangeLog((log.entries + entries)[-_CHANGES_KEPT:]))
+        log = tx.load_record(CHANGES, ChangeLog) or ChangeLog()
+        tx.save_record(CHANGES, ChangeLog((log.entries + entries)[-_CHANGES_KEPT:]))
 
 
 def batches(names: Iterable[str]) -> list[list[str]]:

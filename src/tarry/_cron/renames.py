@@ -12,8 +12,8 @@ from tarry._core.paging import records as scan
 from tarry._cron import records
 from tarry._cron.declarations import Declaration
 from tarry._cron.records import RENAMES, StoredSchedule
-from tarry._jobs.change import Change
-from tarry._jobs.engine import Engine
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.transaction import JobTransaction
 from tarry._stores.contract import Store
 
 
@@ -57,9 +57,9 @@ def read_all(store: Store, declared: Mapping[str, Declaration]) -> dict[str, Sto
     return {public.get(name, name): stored for name, stored in found.items()}
 
 
-def public_name(change: Change, name: str, stored: StoredSchedule) -> str:
+def public_name(tx: JobTransaction, name: str, stored: StoredSchedule) -> str:
     task = stored.rule.task
-    return task if task != name and change.record(RENAMES + task) == name.encode() else name
+    return task if task != name and tx.record(RENAMES + task) == name.encode() else name
 
 
 def current_task_name(engine: Engine, task: str) -> str:

@@ -7,7 +7,6 @@ import contextlib
 import logging
 from collections.abc import Collection, Mapping
 from functools import partial
-from time import monotonic
 
 from tarry._alerts.presence import Presence
 from tarry._core.alerting import span
@@ -20,9 +19,9 @@ from tarry._cron.records import CHANGES, CHANNEL, CLOCK_TOLERANCE, PREFIX, Store
 from tarry._cron.renames import stored_names
 from tarry._cron.wake_times import WakeTimes
 from tarry._errors import StoreUnavailable
-from tarry._jobs.change import Change
-from tarry._jobs.engine import Engine
-from tarry._jobs.feature import WorkerInfo
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.maintenance import WorkerInfo
+from tarry._jobs.state.transaction import JobTransaction
 
 log = logging.getLogger("tarry")
 
@@ -38,7 +37,7 @@ class Scheduler:
     def __init__(self, engine: Engine, declared: Declarations, worker: WorkerInfo) -> None:
         self._engine, self._declared, self._fires = engine, declared, worker.cron
         self._store = store = engine.core.store
-        self._presence = Presence(store, "schedule-release/", worker)
+        self._presence = Presence(engine, "schedule-release/", worker)
         self._feed, self._wake_times = ChangeFeed(store), WakeTimes()
         self._own: dict[str, Declaration] = {}  # the schedules in this worker's code
         self._own_version = ""  # the code version that this worker has stored
@@ -46,7 +45,7 @@ class Scheduler:
         self._versions: dict[str, str | None] = {}  # of each stored schedule; "" if undeclared
         self._locked: set[str] = set()  # their last firing met a caller's open transaction
         self._late_after = _LATE_AT_START
-        self._started = monotonic()
+        self._started = self._engine.clock.now()
         self._latest_time = 0.0  # on the store's clock
 
     def step(self) -> float:
@@ -141,23 +140,23 @@ class Scheduler:
         undeclared = [n for n in names if n not in own and self._versions.get(n)]
         undeclared = [n for n in undeclared if self._versions[n] not in live]
 
-        def declare(batch: list[str], change: Change) -> dict[str, StoredSchedule]:
-            records.announce(change, batch)
-            return {name: own[name].put(change, name, version) for name in batch}
+        def declare(batch: list[str], tx: JobTransaction) -> dict[str, StoredSchedule]:
+            records.announce(tx, batch)
+            return {name: own[name].put(tx, name, version) for name in batch}
 
-        def undeclare(batch: list[str], change: Change) -> dict[str, StoredSchedule]:
-            found = {name: s for name in batch if (s := records.load(change, name))}
+        def undeclare(batch: list[str], tx: JobTransaction) -> dict[str, StoredSchedule]:
+            found = {name: s for name in batch if (s := records.load(tx, name))}
             for name, stored in found.items():
                 if stored.code_version == self._versions[name] and stored.undeclared_at is None:
-                    stored.undeclared_at = change.now
-                    change.store(PREFIX + name, stored)
-                    records.announce(change, [name])
+                    stored.undeclared_at = tx.now
+                    tx.save_record(PREFIX + name, stored)
+                    records.announce(tx, [name])
             return found
 
         for decide, chosen in ((declare, outdated), (undeclare, undeclared)):
             for batch in records.batches(sorted(chosen)):
                 keys = [CHANGES, *(PREFIX + name for name in batch)]
-                self._remember(self._engine.change(partial(decide, batch), records=keys), now)
+                self._remember(self._engine.transact(partial(decide, batch), records=keys), now)
                 self._publish_version()
         if outdated or undeclared:
             self._store.publish(CHANNEL)
@@ -185,7 +184,7 @@ class Scheduler:
             if rest := [name for name in names if _needs_maintenance(found.get(name), now)]:
                 keys = [PREFIX + name for name in rest]
                 self._remember(
-                    self._engine.change(partial(self._maintain, rest), records=keys), now
+                    self._engine.transact(partial(self._maintain, rest), records=keys), now
                 )
         except StoreUnavailable:
             raise
@@ -197,34 +196,34 @@ class Scheduler:
             log.exception("Could not fire schedule %s", names[0])
             self._wake_times.set(names[0], now + _RETRY_AFTER)
 
-    def _maintain(self, names: list[str], change: Change) -> dict[str, StoredSchedule | None]:
+    def _maintain(self, names: list[str], tx: JobTransaction) -> dict[str, StoredSchedule | None]:
         """Restore, delete, rewind or report each schedule, as it needs."""
-        found = {name: records.load(change, name) for name in names}
+        found = {name: records.load(tx, name) for name in names}
         rewound = []
         for name, stored in found.items():
             if stored is None:
                 if name in self._own:
-                    found[name] = self._own[name].put(change, name, self._own_version)
-                    records.announce(change, [name])
+                    found[name] = self._own[name].put(tx, name, self._own_version)
+                    records.announce(tx, [name])
             elif stored.undeclared_at is not None:
-                if change.now >= stored.undeclared_at + FORGET_AFTER:
-                    records.delete(change, name, stored)
+                if tx.now >= stored.undeclared_at + FORGET_AFTER:
+                    records.delete(tx, name, stored)
                     found[name] = None
-            elif _is_ahead(stored, change.now):
-                ScheduleUpdate(self._engine, change, name, stored).rewind()
+            elif _is_ahead(stored, tx.now):
+                ScheduleUpdate(self._engine, tx, name, stored).rewind()
                 rewound.append(name)
-            elif self._should_report_overdue(stored, change.now):
+            elif self._should_report_overdue(stored, tx.now):
                 stored.reported_tick = stored.next_tick
-                ScheduleUpdate(self._engine, change, name, stored).alert(
-                    f"is {span(change.now - stored.due)} overdue: no worker fires it. "
+                ScheduleUpdate(self._engine, tx, name, stored).alert(
+                    f"is {span(tx.now - stored.due)} overdue: no worker fires it. "
                     "Check that at least one worker runs without --no-cron"
                 )
-        records.announce(change, rewound)  # other workers' wake times are now too late
+        records.announce(tx, rewound)  # other workers' wake times are now too late
         return found
 
     def _should_report_overdue(self, stored: StoredSchedule, now: float) -> bool:
         # After downtime, the workers that fire schedules may still be starting.
-        has_waited = monotonic() - self._started >= OVERDUE_AFTER
+        has_waited = self._engine.clock.now() - self._started >= OVERDUE_AFTER
         is_new = stored.reported_tick != stored.next_tick
         return has_waited and is_new and stored.is_overdue(now, OVERDUE_AFTER)
 

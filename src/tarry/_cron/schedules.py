@@ -22,9 +22,9 @@ from tarry._cron.records import (
 )
 from tarry._cron.status import NOT_STORED, ScheduleStatus, Tick, refresh, status_of, tick_of
 from tarry._errors import InvalidArgument, InvalidState, ScheduleNotFound, TooLarge
-from tarry._jobs.change import Change
-from tarry._jobs.engine import Engine
-from tarry._jobs.job import Job
+from tarry._jobs.api.job import Job
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.transaction import JobTransaction
 from tarry._stores.contract import RecordLocked
 
 T = TypeVar("T")
@@ -104,13 +104,13 @@ class Schedules:
         """
         new = Declaration(self._engine, name, call, options)
 
-        def decide(change: Change, stored_name: str) -> tuple[StoredSchedule, float]:
-            self._refuse_if_declared(name, records.load(change, stored_name), "replaced")
+        def decide(tx: JobTransaction, stored_name: str) -> tuple[StoredSchedule, float]:
+            self._refuse_if_declared(name, records.load(tx, stored_name), "replaced")
             if stored_name != name:
-                records.announce(change, [name])
-            return new.put(change, name, None), change.now
+                records.announce(tx, [name])
+            return new.put(tx, name, None), tx.now
 
-        stored, now = self._change(name, decide)
+        stored, now = self._tx(name, decide)
         status = self._statuses({name: stored}, now)[0]
         for warning in status.warnings:
             log.warning("Schedule %s (%s): %s", name, status.cron, warning)
@@ -130,12 +130,12 @@ class Schedules:
             InvalidState: The schedule is declared in code.
         """
 
-        def decide(change: Change, stored_name: str) -> None:
-            stored = self._load(change, name, stored_name)
+        def decide(tx: JobTransaction, stored_name: str) -> None:
+            stored = self._load(tx, name, stored_name)
             self._refuse_if_declared(name, stored, "removed")
-            records.delete(change, stored_name, stored)
+            records.delete(tx, stored_name, stored)
 
-        self._change(name, decide)
+        self._tx(name, decide)
 
     async def aremove(self, name: str) -> None:
         """The async form of `remove`."""
@@ -148,12 +148,12 @@ class Schedules:
             ScheduleNotFound: No schedule has this name.
         """
 
-        def decide(change: Change, stored_name: str) -> None:
-            stored = self._load(change, name, stored_name)
-            stored.paused_at = stored.paused_at or change.now
-            change.store(PREFIX + stored_name, stored)
+        def decide(tx: JobTransaction, stored_name: str) -> None:
+            stored = self._load(tx, name, stored_name)
+            stored.paused_at = stored.paused_at or tx.now
+            tx.save_record(PREFIX + stored_name, stored)
 
-        self._change(name, decide)
+        self._tx(name, decide)
 
     async def apause(self, name: str) -> None:
         """The async form of `pause`."""
@@ -166,16 +166,16 @@ class Schedules:
             ScheduleNotFound: No schedule has this name.
         """
 
-        def decide(change: Change, stored_name: str) -> None:
-            stored = self._load(change, name, stored_name)
+        def decide(tx: JobTransaction, stored_name: str) -> None:
+            stored = self._load(tx, name, stored_name)
             if stored.paused_at is not None:
-                update = ScheduleUpdate(self._engine, change, stored_name, stored)
+                update = ScheduleUpdate(self._engine, tx, stored_name, stored)
                 stored.paused_at, stored.catching_up = None, False
-                if stored.due <= change.now:
-                    last = stored.latest_due(change.now)
+                if stored.due <= tx.now:
+                    last = stored.latest_due(tx.now)
                     update.record_gap(stored.next_tick, last, "paused", "the schedule was paused")
 
-        self._change(name, decide)
+        self._tx(name, decide)
 
     async def aresume(self, name: str) -> None:
         """The async form of `resume`."""
@@ -193,14 +193,14 @@ class Schedules:
         jobs, lost = unfinished_runs(store, [self._read(name, stored_name)])
         keys = [PREFIX + stored_name, CALLS + stored_name]
 
-        def decide(change: Change) -> Job[Any]:
-            stored = self._load(change, name, stored_name)
-            return ScheduleUpdate(self._engine, change, stored_name, stored, lost).trigger()
+        def decide(tx: JobTransaction) -> Job[Any]:
+            stored = self._load(tx, name, stored_name)
+            return ScheduleUpdate(self._engine, tx, stored_name, stored, lost).trigger()
 
         deadline = monotonic() + store.timeout
         while True:
             try:
-                job = self._engine.change(decide, jobs, keys, skip_locked=True)
+                job = self._engine.transact(decide, jobs, keys, skip_locked=True)
                 break
             except RecordLocked:  # usually a worker is firing the schedule at this moment
                 if monotonic() > deadline:
@@ -217,8 +217,8 @@ class Schedules:
         """Store the declared schedules that no worker has stored yet, so that they can be due."""
         if declared := self._declared.by_name:
             names = renames.stored_names(self._core.store, declared, declared)
-            self._engine.change(
-                lambda change: [self._load(change, *pair) for pair in names.items()],
+            self._engine.transact(
+                lambda tx: [self._load(tx, *pair) for pair in names.items()],
                 records=[CHANGES, *(PREFIX + name for name in names.values())],
             )
 
@@ -247,25 +247,25 @@ class Schedules:
         stored = records.read(store, [stored_name]).get(stored_name)
         return stored or self._declaration(name).apply(None, NOT_STORED, store.now())
 
-    def _load(self, change: Change, name: str, stored_name: str) -> StoredSchedule:
-        if stored := records.load(change, stored_name):
+    def _load(self, tx: JobTransaction, name: str, stored_name: str) -> StoredSchedule:
+        if stored := records.load(tx, stored_name):
             return stored
-        records.announce(change, [stored_name])
-        return self._declaration(name).put(change, stored_name, self._declared.version)
+        records.announce(tx, [stored_name])
+        return self._declaration(name).put(tx, stored_name, self._declared.version)
 
     def _declaration(self, name: str) -> Declaration:
         if name not in self._declared.by_name:
             raise _not_found(name)
         return self._declared.by_name[name]
 
-    def _change(self, name: str, decide: Callable[[Change, str], T]) -> T:
+    def _tx(self, name: str, decide: Callable[[JobTransaction, str], T]) -> T:
         stored_name = self._stored_name(name)
 
-        def announced(change: Change) -> T:
-            records.announce(change, [stored_name])
-            return decide(change, stored_name)
+        def announced(tx: JobTransaction) -> T:
+            records.announce(tx, [stored_name])
+            return decide(tx, stored_name)
 
-        result = self._engine.change(announced, records=[CHANGES, PREFIX + stored_name])
+        result = self._engine.transact(announced, records=[CHANGES, PREFIX + stored_name])
         self._core.store.publish(CHANNEL)
         return result
 

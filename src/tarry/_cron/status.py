@@ -9,7 +9,7 @@ from tarry._cron import records
 from tarry._cron.expression import InvalidCron
 from tarry._cron.records import HistoryEntry, StoredSchedule
 from tarry._cron.scheduler import OVERDUE_AFTER
-from tarry._jobs.change import Entry
+from tarry._jobs.state.transaction import LoadedJob
 from tarry._stores.contract import FINAL, Store
 
 NOT_STORED = ""  # the code version of a schedule that is only in this process's code
@@ -102,7 +102,7 @@ def refresh(store: Store, entries: Iterable[HistoryEntry]) -> None:
     for ids in records.batches(unfinished):
         for job_id, row in store.get(ids).items():
             for entry in unfinished[job_id]:
-                entry.copy_from(Entry(row))
+                entry.copy_from(LoadedJob(row))
 
 
 def _moment(timestamp: float | None) -> datetime | None:

@@ -2,11 +2,12 @@
 
 from functools import partial
 
-from tarry._jobs.change import Change
-from tarry._jobs.engine import Engine
-from tarry._jobs.feature import Duty, Feature, WorkerInfo
-from tarry._jobs.features.files import TIMER
-from tarry._jobs.timers import set_timer, timer_key
+from tarry._jobs.features.file_refs import TIMER
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.hooks import Feature
+from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
+from tarry._jobs.state.timers import set_timer, timer_key
+from tarry._jobs.state.transaction import JobTransaction
 
 UNUSED_FOR = 24 * 3600  # a file that no job refers to is deleted after this long
 ERASE_TIMER = "erase"
@@ -20,8 +21,8 @@ class FileExpiry(Feature):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def duties(self, worker: WorkerInfo) -> list[Duty]:
-        return [Duty("file expiry", self._move_late_timers)]
+    def maintenance_tasks(self, worker: WorkerInfo) -> list[MaintenanceTask]:
+        return [MaintenanceTask("file expiry", self._move_late_timers)]
 
     def _move_late_timers(self) -> float:
         store = self._engine.core.store
@@ -30,13 +31,13 @@ class FileExpiry(Feature):
         prefix = after[: after.index("/") + 1]
         while page := store.scan(prefix, _BATCH_SIZE, after, values=False):
             if keys := [it.key for it in page if it.key.split("/")[2] in (TIMER, ERASE_TIMER)]:
-                self._engine.change(partial(_move, keys))
+                self._engine.transact(partial(_move, keys))
             after = page[-1].key
         return _CHECK_EVERY
 
 
-def _move(keys: list[str], change: Change) -> None:
+def _move(keys: list[str], tx: JobTransaction) -> None:
     for key in keys:
         _, _, kind, subject = key.split("/", 3)
-        change.tx.delete(key)
-        set_timer(change, kind, subject, change.now + UNUSED_FOR)
+        tx.delete(key)
+        set_timer(tx, kind, subject, tx.now + UNUSED_FOR)

@@ -17,10 +17,10 @@ from tarry._files import sources
 from tarry._files.expiry import ERASE_TIMER, UNUSED_FOR, FileExpiry
 from tarry._files.file import CHUNK, File
 from tarry._files.storage import BlobStorage, ChunkWriter, RecordStorage, UrlStorage
-from tarry._jobs.change import Change
-from tarry._jobs.engine import Engine
-from tarry._jobs.features.files import TIMER, FileRecord, gone, record_key
-from tarry._jobs.timers import set_timer
+from tarry._jobs.features.file_refs import TIMER, FileRecord, gone, record_key
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.timers import set_timer
+from tarry._jobs.state.transaction import JobTransaction
 
 log = logging.getLogger("tarry")
 
@@ -91,12 +91,12 @@ class Files:
     def _create(self, file_id: str) -> ChunkWriter:
         external = self._at_url is not None and not self._core.test_store
 
-        def create_record(change: Change) -> None:
+        def create_record(tx: JobTransaction) -> None:
             stored = FileRecord(external=external, encrypted=self._core.cipher.active)
-            change.store(record_key(file_id), stored)
-            set_timer(change, TIMER, file_id, change.now + UNUSED_FOR)
+            tx.save_record(record_key(file_id), stored)
+            set_timer(tx, TIMER, file_id, tx.now + UNUSED_FOR)
 
-        self._engine.change(create_record)  # first, so that the timer cleans up after a crash
+        self._engine.transact(create_record)  # first, so that the timer cleans up after a crash
         return self._storage(external).create(file_id)
 
     def _storage(self, external: bool) -> BlobStorage:
@@ -135,15 +135,15 @@ class Files:
         return chunk
 
     def _delete_unused(self, file_ids: list[str]) -> None:
-        def decide(change: Change) -> None:
+        def decide(tx: JobTransaction) -> None:
             for file_id in file_ids:
-                stored = change.load(record_key(file_id), FileRecord)
+                stored = tx.load_record(record_key(file_id), FileRecord)
                 if stored and not stored.jobs:
                     # Without its record no job can refer to it, so its bytes can be deleted later.
-                    change.store(record_key(file_id), None)
-                    set_timer(change, ERASE_TIMER, f"{stored.external:d}{file_id}")
+                    tx.save_record(record_key(file_id), None)
+                    set_timer(tx, ERASE_TIMER, f"{stored.external:d}{file_id}")
 
-        self._engine.change(decide, records=map(record_key, file_ids), wait=False)
+        self._engine.transact(decide, records=map(record_key, file_ids), wait=False)
 
     def _erase(self, subjects: list[str]) -> None:
         for index, subject in enumerate(subjects):
@@ -153,15 +153,15 @@ class Files:
                 raise
             except Exception as error:  # the storage may be down for long, so wait before a retry
                 log.warning("File %s could not be deleted yet: %s", subject[1:], error)
-                self._engine.change(partial(_erase_later, subjects[index:]))
+                self._engine.transact(partial(_erase_later, subjects[index:]))
                 return
 
 
-def _erase_later(subjects: list[str], change: Change) -> None:
+def _erase_later(subjects: list[str], tx: JobTransaction) -> None:
     # The file that failed is tried last, so that it cannot block the others forever.
-    set_timer(change, ERASE_TIMER, subjects[0], change.now + _ERASE_AGAIN_IN + 1)
+    set_timer(tx, ERASE_TIMER, subjects[0], tx.now + _ERASE_AGAIN_IN + 1)
     for subject in subjects[1:]:
-        set_timer(change, ERASE_TIMER, subject, change.now + _ERASE_AGAIN_IN)
+        set_timer(tx, ERASE_TIMER, subject, tx.now + _ERASE_AGAIN_IN)
 
 
 class _Upload:

@@ -66,12 +66,10 @@ class JobRow(Struct, gc=False):
     enqueued_at: float
     payload: bytes
     state: State
-    # Scheduled: when it becomes ready. Waiting, ready, running: its place in line, which is when
-    # it first could have run. Final: when it may be pruned.
-    due: float
-    notes: bytes = b""  # whatever features keep about the job; opaque here
-    watched: bool = False  # features must see it end, so `finish` and `purge` leave it to them
-    gate: str | None = None  # the line that a waiting job stands in; None in other states
+    due: float  # see run_at, queued_at and delete_at
+    metadata: bytes = b""  # whatever features keep about the job; opaque here
+    needs_hooks: bool = False  # features must see it end, so `finish` and `purge` leave it to them
+    wait_queue: str | None = None  # the line that a waiting job stands in; None in other states
     attempt: int = 0
     token: str | None = None  # of the latest claim; it confers ownership only while running
     started_at: float | None = None
@@ -80,6 +78,35 @@ class JobRow(Struct, gc=False):
     # Only a release whose FORMAT is at least this may run the job. If it is above our FORMAT,
     # `claim` and `purge` skip the job and `poll` does not report it. All reads still show it.
     min_format: int = 1
+
+    # One column, `due`, has three meanings. These names say which one the code relies on.
+
+    @property
+    def run_at(self) -> float:
+        """Before the job is ready: the earliest time at which it may run."""
+        return self.due
+
+    @run_at.setter
+    def run_at(self, value: float) -> None:
+        self.due = value
+
+    @property
+    def queued_at(self) -> float:
+        """While it is ready or running: when it became ready, which sets its place in the queue."""
+        return self.due
+
+    @queued_at.setter
+    def queued_at(self, value: float) -> None:
+        self.due = value
+
+    @property
+    def delete_at(self) -> float:
+        """After it has ended: when it may be pruned."""
+        return self.due
+
+    @delete_at.setter
+    def delete_at(self, value: float) -> None:
+        self.due = value
 
 
 class NewJob(Struct, gc=False):
@@ -91,7 +118,7 @@ class NewJob(Struct, gc=False):
     priority: int
     payload: bytes
     owner: str | None = None
-    notes: bytes = b""
+    metadata: bytes = b""
     delay: float = 0.0
     at: float | None = None
     min_format: int = 1  # see JobRow
@@ -101,7 +128,7 @@ class NewJob(Struct, gc=False):
         state = State.SCHEDULED if due > now else State.READY
         return JobRow(
             self.id, self.task, self.queue, self.priority, self.owner, now,
-            self.payload, state, due, self.notes, min_format=self.min_format,
+            self.payload, state, due, self.metadata, min_format=self.min_format,
         )  # fmt: skip
 
 
@@ -112,7 +139,7 @@ class Claimed(Struct, gc=False, array_like=True):
     task: str
     attempt: int
     payload: bytes
-    notes: bytes
+    metadata: bytes
 
 
 class Success(Struct, gc=False, array_like=True):
@@ -122,7 +149,7 @@ class Success(Struct, gc=False, array_like=True):
     keep: float  # seconds until it may be pruned
 
 
-class Outlook(Struct):
+class PollResult(Struct):
     now: float
     ready: dict[str, float]  # each queue with a job to claim, and the `due` of its first in line
     next_due: float | None  # of the earliest job that is still scheduled
@@ -144,7 +171,7 @@ class Record(Struct, gc=False):
 
 class Purged(Struct):
     more: bool  # the limit was reached, so another call has work to do
-    watched: list[str]  # ids that were up for pruning but are left to the caller
+    needs_hooks: list[str]  # ids that were up for pruning but are left to the caller
 
 
 class Transaction:
@@ -164,7 +191,7 @@ class Transaction:
         self.removed: dict[str, JobRow] = {}
         self.puts: dict[str, tuple[bytes, float | None]] = {}
         self.deletes: set[str] = set()
-        self.wakes: dict[str, int] = {}
+        self.unblocks: dict[str, int] = {}
 
     def add(self, job: JobRow) -> None:
         """Store a new job, in any state. Unless its id is fresh, ask for it first."""
@@ -190,10 +217,10 @@ class Transaction:
         self.records.pop(key, None)
         self.deletes.add(key)
 
-    def wake(self, gate: str, count: int) -> None:
+    def unblock(self, wait_queue: str, count: int) -> None:
         """After the other writes, make the first `count` jobs at `gate` ready. They keep `due`."""
         if count > 0:
-            self.wakes[gate] = self.wakes.get(gate, 0) + count
+            self.unblocks[wait_queue] = self.unblocks.get(wait_queue, 0) + count
 
 
 Decide = Callable[[Transaction], T]
@@ -216,7 +243,7 @@ class Store(ABC):
         """Store all or none, durably. An id that is already stored is skipped."""
 
     @abstractmethod
-    def poll(self) -> Outlook:
+    def poll(self) -> PollResult:
         """Make scheduled jobs that are due ready (a bounded number), and say where work is."""
 
     @abstractmethod

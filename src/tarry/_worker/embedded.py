@@ -2,22 +2,22 @@
 
 from typing import TYPE_CHECKING, Self
 
-from tarry._jobs.engine import Engine
-from tarry._worker.settings import Settings
+from tarry._jobs.state.engine import Engine
+from tarry._worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
-    from tarry._worker.supervisor import Supervisor
+    from tarry._worker.supervisor.supervisor import Supervisor
 
 
 class Worker:
     """Runs jobs on threads, so nothing is isolated and a sync job's timeout is not enforced."""
 
-    def __init__(self, engine: Engine, settings: Settings) -> None:
+    def __init__(self, engine: Engine, settings: WorkerSettings) -> None:
         self._engine, self._settings = engine, settings
         self._supervisor: Supervisor | None = None
 
     def __enter__(self) -> Self:
-        from tarry._worker.supervisor import Supervisor  # most apps only enqueue
+        from tarry._worker.supervisor.supervisor import Supervisor
 
         supervisor = Supervisor(self._engine, self._settings, None)
         supervisor.start()

@@ -8,7 +8,7 @@ from time import monotonic
 import msgspec
 
 from tarry._core.checks import printable
-from tarry._jobs.run import CURRENT
+from tarry._jobs.api.run import CURRENT
 from tarry._stores.contract import Claimed
 
 log = logging.getLogger("tarry")

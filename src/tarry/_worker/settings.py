@@ -25,7 +25,7 @@ def queue_names(queues: str | Sequence[str] | None) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class WorkerSettings:
     queues: tuple[str, ...] = ()  # empty for all
     strict: bool = False
     processes: int = 1

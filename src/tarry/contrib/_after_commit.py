@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from tarry._errors import InvalidArgument
-from tarry._jobs.calls import Call
-from tarry._jobs.enqueue import Submission
+from tarry._jobs.api.call import Call
+from tarry._jobs.api.enqueue import Submission
 
 
 def submission(calls: Sequence[Call[Any]]) -> Submission:

@@ -14,8 +14,9 @@ from tarry._app import App
 from tarry._core.checks import moment
 from tarry._errors import FileGone, InvalidArgument, JobNotFound, StoreUnavailable
 from tarry._files.file import File
-from tarry._jobs.notes import Notes
-from tarry._jobs.status import Progress, result_of
+from tarry._jobs.features.file_refs import FileMetadata
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.state.status import Progress, result_of
 from tarry._stores.contract import FINAL, JobRow, State
 
 Owner = str | int | None
@@ -67,7 +68,7 @@ def status(app: App, job_id: str, owner: Owner, show_result: bool) -> JsonReply:
     }
     for name in ("enqueued_at", "started_at", "finished_at"):
         shown[name] = moment(at) if (at := getattr(row, name)) else None
-    if reached := Notes.load(row.notes).progress:
+    if reached := JobMetadata.load(row.metadata).progress:
         progress = Progress(*reached)
         shown["progress"] = msgspec.to_builtins(progress) | {"fraction": progress.fraction}
     if show_result:
@@ -126,7 +127,10 @@ def download(app: App, job_id: str, owner: Owner) -> File | JsonReply:
     if row.task not in app._engine.tasks:  # so the type of its result is unknown
         with suppress(InvalidArgument):
             file = app._core.codec.value(File).decode(msgspec.json.encode(file), "the result")
-    if not isinstance(file, File) or file.id not in Notes.load(row.notes).files:
+    if (
+        not isinstance(file, File)
+        or file.id not in JobMetadata.load(row.metadata).of(FileMetadata).ids
+    ):
         return _NO_FILE
     try:
         file.open().close()  # check now, while the reply can still be an error

@@ -12,11 +12,11 @@ from opentelemetry.trace import Link, SpanKind, StatusCode, TracerProvider
 from tarry._app import App
 from tarry._core.carried import UNSET
 from tarry._errors import ConfigError
-from tarry._jobs.execute import is_hopeless
-from tarry._jobs.lifecycle import worker_of
-from tarry._jobs.notes import Failure
-from tarry._jobs.run import Run
-from tarry._jobs.signals import Snooze
+from tarry._jobs.api.run import Run
+from tarry._jobs.model.control import Snooze
+from tarry._jobs.model.failure import Failure
+from tarry._jobs.runtime.execute import is_decode_error
+from tarry._jobs.state.lifecycle import worker_of
 
 __all__ = ["instrument"]
 
@@ -117,7 +117,7 @@ def _attributes(operation: str, task: str, queue: str | None) -> dict[str, str |
 
 def _record_error(span: trace.Span, error: BaseException) -> None:
     # Not span.record_exception: the traceback of a validation error would show the arguments.
-    failure, name = Failure.of(error, trace=not is_hopeless(error)), _class_name(type(error))
+    failure, name = Failure.of(error, trace=not is_decode_error(error)), _class_name(type(error))
     span.set_status(StatusCode.ERROR, str(failure))
     span.set_attribute("error.type", name)
     details = {"exception.type": name, "exception.message": failure.message}

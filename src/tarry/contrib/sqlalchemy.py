@@ -12,8 +12,8 @@ from sqlalchemy.util import await_only
 
 from tarry._app import App
 from tarry._errors import ConfigError, InvalidArgument
-from tarry._jobs.calls import Call
-from tarry._jobs.run import CURRENT, Run
+from tarry._jobs.api.call import Call
+from tarry._jobs.api.run import CURRENT, Run
 from tarry.contrib._after_commit import submission
 
 if TYPE_CHECKING:  # importing it needs greenlet, which users of sync sessions may lack

@@ -3,9 +3,9 @@
 import inspect
 from typing import Any
 
-from tarry._jobs import payload
-from tarry._jobs.queues import find_pages
-from tarry._jobs.task import Task
+from tarry._jobs.api.task import Task
+from tarry._jobs.model import payload
+from tarry._jobs.state.queues import find_pages
 from tarry._stores.contract import JobFilter
 
 

@@ -13,24 +13,25 @@ from tarry._app import App
 from tarry._core.ids import new_id
 from tarry._core.paging import job_pages
 from tarry._errors import InvalidState
-from tarry._jobs import lifecycle, outcomes
-from tarry._jobs.admission import admit
-from tarry._jobs.change import Change
-from tarry._jobs.engine import Engine
-from tarry._jobs.execute import aexecute, execute
-from tarry._jobs.feature import Duty, WorkerInfo
-from tarry._jobs.notes import Reached
-from tarry._jobs.outcomes import Kind, Outcome
-from tarry._jobs.pruning import prune
-from tarry._jobs.queues import PAUSED
-from tarry._jobs.run import Run
-from tarry._jobs.status import JobStatus, status_of
+from tarry._jobs.api.run import Run
+from tarry._jobs.model.metadata import ProgressReport
+from tarry._jobs.runtime import complete
+from tarry._jobs.runtime.admission import admit
+from tarry._jobs.runtime.execute import aexecute, execute
+from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
+from tarry._jobs.state import lifecycle
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
+from tarry._jobs.state.pruning import prune
+from tarry._jobs.state.queues import PAUSED
+from tarry._jobs.state.status import JobStatus, status_of
+from tarry._jobs.state.transaction import JobTransaction
 from tarry._stores.contract import Claimed, JobFilter, State, Store
 
 T = TypeVar("T")
 
 _WORKER = WorkerInfo("test", (), 12.0, cron=False, intake=False)
-_duties: WeakKeyDictionary[Store, dict[bool, list[Duty]]] = WeakKeyDictionary()
+_duties: WeakKeyDictionary[Store, dict[bool, list[MaintenanceTask]]] = WeakKeyDictionary()
 _started: WeakSet[Engine] = WeakSet()
 
 
@@ -44,10 +45,12 @@ def drain(
     """
     engine, store = app._engine, app._core.store
     _start_once(engine)
-    duties = _duties.setdefault(store, {})
-    if cron not in duties:
+    maintenance_tasks = _duties.setdefault(store, {})
+    if cron not in maintenance_tasks:
         info = _WORKER._replace(cron=cron)
-        duties[cron] = [duty for feature in engine.features for duty in feature.duties(info)]
+        maintenance_tasks[cron] = [
+            task for feature in engine.features for task in feature.maintenance_tasks(info)
+        ]
     while engine.inline is None and prune(engine):  # inline, a result must outlast its enqueue
         pass
     if retry_now and engine.inline is None:
@@ -55,15 +58,15 @@ def drain(
     ran: list[JobStatus] = []
     while True:
         _fire_timers(engine)
-        for duty in duties[cron]:
-            duty.step()
+        for task in maintenance_tasks[cron]:
+            task.step()
         _fire_timers(engine)
         claimed_any = False
         for queue in sorted(store.poll().ready):
             while claimed := store.claim(queue, 1, token := f"test/{new_id()}", PAUSED + queue):
                 claimed_any = True
                 admitted = admit(engine, claimed, token)
-                for job in admitted.together + admitted.alone:
+                for job in admitted.shared + admitted.isolated:
                     ran += _run(engine, job, token, retry_now)
                 if len(ran) > limit:
                     raise InvalidState(f"drain() ran {limit:,} jobs and more keep coming")
@@ -81,29 +84,29 @@ def _skip_backoffs(engine: Engine) -> None:
     pages = job_pages(engine.core.store, JobFilter(State.SCHEDULED))
     ids = [row.id for page in pages for row in page if row.attempt]
 
-    def decide(change: Change) -> None:
-        for job in filter(None, map(change.job, ids)):
+    def decide(tx: JobTransaction) -> None:
+        for job in filter(None, map(tx.job, ids)):
             if job.row.state is State.SCHEDULED:
-                job.row.due = change.now
-                lifecycle.line_up(change, job)
+                job.row.due = tx.now
+                lifecycle.make_ready(tx, job)
 
-    engine.change(decide, ids)
+    engine.transact(decide, ids)
 
 
 def _run(engine: Engine, job: Claimed, token: str, retry_now: bool) -> list[JobStatus]:
-    reached: dict[tuple[str, str], Reached] = {}
+    reached: dict[tuple[str, str], ProgressReport] = {}
     run = Run(engine, job, token, lambda _, progress: reached.update({(job.id, token): progress}))
     outcome = (
         _wait_for(lambda: aexecute(run)) if run._task.is_async else Context().run(execute, run)
     )
     if reached:
-        outcomes.record_progress(engine, reached)
+        complete.record_progress(engine, reached)
     if isinstance(outcome, Outcome):
-        if retry_now and outcome.delay and outcome.kind is not Kind.RELEASED:
+        if retry_now and outcome.delay and outcome.kind is not OutcomeKind.RELEASED:
             outcome.delay = 0
-        outcomes.record(engine, [outcome])
-    elif refused := outcomes.finish(engine, [outcome]):
-        outcomes.record(engine, refused)
+        complete.record(engine, [outcome])
+    elif refused := complete.finish(engine, [outcome]):
+        complete.record(engine, refused)
     return [status_of(engine, row) for row in engine.core.store.get([job.id]).values()]
 
 

@@ -15,9 +15,10 @@ from tarry._core import checks
 from tarry._cron.status import ScheduleStatus, Tick
 from tarry._errors import DecryptionFailed, InvalidArgument, JobNotFound, TarryError, TooLarge
 from tarry._guards import overview as guards
-from tarry._jobs.calls import JobOptions, Placement
-from tarry._jobs.overview import QueueStatus, WorkerStatus, overview, worker_statuses
-from tarry._jobs.status import JobStatus, plain_status, visible_arguments
+from tarry._jobs.api.options import JobOptions, with_options
+from tarry._jobs.api.overview import QueueStatus, WorkerStatus, overview, worker_statuses
+from tarry._jobs.model.call_settings import CallSettings
+from tarry._jobs.state.status import JobStatus, plain_status, visible_arguments
 from tarry._stores.contract import FINAL, State
 from tarry.web import _job_actions
 from tarry.web._http import HttpError
@@ -141,7 +142,7 @@ def enqueue(app: App, body: JobRequest) -> Enqueued:
         tried: dict[str, Any] = {}
         for field, value in options.items():  # add one at a time, to find the wrong one
             tried[field] = value
-            Placement().using(cast(JobOptions, tried))
+            with_options(CallSettings(), cast(JobOptions, tried))
         field = "args"
         job = app.send(body.task, body.args, **options)
     except (InvalidArgument, TooLarge) as error:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from tarry._jobs import activity
-from tarry._jobs.activity import Activity
-from tarry._jobs.overview import Overview
+from tarry._jobs.api.overview import Overview
+from tarry._jobs.model import activity
+from tarry._jobs.model.activity import Activity
 from tarry._stores.contract import Store
 
 WINDOWS = {5: 10, 15: 10, 60: 60}  # minutes shown: seconds in a bar

@@ -9,10 +9,10 @@ from time import monotonic
 import msgspec
 
 from tarry._errors import InvalidState, JobNotFound
-from tarry._jobs import lifecycle
-from tarry._jobs.change import Change
-from tarry._jobs.engine import Engine
-from tarry._jobs.job import not_found
+from tarry._jobs.state import lifecycle
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.status import not_found
+from tarry._jobs.state.transaction import JobTransaction
 from tarry._stores.contract import FINAL, State
 from tarry.web._search import JobQuery, find
 
@@ -30,9 +30,9 @@ class Changed(msgspec.Struct):
     next: str | None
 
 
-def _change(engine: Engine, job_id: str, expected: State | None, *, is_replay: bool) -> None:
-    def decide(change: Change) -> None:
-        job = change.job(job_id)
+def _tx(engine: Engine, job_id: str, expected: State | None, *, is_replay: bool) -> None:
+    def decide(tx: JobTransaction) -> None:
+        job = tx.job(job_id)
         if job is None:
             raise not_found(job_id)
         state = job.row.state
@@ -42,21 +42,21 @@ def _change(engine: Engine, job_id: str, expected: State | None, *, is_replay: b
             verb = "replayed" if is_replay else "cancelled"
             raise InvalidState(f"job {job_id} is {state}, so it cannot be {verb}")
         if is_replay:
-            lifecycle.replay(engine, change, job)
+            lifecycle.replay(engine, tx, job)
         else:
-            lifecycle.cancel(engine, change, job, "on request")
+            lifecycle.cancel(engine, tx, job, "on request")
 
-    engine.change(decide, [job_id])
+    engine.transact(decide, [job_id])
 
 
 def replay(engine: Engine, job_id: str, expected: State | None) -> None:
-    _change(engine, job_id, expected, is_replay=True)
+    _tx(engine, job_id, expected, is_replay=True)
     if engine.inline:
         engine.inline()
 
 
 def cancel(engine: Engine, job_id: str, expected: State | None) -> None:
-    _change(engine, job_id, expected, is_replay=False)
+    _tx(engine, job_id, expected, is_replay=False)
 
 
 def in_bulk(engine: Engine, action: JobAction, wanted: JobQuery) -> Changed:

@@ -9,9 +9,11 @@ import msgspec
 from tarry._app import App
 from tarry._codec.file_ids import unescape_keys
 from tarry._errors import DecryptionFailed, InvalidArgument, JobNotFound
-from tarry._jobs.features import dependencies
-from tarry._jobs.notes import Notes
-from tarry._jobs.status import status_of, visible_arguments
+from tarry._jobs.features.batches import BatchMetadata
+from tarry._jobs.features.steps import StepMetadata
+from tarry._jobs.features.upstream import UpstreamMetadata, edges_of
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.state.status import status_of, visible_arguments
 from tarry._stores.contract import JobRow
 
 MAX_RELATED = 25
@@ -32,7 +34,7 @@ def _display(data: bytes | msgspec.Raw) -> DisplayedJson:
 
 
 def describe(app: App, row: JobRow) -> dict[str, Any]:
-    engine, notes = app._engine, Notes.load(row.notes)
+    engine, metadata = app._engine, JobMetadata.load(row.metadata)
     arguments, result, unreadable, batch = {}, None, None, None
     try:
         stored = visible_arguments(engine, row).items()
@@ -40,24 +42,28 @@ def describe(app: App, row: JobRow) -> dict[str, Any]:
         result = row.result and _display(engine.core.cipher.open(row.result))
     except (DecryptionFailed, InvalidArgument, msgspec.DecodeError) as error:
         unreadable = str(error)
-    if batch_id := notes.batch or notes.callback_of:
+    of_batch = metadata.of(BatchMetadata)
+    if batch_id := of_batch.member_of or of_batch.callback_of:
         with contextlib.suppress(JobNotFound):
             batch = app.find_batch(batch_id).status()
     return {
         "job": status_of(engine, msgspec.structs.replace(row, result=None)),
-        "notes": notes,
+        "metadata": metadata,
+        "steps": metadata.of(StepMetadata).finished,
+        "is_callback": bool(of_batch.callback_of),
         "arguments": arguments,
         "result": result,
         "unreadable": unreadable,
         "batch": batch,
-        **_related_jobs(app, row, notes),
+        **_related_jobs(app, row, metadata),
     }
 
 
-def _related_jobs(app: App, row: JobRow, notes: Notes) -> dict[str, Any]:
-    store, before, after = app._core.store, list(dict.fromkeys(notes.after)), []
-    if notes.followers:
-        prefix = dependencies._edges(row.id)
+def _related_jobs(app: App, row: JobRow, metadata: JobMetadata) -> dict[str, Any]:
+    related = metadata.of(UpstreamMetadata)
+    store, before, after = app._core.store, list(dict.fromkeys(related.after)), []
+    if related.dependants:
+        prefix = edges_of(row.id)
         edges = store.scan(prefix, MAX_RELATED, values=False)
         after = [edge.key.removeprefix(prefix) for edge in edges]
     rows = store.get([*before[:MAX_RELATED], *after]) if before or after else {}
@@ -67,5 +73,5 @@ def _related_jobs(app: App, row: JobRow, notes: Notes) -> dict[str, Any]:
         "upstream": upstream,
         "upstream_more": len(before) - len(upstream),
         "downstream": downstream,
-        "downstream_more": notes.followers - len(downstream),
+        "downstream_more": related.dependants - len(downstream),
     }

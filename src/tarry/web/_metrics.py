@@ -10,9 +10,9 @@ from prometheus_client.registry import Collector
 
 from tarry._app import App
 from tarry._guards.overview import breakers
-from tarry._jobs.features import unknown
-from tarry._jobs.overview import overview, worker_statuses
-from tarry._worker.supervisor import Supervisor
+from tarry._jobs.api.overview import overview, worker_statuses
+from tarry._jobs.features import unknown_tasks
+from tarry._worker.supervisor.supervisor import Supervisor
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -55,7 +55,7 @@ def _cluster(app: App) -> Iterator[Metric]:
         yield _metric("broker_up", "1 if the broker answered.", [], {(): not summary.broker_error})
         backlog = {(q.name,): q.broker for q in summary.queues if q.broker is not None}
         yield _metric("broker_backlog", "Messages that wait at the broker.", ["queue"], backlog)
-    waiting = {(task,): n for task, n in unknown.waiting(store).items()}
+    waiting = {(task,): n for task, n in unknown_tasks.waiting(store).items()}
     meaning = "Jobs that wait for a worker that knows their task."
     yield _metric("unknown_task_jobs", meaning, ["task"], waiting)
     states = Counter(worker.state for worker in worker_statuses(store, summary.now))

@@ -9,9 +9,9 @@ from starlette.responses import RedirectResponse, Response
 from tarry._alerts import history
 from tarry._app import App
 from tarry._guards.overview import breakers, locks
-from tarry._jobs.features import unknown
-from tarry._jobs.overview import overview, worker_statuses
-from tarry._jobs.status import status_of
+from tarry._jobs.api.overview import overview, worker_statuses
+from tarry._jobs.features import unknown_tasks
+from tarry._jobs.state.status import status_of
 from tarry._stores.contract import State
 from tarry.web import _job_page, _search
 from tarry.web._charts import charts
@@ -42,7 +42,7 @@ def home(app: App, query: ChartQuery) -> Page:
         window=query,
         charts=charts(store, summary, query.minutes, query.queue),
         workers=worker_statuses(store, summary.now),
-        unknown=unknown.waiting(store),
+        unknown=unknown_tasks.waiting(store),
         problem_schedules=list(filter(needs_attention, app.schedules.all())),
         breakers=[breaker for breaker in breakers(app._core) if breaker.state != "closed"],
     )

@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from tarry._worker.supervisor import Supervisor
+from tarry._worker.supervisor.supervisor import Supervisor
 from tarry.web import _metrics
 from tarry.web._listening import is_loopback
 from tarry.web._tokens import Tokens

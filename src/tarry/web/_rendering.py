@@ -14,7 +14,7 @@ from markupsafe import Markup
 from starlette.responses import HTMLResponse, Response
 
 from tarry._core.checks import moment
-from tarry._jobs.overview import QueueStatus, WorkerStatus
+from tarry._jobs.api.overview import QueueStatus, WorkerStatus
 from tarry._stores.contract import FINAL, State
 from tarry.web._http import HttpError
 

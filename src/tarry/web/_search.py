@@ -16,10 +16,11 @@ import msgspec
 from tarry._core import checks
 from tarry._cron.renames import current_task_name
 from tarry._errors import TarryError
-from tarry._jobs.engine import Engine
-from tarry._jobs.notes import Failure, Notes
-from tarry._jobs.queues import find_jobs, job_filter
-from tarry._jobs.status import visible_arguments
+from tarry._jobs.model.failure import Failure
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.queues import find_jobs, job_filter
+from tarry._jobs.state.status import visible_arguments
 from tarry._stores.contract import JobFilter, JobRow
 from tarry.web._http import HttpError
 
@@ -98,10 +99,10 @@ def find(engine: Engine, wanted: JobQuery, limit: int) -> SearchResult:
 def _matching_words(engine: Engine, rows: list[JobRow], words: list[str]) -> Iterator[JobRow]:
     whole = engine.core.store.get([row.id for row in rows])
     for row in rows:
-        notes = Notes.load(row.notes)
-        parts = [row.id, row.task, row.queue, row.owner or "", notes.reason or ""]
+        metadata = JobMetadata.load(row.metadata)
+        parts = [row.id, row.task, row.queue, row.owner or "", metadata.reason or ""]
         parts += engine.tasks[row.task].names if row.task in engine.tasks else ()
-        parts += map(str, notes.errors)
+        parts += map(str, metadata.errors)
         with contextlib.suppress(TarryError, msgspec.DecodeError, KeyError):  # encrypted, or pruned
             arguments = visible_arguments(engine, whole[row.id]).items()
             parts += (
@@ -116,7 +117,7 @@ def _matching_words(engine: Engine, rows: list[JobRow], words: list[str]) -> Ite
 
 def cause_of(engine: Engine, row: JobRow) -> tuple[str, Failure]:
     """A key for the last error that leaves out its numbers, ids and quoted values."""
-    failure = (Notes.load(row.notes).errors or [Failure("", "")])[-1]
+    failure = (JobMetadata.load(row.metadata).errors or [Failure("", "")])[-1]
     message = failure.message.partition("\n")[0][:300]
     shape = message if failure.type == "KeyError" else _VARYING.sub("#", message)
     task = current_task_name(engine, row.task)

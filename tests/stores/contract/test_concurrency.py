@@ -169,8 +169,8 @@ def test_claiming_processes_never_share_a_job(store, url, namespace):
 
 
 def test_concurrent_wakes_each_wake_jobs_of_their_own(store):
-    helpers.add(store, *(row(number, State.WAITING, gate="gate") for number in range(100)))
-    in_threads(6, lambda _: [store.transact(lambda tx: tx.wake("gate", 2)) for _ in range(5)])
+    helpers.add(store, *(row(number, State.WAITING, wait_queue="wait") for number in range(100)))
+    in_threads(6, lambda _: [store.transact(lambda tx: tx.unblock("wait", 2)) for _ in range(5)])
     assert store.count() == {"q": {State.READY: 60, State.WAITING: 40}}
 
 

@@ -24,7 +24,7 @@ from tests.stores.contract.helpers import (
 
 
 def test_find_returns_whole_jobs_without_their_payloads(store):
-    store.insert([new(1, owner="ann", notes=b"\0n"), new(2), new(3)])
+    store.insert([new(1, owner="ann", metadata=b"\0n"), new(2), new(3)])
     claim(store, 2)
     finish(store, 1, result=b"\0r")
     assert store.find(JobFilter(), 9) == [replace(get(store, n), payload=b"") for n in (3, 2, 1)]
@@ -143,17 +143,17 @@ def test_purge_works_through_expired_records_and_spares_the_rest(store):
 def test_purge_leaves_watched_jobs_to_the_caller(store):
     add(
         store,
-        row(1, State.SUCCEEDED, watched=True),
+        row(1, State.SUCCEEDED, needs_hooks=True),
         row(2, State.SUCCEEDED),
-        row(3, State.FAILED, watched=True, due=FUTURE),
-        row(4, State.FAILED, watched=True, due=FUTURE + 1),
-        row(5, State.RUNNING, watched=True),
+        row(3, State.FAILED, needs_hooks=True, due=FUTURE),
+        row(4, State.FAILED, needs_hooks=True, due=FUTURE + 1),
+        row(5, State.RUNNING, needs_hooks=True),
     )
     assert store.purge(99, 99) == Purged(False, job_ids(1))
-    assert sorted(store.purge(99, 1).watched) == job_ids(1, 3)
+    assert sorted(store.purge(99, 1).needs_hooks) == job_ids(1, 3)
     assert find(store) == [5, 4, 3, 1]
     change(store, 1, due=FUTURE)
-    assert store.purge(99, 99).watched == []
+    assert store.purge(99, 99).needs_hooks == []
 
 
 def test_a_replayed_job_is_no_longer_prunable(store):

@@ -38,13 +38,13 @@ def test_an_empty_store_has_nothing(store):
     assert store.get([]) == store.get([job_id(1)]) == store.count() == {}
     assert store.read([]) == store.read(["key"]) == {}
     assert claim(store) == find(store) == store.scan("", 10) == []
-    outlook = store.poll()
-    assert (outlook.ready, outlook.next_due) == ({}, None)
+    polled = store.poll()
+    assert (polled.ready, polled.next_due) == ({}, None)
 
 
 def test_an_inserted_job_is_ready_and_stamped_by_the_stores_clock(store):
     before = store.now()
-    store.insert([new(1, priority=-7, owner="ann", payload=EVERY_BYTE, notes=b"\0n\0")])
+    store.insert([new(1, priority=-7, owner="ann", payload=EVERY_BYTE, metadata=b"\0n\0")])
     job = get(store, 1)
     assert before <= job.enqueued_at <= store.now()
     assert job == JobRow(
@@ -52,7 +52,7 @@ def test_an_inserted_job_is_ready_and_stamped_by_the_stores_clock(store):
         EVERY_BYTE, State.READY, job.enqueued_at, b"\0n\0",
     )  # fmt: skip
     assert job.state is State.READY
-    assert type(job.payload) is type(job.notes) is bytes
+    assert type(job.payload) is type(job.metadata) is bytes
 
 
 def test_a_job_is_due_at_its_time_or_after_its_delay_and_never_in_the_past(store):
@@ -148,7 +148,7 @@ def test_a_job_that_is_handed_back_keeps_its_place(store):
 
 
 def test_a_claim_marks_the_job_and_counts_the_attempt(store):
-    store.insert([new(1, payload=EVERY_BYTE, notes=b"\0"), new(2)])
+    store.insert([new(1, payload=EVERY_BYTE, metadata=b"\0"), new(2)])
     waiting, before = get(store, 1), store.now()
     token = "é" * (MAX_TOKEN_BYTES // 2)
     assert store.claim("q", 1, token, "paused") == [
@@ -159,7 +159,7 @@ def test_a_claim_marks_the_job_and_counts_the_attempt(store):
     assert job == replace(
         waiting, state=State.RUNNING, token=token, attempt=1, started_at=job.started_at
     )
-    change(store, 1, state=State.READY, notes=b"retried")
+    change(store, 1, state=State.READY, metadata=b"retried")
     assert store.claim("q", 1, "next", "paused") == [
         Claimed(job_id(1), "task", 2, EVERY_BYTE, b"retried")
     ]
@@ -196,7 +196,7 @@ def test_an_expired_unless_record_holds_nothing_back(store):
 
 
 def test_finish_stores_each_result_and_when_it_may_be_pruned(store):
-    store.insert([new(1, notes=b"n"), new(2), new(3)])
+    store.insert([new(1, metadata=b"n"), new(2), new(3)])
     claim(store, 2)
     claim(store, 1, token="other")
     running, before = store.get(job_ids(1, 2, 3)), store.now()
@@ -222,7 +222,7 @@ def test_finish_leaves_alone_whatever_the_token_does_not_own(store):
     change(store, 2, state=State.READY)
     assert claim(store, 1, token="Token") == [2]
     change(store, 3, state=State.CANCELLED)
-    change(store, 4, watched=True)
+    change(store, 4, needs_hooks=True)
     change(store, 5, state=State.READY)
     others = job_ids(2, 3, 4, 5, 6, 7)
     stored = store.get(others)
@@ -256,13 +256,13 @@ def test_poll_says_where_work_is(store):
         row(4, State.RUNNING, queue="busy", token="t"),
         row(5, State.SCHEDULED, due=FUTURE + 1, queue="later"),
         row(6, State.SCHEDULED, due=FUTURE),
-        row(7, State.WAITING, queue="held", gate="gate"),
+        row(7, State.WAITING, queue="held", wait_queue="wait"),
     )
     before = store.now()
-    outlook = store.poll()
-    assert before <= outlook.now <= store.now()
-    assert outlook.ready == {"q": PAST + 5, "other": PAST + 7}
-    assert outlook.next_due == FUTURE
+    polled = store.poll()
+    assert before <= polled.now <= store.now()
+    assert polled.ready == {"q": PAST + 5, "other": PAST + 7}
+    assert polled.next_due == FUTURE
     claim(store)
     assert store.poll().ready == {"other": PAST + 7}
 
@@ -271,8 +271,8 @@ def test_poll_makes_a_job_ready_once_it_is_due(store):
     store.insert([new(1, delay=0.05), new(2, at=FUTURE)])
     scheduled = get(store, 1)
     wait_for_clock(store, scheduled.due)
-    outlook = store.poll()
-    assert (outlook.ready, outlook.next_due) == ({"q": scheduled.due}, FUTURE)
+    polled = store.poll()
+    assert (polled.ready, polled.next_due) == ({"q": scheduled.due}, FUTURE)
     assert get(store, 1) == replace(scheduled, state=State.READY)
     assert store.count() == {"q": {State.READY: 1, State.SCHEDULED: 1}}
 

@@ -54,12 +54,12 @@ def test_namespaces_share_nothing(url, namespace, mine, theirs):
         closing(open_store(url, namespace=namespace + theirs)) as other,
     ):
         store.insert([new(1, payload=b"mine")])
-        add(store, row(2, State.WAITING, gate="gate"), row(3, State.FAILED))
+        add(store, row(2, State.WAITING, wait_queue="wait"), row(3, State.FAILED))
         put(store, {"paused": b""})
         assert other.count() == other.read(["paused"]) == other.poll().ready == {}
         assert find(other) == other.scan("", 9) == []
         other.insert([new(1, payload=b"theirs")])
-        other.transact(lambda tx: tx.wake("gate", 1))
+        other.transact(lambda tx: tx.unblock("wait", 1))
         other.purge(9, 0)
         assert claim(other) == [1]
         assert get(store, 1).payload == b"mine"

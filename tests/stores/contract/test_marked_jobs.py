@@ -70,8 +70,8 @@ def test_a_pause_holds_marked_jobs_too(store):
 
 
 def test_marked_jobs_keep_their_place_in_a_wait_queue(store):
-    add(store, *(row(n, State.WAITING, gate="g", min_format=2 - n % 2) for n in range(4)))
-    store.transact(lambda tx: tx.wake("g", 3))
+    add(store, *(row(n, State.WAITING, wait_queue="g", min_format=2 - n % 2) for n in range(4)))
+    store.transact(lambda tx: tx.unblock("g", 3))
     assert store.count() == {"q": {State.READY: 3, State.WAITING: 1}}
     assert claim(store) == [0, 1, 2]
 

@@ -47,9 +47,9 @@ def step(store, seed, number):
             if not job:
                 tx.add(job := row(n, **identity()))
             job.state = pick([*State, State.READY, State.RUNNING])
-            job.gate = pick([None, *GATES, *GATES]) if job.state is State.WAITING else None
-            job.token, job.watched = pick(TOKENS), chance.random() < 0.15
-            job.notes = chance.randbytes(pick([0, 2]))
+            job.wait_queue = pick([None, *GATES, *GATES]) if job.state is State.WAITING else None
+            job.token, job.needs_hooks = pick(TOKENS), chance.random() < 0.15
+            job.metadata = chance.randbytes(pick([0, 2]))
             # Which of two final jobs with one `due` is pruned first is left open.
             offset = number * len(JOBS) + n if job.state in FINAL else pick([0, 1])
             later = job.state in FINAL or job.state is State.SCHEDULED
@@ -57,7 +57,7 @@ def step(store, seed, number):
             tx.save(job)
         tx.put(pick(KEYS), chance.randbytes(2), pick([None, PAST, FUTURE]))
         tx.delete(pick([*KEYS, "paused"]))
-        tx.wake(pick(GATES), pick([0, 1, 2]))
+        tx.unblock(pick(GATES), pick([0, 1, 2]))
         return seen
 
     def finish():
@@ -75,7 +75,7 @@ def step(store, seed, number):
         lambda: store.claim(pick(QUEUES), pick([1, 2, 9]), pick(TOKENS), "paused"),
         finish,
         store.poll,
-        lambda: sorted(store.purge(99, pick([1, 3, 99])).watched),
+        lambda: sorted(store.purge(99, pick([1, 3, 99])).needs_hooks),
         lambda: store.find(where(), pick([2, 99]), pick([None, job_id(some[0])])),
         lambda: store.scan(pick(["", "a", "a/"]), pick([1, 9]), pick([None, *KEYS])),
     ]

@@ -73,15 +73,15 @@ def test_claim_does_not_wait_for_a_pause_that_is_not_committed(store, hold):
 def test_poll_passes_a_held_job_and_does_not_ask_to_be_repeated_at_once(store, hold):
     add(store, row(1, State.SCHEDULED), row(2, State.SCHEDULED, due=PAST + 1))
     hold(jobs=job_ids(1))
-    outlook = store.poll()
-    assert outlook.ready == {"q": PAST + 1}
-    assert outlook.next_due > outlook.now
+    polled = store.poll()
+    assert polled.ready == {"q": PAST + 1}
+    assert polled.next_due > polled.now
 
 
 def test_wake_passes_a_held_job(store, hold):
-    add(store, *(row(n, State.WAITING, gate="g") for n in range(3)))
+    add(store, *(row(n, State.WAITING, wait_queue="g") for n in range(3)))
     hold(jobs=job_ids(0))
-    store.transact(lambda tx: tx.wake("g", 1), skip_locked=True)
+    store.transact(lambda tx: tx.unblock("g", 1), skip_locked=True)
     assert claim(store) == [1]
 
 

@@ -145,12 +145,12 @@ def test_a_listener_notices_a_connection_that_went_silent(store, remote, proxy):
 # The request that makes a write final is the one that carries it, or else a later COMMIT.
 @pytest.mark.parametrize("marker", [b"written-blindly", b"COMMIT"])
 def test_a_lost_reply_never_applies_a_transaction_twice(store, remote, proxy, marker):
-    add(store, *(row(number, State.WAITING, gate="gate") for number in range(3)))
+    add(store, *(row(number, State.WAITING, wait_queue="wait") for number in range(3)))
 
     def decide(tx):
         tx.put("counter", b"%d" % (int(tx.records.get("counter", b"0")) + 1))
         tx.put("written-blindly", b"")
-        tx.wake("gate", 1)
+        tx.unblock("wait", 1)
 
     increment(remote, "warm-up")  # or the reply lost might only be that to some preparation
     proxy.lose_reply(marker)
@@ -167,11 +167,11 @@ def test_a_lost_reply_never_applies_a_transaction_twice(store, remote, proxy, ma
 
 @pytest.mark.parametrize("marker", [b"gate-to-wake", b"COMMIT"])
 def test_a_lost_reply_never_repeats_a_blind_write(store, remote, proxy, marker):
-    add(store, *(row(number, State.WAITING, gate="gate-to-wake") for number in range(3)))
+    add(store, *(row(number, State.WAITING, wait_queue="gate-to-wake") for number in range(3)))
     increment(remote, "warm-up")
     proxy.lose_reply(marker)
     try:
-        remote.transact(lambda tx: tx.wake("gate-to-wake", 1))
+        remote.transact(lambda tx: tx.unblock("gate-to-wake", 1))
     except StoreUnavailable:
         assert claim(store) in ([], [0])
     else:

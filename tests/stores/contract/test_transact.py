@@ -52,7 +52,7 @@ def test_skip_locked_leaves_out_nothing_that_is_free(store):
 
 def test_nothing_is_written_if_decide_raises(store):
     store.insert([new(1), new(2)])
-    add(store, row(4, State.WAITING, gate="gate"))
+    add(store, row(4, State.WAITING, wait_queue="wait"))
     put(store, {"kept": b"1"})
     stored = store.get(job_ids(1, 2, 3, 4))
 
@@ -62,7 +62,7 @@ def test_nothing_is_written_if_decide_raises(store):
         tx.add(row(3))
         tx.put("new", b"1")
         tx.delete("kept")
-        tx.wake("gate", 1)
+        tx.unblock("wait", 1)
         raise OSError("mine")
 
     with pytest.raises(OSError, match=r"^mine$"):
@@ -74,20 +74,21 @@ def test_nothing_is_written_if_decide_raises(store):
 
 def test_a_change_that_is_not_saved_is_not_stored(store):
     store.insert([new(1)])
-    store.transact(lambda tx: setattr(tx.jobs[job_id(1)], "notes", b"x"), jobs=job_ids(1))
-    assert get(store, 1).notes == b""
+    store.transact(lambda tx: setattr(tx.jobs[job_id(1)], "metadata", b"x"), jobs=job_ids(1))
+    assert get(store, 1).metadata == b""
 
 
 @pytest.mark.parametrize("state", State)
 def test_a_job_can_be_added_in_any_state_with_every_field(store, state):
     job = row(
-        1, state, priority=-100, owner="ann", payload=b"\0p", due=FUTURE + 0.25, notes=b"\0n",
-        watched=True, gate="gate" if state is State.WAITING else None, attempt=70_000, token="t",
+        1, state, priority=-100, owner="ann", payload=b"\0p", due=FUTURE + 0.25, metadata=b"\0n",
+        needs_hooks=True, wait_queue="wait" if state is State.WAITING else None,
+        attempt=70_000, token="t",
         started_at=PAST + 0.5, finished_at=PAST + 0.75, result=b"\0r",
     )  # fmt: skip
     add(store, job)
     assert get(store, 1) == job
-    assert get(store, 1).watched is True
+    assert get(store, 1).needs_hooks is True
     assert store.count() == {"q": {state: 1}}
     assert find(store, state=state) == [1]
 
@@ -103,8 +104,9 @@ def test_every_field_that_may_change_can_be_set_and_cleared(store):
     store.insert([new(1, owner="ann", payload=b"old")])
     first = get(store, 1)
     fields = {
-        "state": State.WAITING, "payload": b"\0new", "due": PAST, "notes": b"n", "watched": True,
-        "gate": "gate", "attempt": 3, "token": "t", "started_at": PAST, "finished_at": PAST + 1,
+        "state": State.WAITING, "payload": b"\0new", "due": PAST, "metadata": b"n",
+        "needs_hooks": True, "wait_queue": "wait", "attempt": 3, "token": "t",
+        "started_at": PAST, "finished_at": PAST + 1,
         "result": b"",
     }  # fmt: skip
     change(store, 1, **fields)
@@ -116,13 +118,16 @@ def test_every_field_that_may_change_can_be_set_and_cleared(store):
 
 def test_a_job_can_move_from_any_state_to_any_other(store):
     moves = list(enumerate((old, target) for old in State for target in State))
-    gates = {State.WAITING: "gate"}
-    add(store, *(row(n, old, gate=gates.get(old), token="token") for n, (old, _) in moves))
+    wait_queues = {State.WAITING: "wait"}
+    add(
+        store,
+        *(row(n, old, wait_queue=wait_queues.get(old), token="token") for n, (old, _) in moves),
+    )
 
     def decide(tx):
         for number, (_, target) in moves:
             job = tx.jobs[job_id(number)]
-            job.state, job.gate, job.due = target, gates.get(target), PAST + 1
+            job.state, job.wait_queue, job.due = target, wait_queues.get(target), PAST + 1
             tx.save(job)
 
     def moved_to(*states):
@@ -136,7 +141,7 @@ def test_a_job_can_move_from_any_state_to_any_other(store):
     assert claim(store) == moved_to(State.READY)
     store.poll()
     assert claim(store) == moved_to(State.SCHEDULED)
-    store.transact(lambda tx: tx.wake("gate", 99))
+    store.transact(lambda tx: tx.unblock("wait", 99))
     assert claim(store) == moved_to(State.WAITING)
     store.purge(99, 99)
     assert store.count() == {"q": {State.RUNNING: 21, State.SUCCEEDED: 7}}
@@ -144,13 +149,13 @@ def test_a_job_can_move_from_any_state_to_any_other(store):
 
 def test_a_removed_job_leaves_no_trace(store):
     for number, state in enumerate(State):
-        gate = "gate" if state is State.WAITING else None
-        add(store, row(number, state, gate=gate, owner="ann"))
+        wait_queue = "wait" if state is State.WAITING else None
+        add(store, row(number, state, wait_queue=wait_queue, owner="ann"))
     everyone = job_ids(*range(len(State)))
     store.transact(lambda tx: [tx.remove(job) for job in list(tx.jobs.values())], jobs=everyone)
-    store.transact(lambda tx: tx.wake("gate", 1))
-    outlook = store.poll()
-    assert (outlook.ready, outlook.next_due) == ({}, None)
+    store.transact(lambda tx: tx.unblock("wait", 1))
+    polled = store.poll()
+    assert (polled.ready, polled.next_due) == ({}, None)
     assert store.get(everyone) == store.count() == {}
     assert find(store) == find(store, owner="ann") == find(store, task="task") == claim(store) == []
     store.insert([new(0)])
@@ -160,46 +165,60 @@ def test_a_removed_job_leaves_no_trace(store):
 def test_a_job_can_be_added_and_changed_in_one_transaction(store):
     def decide(tx):
         tx.add(job := row(1))
-        job.notes = b"changed"
+        job.metadata = b"changed"
         tx.save(job)
 
     store.transact(decide, jobs=job_ids(1))
-    assert get(store, 1) == row(1, notes=b"changed")
+    assert get(store, 1) == row(1, metadata=b"changed")
 
 
 def test_a_gate_wakes_its_jobs_in_line_order_and_they_keep_their_due(store):
     waiting = {9: {}, 8: {}, 7: {"due": PAST - 1, "queue": "other"}, 6: {"priority": 1}, 5: {}}
-    add(store, *(row(n, State.WAITING, gate="gate", **fields) for n, fields in waiting.items()))
-    add(store, row(1, State.WAITING, gate="Gate"), row(2, State.WAITING))
-    store.transact(lambda tx: (tx.wake("gate", 1), tx.wake("gate", 2), tx.wake("gate", 0)))
+    add(
+        store,
+        *(row(n, State.WAITING, wait_queue="wait", **fields) for n, fields in waiting.items()),
+    )
+    add(store, row(1, State.WAITING, wait_queue="Gate"), row(2, State.WAITING))
+    store.transact(lambda tx: (tx.unblock("wait", 1), tx.unblock("wait", 2), tx.unblock("wait", 0)))
     assert find(store, state=State.READY) == [9, 7, 6]
     assert get(store, 7) == row(7, State.READY, due=PAST - 1, queue="other")
     assert store.count() == {"q": {State.READY: 2, State.WAITING: 4}, "other": {State.READY: 1}}
-    store.transact(lambda tx: (tx.wake("gate", 10**9), tx.wake("nobody", 1)))
+    store.transact(lambda tx: (tx.unblock("wait", 10**9), tx.unblock("nobody", 1)))
     assert claim(store) == [6, 9, 8, 5]
     assert find(store, state=State.WAITING) == [2, 1]
 
 
 def test_waking_comes_after_the_other_writes(store):
-    add(store, row(1, State.WAITING, gate="gate"), row(2, State.WAITING, gate="gate"), row(3))
+    add(
+        store,
+        row(1, State.WAITING, wait_queue="wait"),
+        row(2, State.WAITING, wait_queue="wait"),
+        row(3),
+    )
 
     def decide(tx):
-        tx.wake("gate", 2)
+        tx.unblock("wait", 2)
         tx.remove(tx.jobs[job_id(1)])
-        tx.save(replace(tx.jobs[job_id(2)], gate="elsewhere"))
-        tx.save(replace(tx.jobs[job_id(3)], state=State.WAITING, gate="gate"))
-        tx.add(row(4, State.WAITING, gate="gate"))
-        tx.add(row(5, State.WAITING, gate="gate"))
+        tx.save(replace(tx.jobs[job_id(2)], wait_queue="elsewhere"))
+        tx.save(replace(tx.jobs[job_id(3)], state=State.WAITING, wait_queue="wait"))
+        tx.add(row(4, State.WAITING, wait_queue="wait"))
+        tx.add(row(5, State.WAITING, wait_queue="wait"))
 
     store.transact(decide, jobs=job_ids(1, 2, 3))
     assert claim(store) == [3, 4]
 
 
 def test_gates_are_told_apart_byte_for_byte(store):
-    add(store, *(row(number, State.WAITING, gate=gate) for number, gate in enumerate(KEYS)))
-    for number, gate in enumerate(KEYS):
-        assert get(store, number).gate == gate
-        store.transact(lambda tx, gate=gate: tx.wake(gate, 99))
+    add(
+        store,
+        *(
+            row(number, State.WAITING, wait_queue=wait_queue)
+            for number, wait_queue in enumerate(KEYS)
+        ),
+    )
+    for number, wait_queue in enumerate(KEYS):
+        assert get(store, number).wait_queue == wait_queue
+        store.transact(lambda tx, wait_queue=wait_queue: tx.unblock(wait_queue, 99))
         assert claim(store) == [number]
 
 
@@ -211,9 +230,9 @@ def test_one_transaction_can_write_thousands_of_jobs_and_records(store):
 
     def decide(tx):
         for number in many:
-            tx.save(replace(tx.jobs[job_id(number)], state=State.WAITING, gate="gate"))
+            tx.save(replace(tx.jobs[job_id(number)], state=State.WAITING, wait_queue="wait"))
             tx.put(names[number], b"v")
-        tx.wake("gate", 8999)
+        tx.unblock("wait", 8999)
 
     store.transact(decide, jobs=job_ids(*many), records=names)
     assert store.count() == {"q": {State.READY: 8999, State.WAITING: 1}}

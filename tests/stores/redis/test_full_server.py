@@ -7,7 +7,7 @@ import pytest
 
 import tarry
 from tarry._jobs.features import early_pruning
-from tarry._jobs.notes import Notes
+from tarry._jobs.model.metadata import JobMetadata
 from tarry._stores.contract import FORMAT, JobFilter, State
 from tarry.testing import drain
 from tests.stores.contract.helpers import FUTURE, PAST, add, find, row
@@ -136,16 +136,16 @@ def test_only_succeeded_jobs_that_nothing_needs_are_pruned_early(app, store, fil
             tx.save(job)
 
     store.transact(make_old, jobs=needed)
-    from_broker, now = Notes(min_keep=3600).dump(), store.now()
+    from_broker, now = JobMetadata(min_keep=3600).dump(), store.now()
     add(
         store,
-        *(succeeded(number, now - 600, notes=from_broker) for number in range(30)),
+        *(succeeded(number, now - 600, metadata=from_broker) for number in range(30)),
         succeeded(30, now + 600),
         succeeded(31, min_format=FORMAT + 1),
         row(32, State.FAILED, due=FUTURE, finished_at=PAST),
         row(33, State.CANCELLED, due=FUTURE, finished_at=PAST),
         succeeded(34),
-        succeeded(35, notes=from_broker),
+        succeeded(35, metadata=from_broker),
     )
     fill(10)
     run_pass(early_pruning.EarlyPruner(app._engine, store))

@@ -56,7 +56,7 @@ def test_a_full_server_refuses_new_work_and_lets_workers_drain_it(start, connect
     assert len(store.read(["heartbeat", "lease"])) == len(store.scan("", 9)) == 2
     store.poll()
     failing, *rest = claim(store, stored)
-    change(store, failing, state=State.FAILED, notes=b"traceback")
+    change(store, failing, state=State.FAILED, metadata=b"traceback")
     assert finish(store, *rest, keep=0) == []
     assert store.count() == {"q": {State.FAILED: 1, State.SUCCEEDED: stored - 1}}
     store.purge(stored, 0)
@@ -88,11 +88,11 @@ def test_cache_entries_neither_evict_jobs_nor_leave_them_no_room(start, connect,
 def test_a_job_that_vanished_stops_nothing_and_is_no_longer_counted(
     store, backend, namespace, state
 ):
-    gate = "gate" if state is State.WAITING else None
-    add(store, *(row(number, state, gate=gate, token="token") for number in (1, 2, 3)))
+    wait_queue = "wait" if state is State.WAITING else None
+    add(store, *(row(number, state, wait_queue=wait_queue, token="token") for number in (1, 2, 3)))
     backend.ask("HDEL", f"tarry:{{{namespace}}}:statuses", job_id(2))
     assert set(store.get(job_ids(1, 2, 3))) == set(job_ids(1, 3))
-    store.transact(lambda tx: tx.wake("gate", 9))
+    store.transact(lambda tx: tx.unblock("wait", 9))
     store.poll()
     assert claim(store) == ([1, 3] if list(State).index(state) < 3 else [])
     finish(store, 1, 2, 3, keep=0)
@@ -111,14 +111,14 @@ def test_the_loss_of_any_one_key_stops_no_operation(url, backend, connect, names
     for victim in itertools.count():
         name = f"{namespace}-{victim}"
         store = connect(url, namespace=name)
-        add(store, *(row(n, state, gate="g", owner="ann") for n, state in enumerate(State)))
+        add(store, *(row(n, state, wait_queue="g", owner="ann") for n, state in enumerate(State)))
         put(store, {"key": b"value"}, FUTURE)
         keys = sorted(backend.ask("KEYS", f"tarry:{{{name}}}:*"))
         if victim == len(keys):
             break
         backend.ask("DEL", keys[victim])
         store.poll()
-        store.transact(lambda tx: tx.wake("g", 9), jobs=job_ids(0, 1), records=["key"])
+        store.transact(lambda tx: tx.unblock("g", 9), jobs=job_ids(0, 1), records=["key"])
         finish(store, *claim(store))
         find(store), find(store, owner="ann"), store.count(), store.scan("", 9), store.purge(9, 0)
         store.insert([new(99)])
@@ -129,9 +129,9 @@ def test_the_loss_of_any_one_key_stops_no_operation(url, backend, connect, names
 
 def test_nothing_but_bookkeeping_outlives_the_jobs_and_records(store, backend, namespace):
     store.insert([new(number, owner="ann", delay=number % 2 * 1e-6) for number in range(9)])
-    add(store, row(9, State.WAITING, gate="gate"))
+    add(store, row(9, State.WAITING, wait_queue="wait"))
     put(store, {"key": b""}, store.now() - 1)
-    store.transact(lambda tx: tx.wake("gate", 1))
+    store.transact(lambda tx: tx.unblock("wait", 1))
     store.poll()
     finish(store, *claim(store), keep=0)
     store.purge(99, 0)

@@ -143,7 +143,7 @@ store.publish("news", "last")
 
 
 def test_a_job_inserted_alone_is_stored_like_one_in_a_batch(store):
-    fields = {"priority": -3, "owner": "ann", "notes": b"\0n", "task": "é", "payload": b"\0p"}
+    fields = {"priority": -3, "owner": "ann", "metadata": b"\0n", "task": "é", "payload": b"\0p"}
     store.insert([new(3, **fields)])
     store.insert([new(2, **fields), new(9, priority=-4)])
     store.insert([new(1, **fields)])
@@ -157,9 +157,9 @@ def test_a_job_inserted_alone_is_stored_like_one_in_a_batch(store):
 
 def test_bytes_that_a_later_release_adds_to_a_job_are_kept(store, backend, namespace):
     details, number = f"tarry:{{{namespace}}}:details", job_ids(1)[0]
-    add(store, row(1, State.WAITING, gate="gate"))
+    add(store, row(1, State.WAITING, wait_queue="wait"))
     backend.ask("HSET", details, number, backend.ask("HGET", details, number) + b"later")
-    store.transact(lambda tx: tx.wake("gate", 1))
+    store.transact(lambda tx: tx.unblock("wait", 1))
     change(store, 1, state=State.SCHEDULED, payload=b"[]")
     store.poll()
     assert finish(store, *claim(store)) == []

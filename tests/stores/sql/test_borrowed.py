@@ -64,7 +64,12 @@ class EveryType:
     def test_every_kind_of_write_shares_the_fate_of_the_transaction(
         self, store, connect, name, end
     ):
-        add(store, row(1, State.RUNNING, notes=EVERY_BYTE), row(2, State.WAITING, gate="g"), row(3))
+        add(
+            store,
+            row(1, State.RUNNING, metadata=EVERY_BYTE),
+            row(2, State.WAITING, wait_queue="g"),
+            row(3),
+        )
         put(store, dict.fromkeys(NAMES, EVERY_BYTE) | {"old": b""}, FUTURE + 0.125)
         added = row(4, State.SCHEDULED, task="ก's", payload=EVERY_BYTE * 9, due=FUTURE + 0.1)
 
@@ -80,7 +85,7 @@ class EveryType:
             tx.save(job)
             tx.remove(tx.jobs[job_id(3)])
             tx.add(added)
-            tx.wake("g", 1)
+            tx.unblock("g", 1)
             tx.put("new", EVERY_BYTE)
             tx.delete("old")
             return "decided"

@@ -85,7 +85,7 @@ def test_an_unknown_addition_is_accepted_and_its_columns_are_kept(
     for table in tables:
         sql(f"UPDATE {table} SET colour = 7")
     with opened(migrate=False) as store:
-        change(store, 1, notes=b"changed", payload=b"changed")
+        change(store, 1, metadata=b"changed", payload=b"changed")
         assert finish(store, *claim(store)) == []
         put(store, {"key": b"2"})
         assert [sql(f"SELECT colour FROM {table}") for table in tables] == [[(7,)], [(7,)]]

@@ -64,7 +64,7 @@ def test_work_does_not_grow_with_the_table(store, backend, namespace, statistics
         store.poll()
         numbers = claim(store, 10)
         assert len(numbers) == 10
-        change(store, numbers[0], notes=b"changed")
+        change(store, numbers[0], metadata=b"changed")
         assert finish(store, *numbers[:5]) == []
         successes = [Success(job_id(n), "token", b"%d" % n, 60.0) for n in numbers[5:]]
         assert store.finish(successes) == []

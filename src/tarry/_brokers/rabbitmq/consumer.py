@@ -36,7 +36,7 @@ class _Delivery(NamedTuple):
     body: bytes
 
 
-class _Subscription:
+class _QueueConsumer:
     def __init__(
         self, broker: Broker, connection: AmqpConnection, queue: str, deadline: float
     ) -> None:
@@ -127,7 +127,7 @@ class RabbitConsumer(BrokerConsumer):
 
     def __init__(self, broker: Broker, connection: AmqpConnection) -> None:
         self._broker, self._connection = broker, connection
-        self._subscriptions: dict[str, _Subscription] = {}
+        self._subscriptions: dict[str, _QueueConsumer] = {}
 
     def receive(self, queues: Collection[str], wait: float) -> list[BrokerMessage]:
         self._subscribe(queues)
@@ -154,7 +154,7 @@ class RabbitConsumer(BrokerConsumer):
         for queue in queues:
             if queue not in self._subscriptions:
                 deadline = monotonic() + self._broker.timeout
-                subscription = _Subscription(self._broker, self._connection, queue, deadline)
+                subscription = _QueueConsumer(self._broker, self._connection, queue, deadline)
                 self._subscriptions[queue] = subscription
             self._subscriptions[queue].wanted_at = now
 

@@ -1,105 +1,120 @@
-"""Counting a batch's members as they end, and releasing its callbacks.
+"""Counting a batch's members as they end, and starting its callbacks.
 
 Callbacks are stored with the batch, as waiting jobs, so each exists exactly once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import msgspec
 
 from tarry._core.ids import series
-from tarry._jobs import lifecycle
-from tarry._jobs.change import Change, Entry
-from tarry._jobs.engine import Engine
-from tarry._jobs.feature import Feature
-from tarry._jobs.policy import KEEP_FAILED
+from tarry._jobs.model.metadata import FeatureMetadata, JobMetadata
+from tarry._jobs.model.policy import KEEP_FAILED
+from tarry._jobs.state import lifecycle
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.feature import JobFeature
+from tarry._jobs.state.hooks import Phase
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import JobRow, State
 
-GATE = "batch"
+WAIT_QUEUE = "batch"
 
 
-class Tally(msgspec.Struct):
-    first: str  # the members' ids run on from this one
+class BatchMetadata(FeatureMetadata):
+    member_of: str | None = msgspec.field(name="batch", default=None)
+    callback_of: str | None = None
+
+
+class BatchRecord(msgspec.Struct):
+    first: str  # the id of the first member; the other ids follow it in order
     total: int
     ended: dict[State, int] = {}
-    callbacks: dict[str, str] = {}  # the ids of those that are still to be decided
+    callbacks: dict[str, str] = {}  # by name, the ids of those that may still have to start
 
 
 def record_key(batch_id: str) -> str:
     return f"batch/{batch_id}"
 
 
-def _possible_callbacks(tally: Tally) -> list[str]:
-    """A batch's callbacks have the ids just before its first member."""
-    return series(tally.first, 3, start=-3)
+def update(engine: Engine, tx: JobTransaction, batch_id: str, batch: BatchRecord) -> None:
+    """Store the counts, and start or cancel the callbacks that they decide."""
+    done = sum(batch.ended.values()) == batch.total
+    tx.save_record(record_key(batch_id), batch, tx.now + KEEP_FAILED if done else None)
 
+    def take_callback(name: str) -> LoadedJob | None:
+        return tx.job(batch.callbacks.pop(name)) if name in batch.callbacks else None
 
-def _may_still_run(callback: Entry) -> bool:
-    state = callback.row.state
-    return callback.notes.blocked if state is State.CANCELLED else state is not State.SUCCEEDED
+    def start(job: LoadedJob | None) -> None:
+        if job and job.row.wait_queue == WAIT_QUEUE:
+            lifecycle.end_wait(tx, job)
+        elif job and job.metadata.revivable:
+            lifecycle.replay(engine, tx, job)
 
-
-def update(engine: Engine, change: Change, batch_id: str, tally: Tally) -> None:
-    done = sum(tally.ended.values()) == tally.total
-    change.store(record_key(batch_id), tally, change.now + KEEP_FAILED if done else None)
-
-    def callback(name: str) -> Entry | None:
-        return change.job(tally.callbacks.pop(name)) if name in tally.callbacks else None
-
-    def release(job: Entry | None) -> None:
-        if job and job.row.gate == GATE:
-            lifecycle.unblock(change, job)
-        elif job and job.notes.blocked:
-            lifecycle.replay(engine, change, job)
-
-    if tally.ended.get(State.FAILED):
-        release(callback("catch"))
+    if batch.ended.get(State.FAILED):
+        start(take_callback("catch"))
     if not done:
         return
-    release(callback("always"))
-    if unneeded := callback("catch"):
-        lifecycle.cancel(engine, change, unneeded, "no member of its batch failed")
-        unneeded.row.due = change.now
-    if tally.ended.get(State.SUCCEEDED, 0) == tally.total:
-        release(callback("then"))
-    elif (then := tally.callbacks.get("then")) and (job := change.job(then)) and job.row.gate:
-        job.notes.blocked = True  # it stays listed, to run if replays make the batch succeed
-        lifecycle.cancel(engine, change, job, "not every member of its batch succeeded")
+    start(take_callback("always"))
+    if unneeded := take_callback("catch"):
+        lifecycle.cancel(engine, tx, unneeded, "no member of its batch failed")
+        unneeded.row.delete_at = tx.now
+    if batch.ended.get(State.SUCCEEDED, 0) == batch.total:
+        start(take_callback("then"))
+    elif (then := batch.callbacks.get("then")) and (job := tx.job(then)) and job.row.wait_queue:
+        job.metadata.revivable = True  # it stays listed, and runs if replays complete the batch
+        lifecycle.cancel(engine, tx, job, "not every member of its batch succeeded")
 
 
-class Batches(Feature):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+def _possible_callbacks(batch: BatchRecord) -> list[str]:
+    """A batch's callbacks have the ids just before its first member."""
+    return series(batch.first, 3, start=-3)
 
-    def ended(self, change: Change, job: Entry) -> None:
-        self._count(change, job, job.row.state, +1)
 
-    def replayed(self, change: Change, job: Entry, was: JobRow) -> None:
-        self._count(change, job, was.state, -1)
+def _may_still_run(callback: LoadedJob) -> bool:
+    state = callback.row.state
+    return callback.metadata.revivable if state is State.CANCELLED else state is not State.SUCCEEDED
 
-    def pinned(self, jobs: Sequence[Entry]) -> set[str]:
+
+class Batches(JobFeature):
+    wait_reasons: Mapping[str, str] = {WAIT_QUEUE: "its batch"}
+
+    def records_read(self, metadata: JobMetadata, phase: Phase) -> list[str]:
+        batch_id = phase is Phase.FINISH and metadata.of(BatchMetadata).member_of
+        return [record_key(batch_id)] if batch_id else []
+
+    def on_end(self, tx: JobTransaction, job: LoadedJob) -> None:
+        self._count(tx, job, job.row.state, +1)
+
+    def on_replay(self, tx: JobTransaction, job: LoadedJob, was: JobRow) -> None:
+        self._count(tx, job, was.state, -1)
+
+    def _count(self, tx: JobTransaction, job: LoadedJob, state: State, step: int) -> None:
+        batch_id = job.metadata.of(BatchMetadata).member_of
+        if batch_id and (batch := tx.load_record(record_key(batch_id), BatchRecord)):
+            batch.ended[state] = batch.ended.get(state, 0) + step
+            update(self._engine, tx, batch_id, batch)
+
+    def pinned(self, jobs: Sequence[LoadedJob]) -> set[str]:
         """A callback may read the members' results, also when it runs after a replay."""
         store = self._engine.core.store
-        batches = {record_key(job.notes.batch) for job in jobs if job.notes.batch}
-        if not batches:
+        members = {j.row.id: b for j in jobs if (b := j.metadata.of(BatchMetadata).member_of)}
+        if not members:
             return set()
-        tallies = [msgspec.json.decode(data, type=Tally) for data in store.read(batches).values()]
-        rows = store.get([job_id for tally in tallies for job_id in _possible_callbacks(tally)])
-        needed = {job.notes.callback_of for job in map(Entry, rows.values()) if _may_still_run(job)}
-        return {job.row.id for job in jobs if job.notes.batch and job.notes.batch in needed}
+        stored = store.read(set(map(record_key, members.values()))).values()
+        batches = [msgspec.json.decode(data, type=BatchRecord) for data in stored]
+        rows = store.get([job_id for batch in batches for job_id in _possible_callbacks(batch)])
+        callbacks = filter(_may_still_run, map(LoadedJob, rows.values()))
+        needed = {job.metadata.of(BatchMetadata).callback_of for job in callbacks}
+        return {job_id for job_id, batch_id in members.items() if batch_id in needed}
 
-    def repair(self, change: Change, job: Entry) -> str | None:
-        if job.row.gate != GATE or not (batch_id := job.notes.callback_of):
+    def repair(self, tx: JobTransaction, job: LoadedJob) -> str | None:
+        batch_id = job.metadata.of(BatchMetadata).callback_of
+        if job.row.wait_queue != WAIT_QUEUE or not batch_id:
             return None
-        tally = change.load(record_key(batch_id), Tally)
-        if tally is None or job.row.id not in tally.callbacks.values():
-            lifecycle.cancel(self._engine, change, job, "its batch has lost track of it")
-            job.row.due = max(job.row.due, change.now + KEEP_FAILED)  # so that it can be replayed
+        batch = tx.load_record(record_key(batch_id), BatchRecord)
+        if batch is None or job.row.id not in batch.callbacks.values():
+            lifecycle.cancel(self._engine, tx, job, "its batch has lost track of it")
+            job.row.delete_at = max(job.row.delete_at, tx.now + KEEP_FAILED)  # to allow a replay
             return f"waited for batch {batch_id}, which no longer listed it"
-        update(self._engine, change, batch_id, tally)
-        return None if job.row.gate else f"still waited for batch {batch_id}"
-
-    def _count(self, change: Change, job: Entry, state: State, step: int) -> None:
-        if (batch_id := job.notes.batch) and (tally := change.load(record_key(batch_id), Tally)):
-            tally.ended[state] = tally.ended.get(state, 0) + step
-            update(self._engine, change, batch_id, tally)
+        update(self._engine, tx, batch_id, batch)
+        return None if job.row.wait_queue else f"still waited for batch {batch_id}"

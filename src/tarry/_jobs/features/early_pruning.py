@@ -9,10 +9,11 @@ import math
 from time import monotonic
 
 from tarry._errors import TarryError
-from tarry._jobs.engine import Engine
-from tarry._jobs.feature import Duty, Feature, WorkerInfo
-from tarry._jobs.notes import Notes
-from tarry._jobs.pruning import delete_unneeded
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.feature import JobFeature
+from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
+from tarry._jobs.state.pruning import delete_unneeded
 from tarry._stores.contract import FORMAT, JobRow, State
 from tarry._stores.memory_limit import MemoryLimited
 
@@ -31,16 +32,13 @@ _LAST_PASS_SECONDS = 2.0
 _FIRST_PAGE, _LARGEST_PAGE = 8, 512
 
 
-class EarlyPruning(Feature):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-
-    def duties(self, worker: WorkerInfo) -> list[Duty]:
+class EarlyPruning(JobFeature):
+    def maintenance_tasks(self, worker: WorkerInfo) -> list[MaintenanceTask]:
         store = self._engine.core.store
         if not isinstance(store, MemoryLimited):
             return []
         pruner = EarlyPruner(self._engine, store)
-        return [Duty("early pruning", pruner.step, close=pruner.last_pass)]
+        return [MaintenanceTask("early pruning", pruner.step, close=pruner.last_pass)]
 
 
 class EarlyPruner:
@@ -98,7 +96,9 @@ class EarlyPruner:
         if row.state is not State.SUCCEEDED or row.min_format > FORMAT:
             return False
         # A job from a broker must outlast redelivery, or a second delivery would run it again.
-        return now - (row.finished_at or 0) >= max(self._min_age, Notes.load(row.notes).min_keep)
+        return now - (row.finished_at or 0) >= max(
+            self._min_age, JobMetadata.load(row.metadata).min_keep
+        )
 
     def _warn(self, used: float) -> None:
         if monotonic() - self._logged_at >= _LOG_EVERY:

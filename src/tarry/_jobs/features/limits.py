@@ -1,296 +1,285 @@
-"""Cluster-wide concurrency and rate limits.
+"""Concurrency and rate limits for the whole cluster: `concurrency=` and `rate=`.
 
-Each key has a record, and a gate of the same name where its jobs wait without a worker. The limit
-is enforced when a claimed job is admitted. Waking only as many jobs as could start, and parking
-the rest at enqueue, is what keeps workers from churning through a long line.
+A limit is enforced when a claimed job is admitted. Each key of a limit has a `Limiter` record.
 """
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tarry._core import checks
-from tarry._errors import TarryError
-from tarry._jobs import lifecycle, payload, queues
-from tarry._jobs.change import Change, Entry
-from tarry._jobs.definition import Definition
-from tarry._jobs.engine import Engine
-from tarry._jobs.feature import Duty, Feature, WorkerInfo
-from tarry._jobs.policy import Limit, Rate
-from tarry._jobs.timers import set_timer, timer_key
+from tarry._core.checks import Duration
+from tarry._errors import InvalidArgument, TarryError
+from tarry._jobs.features import limiter as limiters
+from tarry._jobs.features.limiter import Limiter
+from tarry._jobs.model import payload
+from tarry._jobs.model.call_settings import CallSettings
+from tarry._jobs.model.definition import Definition
+from tarry._jobs.model.metadata import FeatureMetadata, JobMetadata
+from tarry._jobs.state import lifecycle, queues
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.feature import JobFeature
+from tarry._jobs.state.hooks import Phase
+from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import JobFilter, JobRow, State
 
-TIMER = "limit"
-_PATIENCE = 5.0  # for invited jobs, which may sit in a paused queue, before inviting others
-_SHORTEST_TIMER = 0.02
 _PREFIXES = ("concurrency/", "rate/")
 _NO_KEY = hashlib.sha256(b"").hexdigest()[:32]
-_WAKE_AT_ONCE = 1000
+_UNBLOCK_AT_ONCE = 1000
 
 
-class Line(msgspec.Struct, omit_defaults=True):
-    size: int = 1
-    period: float | None = None  # of a rate; None for a concurrency limit
-    holders: list[str] = []
-    starts: list[tuple[float, int]] = []  # when, and how many
-    parked: int = 0  # exact: jobs whose notes say so, whether still waiting or woken
-    woken: int = 0  # an estimate: parked jobs that are ready
-    invited: int = 0  # an estimate: ready jobs, for which room is being kept
-    active: float = 0  # since when there have been invited jobs
-    timer: float = 0
+@dataclass(frozen=True)
+class Limit:
+    """At most `count` jobs of a task run at once, for each value of the parameter `per`."""
 
-    def follow(self, limit: Limit | Rate) -> None:
-        self.size = limit.count
-        if isinstance(limit, Rate):
-            self.period = checks.seconds(limit.period, "period")
-        else:
-            self.period, self.starts = None, []
+    count: int
+    _: KW_ONLY
+    per: str | None = None
 
-    def invite(self, count: int, now: float) -> None:
-        self.active = self.active if self.invited else now
-        self.invited += count
-
-    def room(self, now: float) -> int:
-        if self.period is None:
-            return self.size - len(self.holders)
-        latest = now + self.period / 200  # a later start means that the clock has stepped back
-        self.starts = [(min(at, latest), n) for at, n in self.starts if at + self.period > now]
-        return self.size - sum(count for _, count in self.starts)
-
-    def take(self, job_id: str, now: float) -> None:
-        if self.period is None:
-            self.holders.append(job_id)
-        elif self.starts and now <= self.starts[-1][0]:
-            self.starts[-1] = (self.starts[-1][0], self.starts[-1][1] + 1)
-        else:
-            # Dated a little late, so that near starts share an entry and the record stays small.
-            self.starts.append((now + self.period / 200, 1))
-
-    def give_back(self, claimed_at: float) -> None:
-        """Forget one start. The earliest that can be this job's is the safe one to choose."""
-        for place, (at, count) in enumerate(self.starts):
-            if at >= claimed_at:
-                self.starts[place : place + 1] = [(at, count - 1)] if count > 1 else []
-                return
+    def __post_init__(self) -> None:
+        checks.whole(self.count, "Limit's count", 1)
 
 
-def lines(task: Definition, args: bytes) -> dict[str, Limit | Rate]:
-    """The limits that a call counts against, by their records' keys."""
-    found: dict[str, Limit | Rate] = {}
-    for kind, limit in (("concurrency", task.policy.concurrency), ("rate", task.policy.rate)):
-        if limit:
-            value = task.signature.key(args, [limit.per]) if limit.per else b""
-            found[f"{kind}/{task.name}/{hashlib.sha256(value).hexdigest()[:32]}"] = limit
-    return found
+@dataclass(frozen=True)
+class Rate:
+    """At most `count` jobs of a task start in any `period`, for each value of `per`."""
+
+    count: int
+    period: Duration
+    _: KW_ONLY
+    per: str | None = None
+
+    def __post_init__(self) -> None:
+        checks.whole(self.count, "Rate's count", 1)
+        checks.seconds(self.period, "Rate's period", zero=False)
 
 
-def _load(change: Change, key: str, limit: Limit | Rate | None = None) -> Line:
-    line = change.load(key, Line) or Line()
-    line.active = min(line.active, change.now)  # the clock may have stepped back
-    if limit:
-        line.follow(limit)
-    return line
+class _Rule(NamedTuple):
+    size: int
+    period: float | None  # None for a concurrency limit
+    per: str | None
 
 
-def _save(change: Change, key: str, line: Line) -> None:
-    """Store the line, after waking as many jobs as there is room for."""
-    now = change.now
-    if (count := min(line.parked - line.woken, line.room(now) - line.invited)) > 0:
-        change.tx.wake(key, count)
-        line.woken += count
-        line.invite(count, now)
-    if line.parked:
-        looks = [line.active + _PATIENCE] if line.invited or line.woken else []
-        looks += [at + (line.period or 0) for at, _ in line.starts[:1]]
-        if looks:
-            at = max(min(looks), now + _SHORTEST_TIMER)
-            if not now < line.timer <= at:
-                line.timer = at
-                set_timer(change, TIMER, key, at)
-    if line.parked or line.holders:
-        change.store(key, line)
-    elif line.starts or line.invited:
-        change.store(key, line, now + 2 * (line.period or 0) + _PATIENCE)
-    else:
-        change.store(key, None)
+class _TaskLimits(dict[str, _Rule]):
+    """A task's limits, by their kind: "concurrency" or "rate"."""
 
 
-def _park(change: Change, job: Entry, key: str, line: Line) -> None:
-    line.parked += 1
-    job.notes.parked = key
-    lifecycle.park(change, job, key)
+class LimitMetadata(FeatureMetadata):
+    # The limiters that count the job. After admission, only those of concurrency limits.
+    keys: list[str] = msgspec.field(name="limits", default_factory=list)
 
 
-def _arrive(job: Entry, key: str, line: Line) -> None:
-    """The job is no longer on its way to this line."""
-    if job.row.state in (State.READY, State.RUNNING) and job.notes.parked in (None, key):
-        line.invited = max(line.invited - 1, 0)
-        line.woken = max(line.woken - (job.notes.parked == key), 0)
-    line.parked = max(line.parked - (job.notes.parked == key), 0)
+def _rules(task: Definition, args: bytes) -> dict[str, _Rule]:
+    """Return the limits that a call counts against, by the keys of their limiters."""
+    rules = {}
+    for kind, rule in (task.settings(_TaskLimits) or {}).items():
+        value = task.signature.key(args, [rule.per]) if rule.per else b""
+        rules[f"{kind}/{task.name}/{hashlib.sha256(value).hexdigest()[:32]}"] = rule
+    return rules
 
 
-def join(change: Change, job: Entry, task: Definition) -> None:
-    """A new job waits at once if it could not start, so it delays no other key's jobs."""
-    limits = [limit for limit in (task.policy.concurrency, task.policy.rate) if limit]
-    loaded = {k: _load(change, k, limit) for k, limit in zip(job.notes.limits, limits, strict=True)}
-    for key, line in loaded.items():
-        if line.parked > line.woken or line.room(change.now) <= line.invited:
-            _park(change, job, key, line)
-            _save(change, key, line)
-            return
-    for key, line in loaded.items():
-        line.invite(1, change.now)
-        _save(change, key, line)
+def _load(tx: JobTransaction, key: str, rule: _Rule | None) -> Limiter:
+    limiter = limiters.load(tx, key)
+    if rule:
+        limiter.configure(rule.size, rule.period)
+    return limiter
 
 
-def _task_of(key: str) -> str:
+def _block(tx: JobTransaction, job: LoadedJob, key: str, limiter: Limiter) -> None:
+    limiter.blocked += 1
+    lifecycle.block(tx, job, key)
+
+
+def _task_name(key: str) -> str:
     return key.partition("/")[2].rpartition("/")[0]
 
 
-def _declared(task: Definition, key: str) -> Limit | Rate | None:
-    """The limit in the task's code that this record stands for, if there still is one."""
-    limit = task.policy.rate if key.startswith("rate/") else task.policy.concurrency
-    return limit if limit and (limit.per is None) == key.endswith(_NO_KEY) else None
-
-
-class Limits(Feature):
+class Limits(JobFeature):
+    options = frozenset({"concurrency", "rate"})
+    wait_reasons: Mapping[str, str] = {"concurrency": "a concurrency limit", "rate": "a rate limit"}
     checked_records: Mapping[str, int] = dict.fromkeys(_PREFIXES, 1000)
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._unanswered: set[str] = set()  # tasks whose invited jobs did not come
+        super().__init__(engine)
+        self._held_up: set[str] = set()  # tasks whose reservations expired while jobs waited
         self._unserved: Iterator[list[JobRow]] | None = None
-        engine.timers.handlers[TIMER] = self._look
+        engine.timers.handlers[limiters.TIMER] = self._on_timer
 
-    def _limits(self, job: Entry, task: Definition) -> dict[str, Limit | Rate]:
-        """Found afresh: the job may have been sent by name, or enqueued before a limit changed."""
+    def configure(self, task: Definition, options: Mapping[str, Any]) -> None:
+        limit, rate, rules = options.get("concurrency"), options.get("rate"), _TaskLimits()
+        if limit is not None:
+            limit = limit if isinstance(limit, Limit) else Limit(limit)
+            rules["concurrency"] = _Rule(limit.count, None, limit.per)
+        if rate is not None:
+            if not isinstance(rate, Rate):
+                raise InvalidArgument(f"rate must be a tarry.Rate, got {rate!r}")
+            rules["rate"] = _Rule(rate.count, checks.seconds(rate.period, "period"), rate.per)
+            task.admitted_just_before_start = True
+        if rules:
+            task.require_parameters(rule.per for rule in rules.values() if rule.per is not None)
+            task.add_settings(rules)
+            task.has_metadata = task.checked_at_admission = True
+
+    def describe_call(
+        self, task: Definition | None, args: bytes, settings: CallSettings, metadata: JobMetadata
+    ) -> None:
+        if task and task.settings(_TaskLimits):
+            metadata.of(LimitMetadata).keys = list(_rules(task, args))
+
+    def records_read(self, metadata: JobMetadata, phase: Phase) -> list[str]:
+        in_user_transaction = phase is Phase.ENQUEUE_IN_USER_TRANSACTION
+        return [] if in_user_transaction else metadata.of(LimitMetadata).keys
+
+    def on_enqueue(self, tx: JobTransaction, job: LoadedJob, task: Definition | None) -> None:
+        """Block a new job at once if it could not start, so it delays no other key's jobs."""
+        rules = task.settings(_TaskLimits) if task else None
+        # A user's transaction may stay open for long, and must not hold the limiter meanwhile.
+        if not rules or job.row.state is not State.READY or tx.in_user_transaction:
+            return
+        keys = job.metadata.of(LimitMetadata).keys
+        loaded = {key: _load(tx, key, rules[key.partition("/")[0]]) for key in keys}
+        for key, limiter in loaded.items():
+            if limiter.waiting > 0 or limiter.available(tx.now) <= limiter.reserved:
+                _block(tx, job, key, limiter)
+                limiters.save(tx, key, limiter)
+                return
+        for key, limiter in loaded.items():
+            limiter.reserve(1, tx.now)
+            limiters.save(tx, key, limiter)
+
+    def _current_rules(self, job: LoadedJob, task: Definition) -> dict[str, _Rule]:
+        """Computed again: the job may have been sent by name, or before a limit was changed."""
         try:
-            found = lines(task, bytes(payload.unpack(self._engine.core, job.row.payload).args))
+            rules = _rules(task, bytes(payload.unpack(self._engine.core, job.row.payload).args))
         except TarryError:
-            return {}  # it fails on the same error before its function is called
+            return {}  # the job fails on the same error before its function is called
         # Jobs from before a rename are counted under the old name, so this one must be too.
-        return found | {old: limit for key, limit in found.items() for old in task.renamed(key)}
+        return rules | {old: rule for key, rule in rules.items() for old in task.renamed(key)}
 
-    def admit(self, change: Change, job: Entry, task: Definition) -> bool:
-        if not task.limited and not job.notes.limits:
+    def admit(self, tx: JobTransaction, job: LoadedJob, task: Definition) -> bool:
+        own = job.metadata.of(LimitMetadata)
+        if not own.keys and task.settings(_TaskLimits) is None:
             return True
-        limits = self._limits(job, task)
-        keys = dict.fromkeys([*limits, *job.notes.limits])
-        loaded = {key: _load(change, key, limits.get(key)) for key in keys}
-        for key, line in loaded.items():
-            if job.row.id in line.holders:  # admitted before, and the reply was lost
-                line.holders.remove(job.row.id)
-            else:
-                _arrive(job, key, line)
-        job.notes.parked, job.notes.limits = None, list(limits)
-        full = next((key for key in limits if loaded[key].room(change.now) <= 0), None)
+        rules = self._current_rules(job, task)
+        loaded = {key: _load(tx, key, rules.get(key)) for key in [*rules, *own.keys]}
+        for key, limiter in loaded.items():
+            limiter.release(job, key)
+        job.metadata.blocked_by, own.keys = None, list(rules)
+        full = next((key for key in rules if loaded[key].available(tx.now) <= 0), None)
         if full:
-            _park(change, job, full, loaded[full])
+            _block(tx, job, full, loaded[full])
         else:
-            for key in limits:
-                loaded[key].take(job.row.id, change.now)
-            job.notes.limits = [key for key in limits if loaded[key].period is None]
-        for key, line in loaded.items():
-            _save(change, key, line)
-        change.save(job)
+            for key in rules:
+                loaded[key].acquire(job.row.id, tx.now)
+            own.keys = [key for key, rule in rules.items() if rule.period is None]
+        for key, limiter in loaded.items():
+            limiters.save(tx, key, limiter)
+        tx.save(job)
         return not full
 
-    def never_started(self, change: Change, job: Entry) -> None:
-        if (task := self._engine.tasks.get(job.row.task)) and task.policy.rate:
-            for key, limit in self._limits(job, task).items():
-                if isinstance(limit, Rate):
-                    line = _load(change, key, limit)
-                    line.give_back(job.row.started_at or change.now)
-                    _save(change, key, line)
+    def on_unstarted(self, tx: JobTransaction, job: LoadedJob) -> None:
+        task = self._engine.tasks.get(job.row.task)
+        if task and "rate" in (task.settings(_TaskLimits) or ()):
+            for key, rule in self._current_rules(job, task).items():
+                if rule.period is not None:
+                    limiter = _load(tx, key, rule)
+                    limiter.forget_start(job.row.started_at or tx.now)
+                    limiters.save(tx, key, limiter)
 
-    def leaving(self, change: Change, job: Entry) -> None:
-        for key in job.notes.limits:
-            line = _load(change, key)
-            if job.row.id in line.holders:
-                line.holders.remove(job.row.id)
-            else:
-                _arrive(job, key, line)
-            _save(change, key, line)
-        if job.notes.parked in job.notes.limits:
-            job.notes.parked = None
+    def on_release(self, tx: JobTransaction, job: LoadedJob) -> None:
+        keys = job.metadata.of(LimitMetadata).keys
+        for key in keys:
+            limiter = limiters.load(tx, key)
+            limiter.release(job, key)
+            limiters.save(tx, key, limiter)
+        if job.metadata.blocked_by in keys:
+            job.metadata.blocked_by = None
 
-    def _look(self, keys: list[str]) -> None:
-        def decide(change: Change) -> set[str]:
-            unanswered = set()
+    def _on_timer(self, keys: list[str]) -> None:
+        def decide(tx: JobTransaction) -> set[str]:
+            held_up = set()
             for key in keys:
-                line = _load(change, key)
-                if change.now >= line.active + _PATIENCE:
-                    if line.invited and line.parked > line.woken:
-                        unanswered.add(_task_of(key))
-                    line.invited = 0
-                    if line.parked <= line.woken:  # a wake may have missed a job that was locked
-                        change.tx.wake(key, min(line.room(change.now), line.parked))
-                    line.active = change.now
-                _save(change, key, line)
-            return unanswered
+                limiter = limiters.load(tx, key)
+                if limiters.expire_reservations(tx, key, limiter):
+                    held_up.add(_task_name(key))
+                limiters.save(tx, key, limiter)
+            return held_up
 
-        self._unanswered |= self._engine.change(decide, records=keys, wait=False)
+        self._held_up |= self._engine.transact(decide, records=keys, wait=False)
 
-    def repair(self, change: Change, job: Entry) -> str | None:
-        key = job.row.gate or ""
-        if key.startswith(_PREFIXES) and not _load(change, key).parked:
-            lifecycle.wake(change, job)
+    def repair(self, tx: JobTransaction, job: LoadedJob) -> str | None:
+        key = job.row.wait_queue or ""
+        if key.startswith(_PREFIXES) and not limiters.load(tx, key).blocked:
+            lifecycle.unblock(tx, job)
             return "waited for a limit that did not count it"
         return None
 
-    def repair_record(self, change: Change, key: str) -> str | None:
-        if change.record(key) is None:
+    def repair_record(self, tx: JobTransaction, key: str) -> str | None:
+        if tx.record(key) is None:
             return None
-        line, name = _load(change, key), _task_of(key)
-        finding = (
-            self._drop_false_holders(change, key, line)
-            or self._follow_code(key, line)
-            or _replace_lost_timer(change, key, line)
-        )
-        if finding:
-            _save(change, key, line)
-            return f"the {key.partition('/')[0]} limit of {name} {finding}"
-        return None
-
-    def _drop_false_holders(self, change: Change, key: str, line: Line) -> str | None:
-        jobs = {job_id: change.job(job_id) for job_id in line.holders}
-        false = [
-            job_id
-            for job_id, job in jobs.items()
-            if job is None or job.row.state is not State.RUNNING or key not in job.notes.limits
-        ]
-        for job in filter(None, map(jobs.get, false)):
-            lifecycle.settle(self._engine, change, job)
-        line.holders = [job_id for job_id in line.holders if job_id not in false]
-        return f"was held by job {false[0]}, which is not running" if false else None
-
-    def _follow_code(self, key: str, line: Line) -> str | None:
-        task = self._engine.tasks.get(_task_of(key))
-        if task is None or line.parked <= line.woken:
+        limiter = limiters.load(tx, key)
+        if false := self._drop_false_holders(tx, key, limiter):
+            finding = f"was held by job {false[0]}, which is not running"
+        elif self._follow_code(key, limiter):
+            finding = "has been changed in the code"
+        elif limiters.has_lost_timer(tx, key, limiter):
+            due, limiter.timer = checks.moment(limiter.timer), 0
+            finding = (
+                f"had waiting jobs, but its timer for {due:%Y-%m-%d %H:%M:%S} UTC did not fire"
+            )
+        else:
             return None
-        stored = line.size, line.period
-        line.follow(_declared(task, key) or Limit(_WAKE_AT_ONCE))
-        return None if stored == (line.size, line.period) else "has been changed in the code"
+        limiters.save(tx, key, limiter)
+        return f"the {key.partition('/')[0]} limit of {_task_name(key)} {finding}"
 
-    def duties(self, worker: WorkerInfo) -> list[Duty]:
-        return [Duty("limits", partial(self._step, worker))]
+    def _drop_false_holders(self, tx: JobTransaction, key: str, limiter: Limiter) -> list[str]:
+        def holds(job: LoadedJob | None) -> bool:
+            if job is None or job.row.state is not State.RUNNING:
+                return False
+            return key in job.metadata.of(LimitMetadata).keys
 
-    def _step(self, worker: WorkerInfo) -> float:
+        false = [job_id for job_id in limiter.holders if not holds(tx.job(job_id))]
+        for job in filter(None, map(tx.job, false)):
+            lifecycle.run_deferred_hooks(self._engine, tx, job)
+        limiter.holders = [job_id for job_id in limiter.holders if job_id not in false]
+        return false
+
+    def _follow_code(self, key: str, limiter: Limiter) -> bool:
+        """Give a limiter with waiting jobs the size in the task's code. Return if it differed."""
+        task = self._engine.tasks.get(_task_name(key))
+        if task is None or limiter.waiting <= 0:
+            return False
+        rule = (task.settings(_TaskLimits) or _TaskLimits()).get(key.partition("/")[0])
+        if rule is None or (rule.per is None) != key.endswith(_NO_KEY):
+            rule = _Rule(_UNBLOCK_AT_ONCE, None, None)  # the limit is gone, so let its jobs go
+        stored = limiter.size, limiter.period
+        limiter.configure(rule.size, rule.period)
+        return stored != (rule.size, rule.period)
+
+    def maintenance_tasks(self, worker: WorkerInfo) -> list[MaintenanceTask]:
+        return [MaintenanceTask("limits", partial(self._unblock_unserved, worker))]
+
+    def _unblock_unserved(self, worker: WorkerInfo) -> float:
         """Take jobs that no worker would claim out of the wait queues, a page at a time.
 
-        They are admitted as usual once their queue is served. Until then, room kept for them
-        would be lost to the jobs of other queues.
+        They are admitted as usual once their queue is served. Until then, room that is reserved
+        for them would be lost to the jobs of other queues.
         """
-        if self._unanswered and self._unserved is None:
-            tasks, self._unanswered = self._unanswered, set()
+        if self._held_up and self._unserved is None:
+            tasks, self._held_up = self._held_up, set()
             self._unserved = self._unserved_pages(worker, tasks)
         pages, self._unserved = self._unserved, None
         if pages is None or (page := next(pages, None)) is None:
             return 0.5
         self._unserved = pages
-        self._engine.change_each(page, _release, lambda row: [row.id], lambda row: [row.gate or ""])
+        self._engine.transact_each(
+            page, _unblock_all, lambda row: [row.id], lambda row: [row.wait_queue or ""]
+        )
         return 0.02
 
     def _unserved_pages(self, worker: WorkerInfo, tasks: set[str]) -> Iterator[list[JobRow]]:
@@ -299,27 +288,16 @@ class Limits(Feature):
         for queue in queues.unserved(store, waiting, worker.queues):
             for task in sorted(tasks):
                 where = JobFilter(State.WAITING, queue, task)
-                for page in queues.find_pages(self._engine, where, _WAKE_AT_ONCE):
-                    yield [row for row in page if (row.gate or "").startswith(_PREFIXES)]
+                for page in queues.find_pages(self._engine, where, _UNBLOCK_AT_ONCE):
+                    yield [row for row in page if (row.wait_queue or "").startswith(_PREFIXES)]
 
 
-def _release(change: Change, rows: Sequence[JobRow]) -> None:
-    released: dict[str, Line] = {}
-    for job in filter(None, (change.job(row.id) for row in rows)):
-        if (key := job.row.gate or "").startswith(_PREFIXES):
-            line = released[key] = released.get(key) or _load(change, key)
-            line.parked, line.invited = max(line.parked - 1, 0), 0
-            lifecycle.wake(change, job)
-    for key, line in released.items():
-        _save(change, key, line)
-
-
-def _replace_lost_timer(change: Change, key: str, line: Line) -> str | None:
-    now = change.now
-    if not line.parked or (line.period is None and line.room(now) <= 0):
-        return None  # the next job to end wakes another
-    too_far = line.timer > now + 1.01 * (line.period or 0) + _PATIENCE  # the clock stepped back
-    if not too_far and change.record(timer_key(TIMER, key, line.timer)) is not None:
-        return None
-    lost, line.timer = line.timer, 0
-    return f"had waiting jobs, but its timer for {checks.moment(lost):%F %T} UTC could not fire"
+def _unblock_all(tx: JobTransaction, rows: Sequence[JobRow]) -> None:
+    changed: dict[str, Limiter] = {}
+    for job in filter(None, (tx.job(row.id) for row in rows)):
+        if (key := job.row.wait_queue or "").startswith(_PREFIXES):
+            limiter = changed[key] = changed.get(key) or limiters.load(tx, key)
+            limiter.blocked, limiter.reserved = max(limiter.blocked - 1, 0), 0
+            lifecycle.unblock(tx, job)
+    for key, limiter in changed.items():
+        limiters.save(tx, key, limiter)

@@ -1,49 +1,57 @@
-"""A task's `on_failure` runs as a job of its own, stored in the change that fails the job."""
+"""`on_failure=`: the callback runs as a job of its own, which is stored when its job fails."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
 from tarry._core.ids import new_id
-from tarry._errors import TarryError
-from tarry._jobs import payload
-from tarry._jobs.change import Change, Entry
-from tarry._jobs.definition import Definition
-from tarry._jobs.engine import Engine
-from tarry._jobs.feature import Feature
-from tarry._jobs.job import Job
-from tarry._jobs.status import JobStatus
+from tarry._errors import InvalidArgument, TarryError
+from tarry._jobs.model import payload
+from tarry._jobs.model.definition import Definition
+from tarry._jobs.state.feature import JobFeature
+from tarry._jobs.state.status import JobStatus, read_row, status_of
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import NewJob, State
 
-
-def _name(task: str) -> str:
-    return f"{task}:on_failure"
+_SUFFIX = ":on_failure"
 
 
-def register(engine: Engine, task: Definition, callback: Callable[[JobStatus], Any]) -> None:
-    def on_failure(job_id: str) -> None:
-        callback(Job(engine, job_id).status())
-
-    async def aon_failure(job_id: str) -> None:
-        await callback(await Job(engine, job_id).astatus())
-
-    function = aon_failure if inspect.iscoroutinefunction(callback) else on_failure
-    name, *aliases = names = [_name(name) for name in task.names]
-    for taken in names:
-        engine.tasks.pop(taken, None)
-    engine.define(function, {"name": name, "aliases": aliases, "attempts": 5})
+class _OnFailure(NamedTuple):
+    task: str  # the name of the task that calls the callback
 
 
-class FailureCallbacks(Feature):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+class FailureCallbacks(JobFeature):
+    options = frozenset({"on_failure"})
 
-    def ended(self, change: Change, job: Entry) -> None:
+    def configure(self, task: Definition, options: Mapping[str, Any]) -> None:
+        if (callback := options.get("on_failure")) is None:
+            return
+        if not callable(callback):
+            raise InvalidArgument(f"on_failure must be a function, got {callback!r}")
+        engine = self._engine
+
+        def status(job_id: str) -> JobStatus:
+            return status_of(engine, read_row(engine, job_id))
+
+        def on_failure(job_id: str) -> None:
+            callback(status(job_id))
+
+        async def aon_failure(job_id: str) -> None:
+            await callback(await engine.core.offload(status, job_id))
+
+        name, *aliases = names = [name + _SUFFIX for name in task.names]
+        for taken in names:
+            engine.tasks.pop(taken, None)
+        function = aon_failure if inspect.iscoroutinefunction(callback) else on_failure
+        engine.tasks.define(function, {"name": name, "aliases": aliases, "attempts": 5})
+        task.add_settings(_OnFailure(name))
+
+    def on_end(self, tx: JobTransaction, job: LoadedJob) -> None:
         row, core = job.row, self._engine.core
-        task = self._engine.tasks.get(row.task)
-        if row.state is not State.FAILED or task is None or task.policy.on_failure is None:
+        task = self._engine.tasks.get(row.task) if row.state is State.FAILED else None
+        if task is None or (callback := task.settings(_OnFailure)) is None:
             return
         try:
             context = payload.unpack(core, row.payload).context
@@ -52,5 +60,5 @@ class FailureCallbacks(Feature):
         call = core.cipher.seal(
             msgspec.json.encode({"args": {"job_id": row.id}, "context": context})
         )
-        new = NewJob(new_id(), _name(task.name), row.queue, row.priority, call)
-        change.add(Entry(new.row(change.now)))
+        new = NewJob(new_id(), callback.task, row.queue, row.priority, call)
+        tx.add(LoadedJob(new.row(tx.now)))

@@ -1,23 +1,34 @@
-"""The stored values of a job's finished steps."""
+"""Steps: `run.step` stores a value, so that a later attempt does not repeat the work."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from tarry._codec import Codec, ValueCodec
-from tarry._jobs.change import Change, Entry
-from tarry._jobs.feature import Feature
+from tarry._core.core import Core
+from tarry._errors import InvalidArgument, TooLarge
+from tarry._jobs.features import file_refs
+from tarry._jobs.model.control import Abort
+from tarry._jobs.model.metadata import FeatureMetadata
+from tarry._jobs.state.feature import JobFeature
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import JobRow, State
 
 MAX_STEPS = 1000
+
+
+class StepMetadata(FeatureMetadata):
+    finished: list[str] = msgspec.field(name="steps", default_factory=list)
 
 
 def record_key(job_id: str, name: str) -> str:
     return f"step/{job_id}/{name}"
 
 
-def codec_for(codec: Codec, function: Callable[..., Any]) -> ValueCodec:
+def _codec_for(codec: Codec, function: Callable[..., Any]) -> ValueCodec:
     while isinstance(function, functools.partial):
         function = function.func
     function = inspect.unwrap(function)
@@ -26,22 +37,35 @@ def codec_for(codec: Codec, function: Callable[..., Any]) -> ValueCodec:
     return codec.value(function if isinstance(function, type) else Any)
 
 
-def save(change: Change, job: Entry, name: str, data: bytes) -> None:
-    if name not in job.notes.steps:
-        job.notes.steps.append(name)
-    change.tx.put(record_key(job.row.id, name), data)
-    change.save(job)
+def encode(core: Core, name: str, function: Callable[..., Any], value: object) -> bytes:
+    try:
+        return _codec_for(core.codec, function).encode(value, f"step {name!r}: the value")
+    except (InvalidArgument, TooLarge) as error:
+        raise Abort(str(error)) from error  # a retry would only repeat the step
 
 
-class Steps(Feature):
-    def ended(self, change: Change, job: Entry) -> None:
+def decode(core: Core, name: str, function: Callable[..., Any], stored: bytes) -> Any:
+    return _codec_for(core.codec, function).decode(core.cipher.open(stored), f"step {name!r}")
+
+
+def save(core: Core, tx: JobTransaction, job: LoadedJob, name: str, data: bytes) -> None:
+    finished = job.metadata.of(StepMetadata).finished
+    if name not in finished:
+        finished.append(name)
+    tx.put(record_key(job.row.id, name), core.cipher.seal(data))
+    file_refs.attach(tx, job, file_refs.mentioned(data))
+    tx.save(job)
+
+
+class Steps(JobFeature):
+    def on_end(self, tx: JobTransaction, job: LoadedJob) -> None:
         if job.row.state is State.SUCCEEDED:  # nothing is left to resume
-            self.pruning(change, job)
+            self.on_delete(tx, job)
 
-    def replayed(self, change: Change, job: Entry, was: JobRow) -> None:
+    def on_replay(self, tx: JobTransaction, job: LoadedJob, was: JobRow) -> None:
         if was.state is State.SUCCEEDED:
-            job.notes.steps = []
+            job.metadata.of(StepMetadata).finished = []
 
-    def pruning(self, change: Change, job: Entry) -> None:
-        for name in job.notes.steps:
-            change.tx.delete(record_key(job.row.id, name))
+    def on_delete(self, tx: JobTransaction, job: LoadedJob) -> None:
+        for name in job.metadata.of(StepMetadata).finished:
+            tx.delete(record_key(job.row.id, name))

@@ -70,13 +70,13 @@ def pause_records(jobs: Iterable[NewJob | JobRow]) -> list[str | bytes]:
 
 
 def encode_new(
-    task: str, queue: str, priority: int, owner: str | None, notes: bytes, delay: float,
+    task: str, queue: str, priority: int, owner: str | None, metadata: bytes, delay: float,
     at: float | None, min_format: int,
 ) -> bytes:  # fmt: skip
     """The header of a new job, as lua/insert.lua reads it."""
     return (
         _PLAIN
-        + _texts(_group(queue, min_format, task), b"", notes, b"")
+        + _texts(_group(queue, min_format, task), b"", metadata, b"")
         + _DETAILS.pack(priority, delay, _or_nan(at))
         + _texts(optional(owner), b"")
     )
@@ -85,7 +85,7 @@ def encode_new(
 def encode_ready(job: NewJob) -> tuple[str | bytes | int, ...]:
     """The arguments of lua/insert_one.lua, which adds the sequence number and the times."""
     group, owner = _group(job.queue, 1, job.task), optional(job.owner)
-    status = _PLAIN + _texts(group, b"", job.notes, b"")
+    status = _PLAIN + _texts(group, b"", job.metadata, b"")
     before_times, after_times = _DETAILS.pack(job.priority, 0, 0)[8:-16], _texts(owner, b"")
     return (
         job.id, job.payload, status, before_times, after_times,
@@ -97,10 +97,10 @@ def encode(job: JobRow) -> bytes:
     times = _or_nan(job.started_at), _or_nan(job.finished_at), math.nan
     group = _group(job.queue, job.min_format, job.task)
     return (
-        _STATUS.pack(STATE_CODES[job.state], job.attempt, job.watched, *times)
-        + _texts(group, optional(job.token), job.notes, optional(job.result))
+        _STATUS.pack(STATE_CODES[job.state], job.attempt, job.needs_hooks, *times)
+        + _texts(group, optional(job.token), job.metadata, optional(job.result))
         + _DETAILS.pack(job.priority, job.enqueued_at, job.due)
-        + _texts(optional(job.owner), optional(job.gate))
+        + _texts(optional(job.owner), optional(job.wait_queue))
     )
 
 
@@ -110,15 +110,16 @@ def state_of(header: bytes) -> State:
 
 def decode(job_id: str, header: bytes, payload: bytes | None) -> JobRow:
     """The job with its stored queue name. `QueueNames.decode_job` gives the real one."""
-    code, attempt, watched, started, finished, prune_at = _STATUS.unpack_from(header)
-    (group, token, notes, result), end = _read_texts(header, _STATUS.size, 4)
+    code, attempt, needs_hooks, started, finished, prune_at = _STATUS.unpack_from(header)
+    (group, token, metadata, result), end = _read_texts(header, _STATUS.size, 4)
     priority, enqueued, due = _DETAILS.unpack_from(header, end)
-    owner, gate = _read_texts(header, end + _DETAILS.size, 2)[0]
+    owner, wait_queue = _read_texts(header, end + _DETAILS.size, 2)[0]
     queue, _, task = group.decode().partition("\0")
     return JobRow(
         job_id, task, queue, priority, _text(owner), enqueued, payload or b"", STATES[code - 1],
-        due if math.isnan(prune_at) else prune_at, notes, watched, _text(gate), attempt,
-        _text(token), _or_none(started), _or_none(finished), result[1:] if result else None,
+        due if math.isnan(prune_at) else prune_at, metadata, needs_hooks, _text(wait_queue),
+        attempt, _text(token), _or_none(started), _or_none(finished),
+        result[1:] if result else None,
     )  # fmt: skip
 
 

@@ -13,7 +13,7 @@ from tarry._stores.contract import (
     JobFilter,
     JobRow,
     NewJob,
-    Outlook,
+    PollResult,
     Purged,
     Record,
     State,
@@ -38,7 +38,7 @@ _HIDDEN_RECORDS = marked_queues.PAUSE_KEYS[0].encode()
 
 # Neighbours that have these fields in common are sent as one run.
 _new_job_fields = attrgetter(
-    "task", "queue", "priority", "owner", "notes", "delay", "at", "min_format"
+    "task", "queue", "priority", "owner", "metadata", "delay", "at", "min_format"
 )
 _success_fields = attrgetter("token", "result", "keep")
 
@@ -71,7 +71,7 @@ class RedisStore(Store):
             arguments += rows.encode_new(*fields), len(list(run))
         self._client.run_script(scripts.INSERT, *arguments)
 
-    def poll(self) -> Outlook:
+    def poll(self) -> PollResult:
         now, queues, next_due = self._client.run_script(scripts.POLL, _STEP)
         firsts: dict[str, tuple[float, float]] = {}
         for stored, score, due in queues:
@@ -79,7 +79,7 @@ class RedisStore(Store):
             if min_format <= FORMAT:
                 first = float(score), float(due)
                 firsts[queue] = min(first, firsts.get(queue, first))
-        return Outlook(
+        return PollResult(
             float(now),
             {queue: due for queue, (_, due) in firsts.items()},
             None if next_due is None else float(next_due),
@@ -92,12 +92,12 @@ class RedisStore(Store):
             scripts.CLAIM, min(limit, _MAX_INT), rows.optional(token), unless,
             *counted([queue, *marked_queues.claimable_names(queue)]),
         )  # fmt: skip
-        kinds = [(task.decode(), attempt, notes) for task, attempt, notes in kinds]
+        kinds = [(task.decode(), attempt, metadata) for task, attempt, metadata in kinds]
         jobs = zip(ids, payloads, map(kinds.__getitem__, indexes), strict=True)
         # A job whose payload was evicted is still returned. It then fails, where users can see it.
         return [
-            Claimed(job_id.decode(), task, attempt, payload or b"", notes)
-            for job_id, payload, (task, attempt, notes) in jobs
+            Claimed(job_id.decode(), task, attempt, payload or b"", metadata)
+            for job_id, payload, (task, attempt, metadata) in jobs
         ]
 
     def finish(self, successes: Sequence[Success]) -> list[str]:
@@ -189,10 +189,10 @@ class RedisStore(Store):
         return found[:limit]
 
     def purge(self, limit: int, at_most: int) -> Purged:
-        more, watched = self._client.run_script(
+        more, needs_hooks = self._client.run_script(
             scripts.PURGE, min(limit, _MAX_INT), at_most, FORMAT
         )
-        return Purged(bool(more), [job_id.decode() for job_id in watched])
+        return Purged(bool(more), [job_id.decode() for job_id in needs_hooks])
 
     def memory_used(self) -> float:
         try:

@@ -72,7 +72,7 @@ class Transactor:
                 snapshot = _Snapshot(client, ids, keys, arrived)
                 began = began or snapshot.now - (started - arrived)  # on the server's clock
                 result = decide(tx := snapshot.begin(self._names))
-                if not (tx.added or tx.saved or tx.removed or tx.puts or tx.deletes or tx.wakes):
+                if not (tx.added or tx.saved or tx.removed or tx.puts or tx.deletes or tx.unblocks):
                     if reserved:
                         self._release(version, reserved)
                     return result
@@ -129,7 +129,7 @@ def _writes(snapshot: _Snapshot, tx: Transaction, version: bytes) -> list[Argume
     arguments = counted(
         jobs, [header for header, _ in jobs.values()], [payload for _, payload in jobs.values()],
         records, [raw for raw, _ in records.values()], [when for _, when in records.values()],
-        tx.wakes, [min(count, 2**31 - 1) for count in tx.wakes.values()],
+        tx.unblocks, [min(count, 2**31 - 1) for count in tx.unblocks.values()],
         [job.id for job in added], [job.payload for job in added], rows.pause_records(added),
     )  # fmt: skip
     for header, run in groupby(map(rows.encode, added)):

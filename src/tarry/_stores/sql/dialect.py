@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -18,7 +18,16 @@ JOB_COLUMNS = (
     "watched", "gate", "attempt", "token", "started_at", "finished_at", "result",
 )  # fmt: skip
 COLUMNS = ", ".join(JOB_COLUMNS)
-job_values = attrgetter(*JOB_COLUMNS)
+# A column keeps the name that it was released with.
+_FIELD_OF = {"notes": "metadata", "watched": "needs_hooks", "gate": "wait_queue"}
+
+
+def getter(*columns: str) -> Callable[[Any], Any]:
+    """Return a function that reads the values of these columns from a job."""
+    return attrgetter(*(_FIELD_OF.get(column, column) for column in columns))
+
+
+job_values = getter(*JOB_COLUMNS)
 ACTIVE = (State.READY, State.RUNNING)
 MUTABLE = (
     "state", "due", "notes", "watched", "gate", "attempt", "token", "started_at", "finished_at",
@@ -31,7 +40,7 @@ NO_EXPIRY = -1.0
 BRIEF_WAIT = 0.2
 
 _UPDATE = f"UPDATE {{jobs}} SET {' = ?, '.join(MUTABLE)} = ? WHERE id = ?"
-_changes = attrgetter(*MUTABLE, "id")
+_changes = getter(*MUTABLE, "id")
 _INSERT = f"INSERT INTO {{jobs}} ({COLUMNS}) VALUES ({', '.join('?' * len(JOB_COLUMNS))})"
 
 Tally = Counter[tuple[str, str, str]]  # changes by state, queue and task
@@ -39,7 +48,7 @@ Tally = Counter[tuple[str, str, str]]  # changes by state, queue and task
 
 def job_row(row: Sequence[Any]) -> JobRow:
     job = JobRow(*row)
-    job.state, job.watched = State(job.state), bool(job.watched)
+    job.state, job.needs_hooks = State(job.state), bool(job.needs_hooks)
     return job
 
 
@@ -50,7 +59,7 @@ class Dialect(ABC):
     skip_locked = " FOR UPDATE SKIP LOCKED"
     handle = "seq"  # the column by which a job is found fastest
     by_priority = "priority DESC"
-    rest_due = gate_due = "due"  # `due`, as the indexes `timed` and `gated` name it
+    rest_due = wait_queue_due = "due"  # `due`, as the indexes `timed` and `gated` name it
     by_expiry = "{records}"  # the records table, when it is read in order of expiry
     locks_rows = False  # if False, a transaction locks the whole database
     locks_gaps = False  # a search for an absent row would block inserts of nearby keys

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from tarry._stores.common.marked_queues import PAUSE_KEYS
-from tarry._stores.contract import FORMAT, JobFilter, JobRow, Outlook, Record, State
+from tarry._stores.contract import FORMAT, JobFilter, JobRow, PollResult, Record, State
 from tarry._stores.sql import marked
 from tarry._stores.sql.dialect import ACTIVE, COLUMNS, Dialect
 from tarry._stores.sql.statements import Program, Statement
@@ -48,7 +48,7 @@ def count(sql: Dialect) -> Program[dict[str, dict[State, int]]]:
     return counts
 
 
-def outlook(sql: Dialect) -> Program[Outlook]:
+def polled(sql: Dialect) -> Program[PollResult]:
     scheduled = yield Statement(
         f"SELECT due FROM {sql.timed(State.SCHEDULED)} ORDER BY {sql.rest_due} LIMIT 1", wait=False
     )
@@ -71,7 +71,7 @@ def outlook(sql: Dialect) -> Program[Outlook]:
         queue, min_format = resolved[name]
         if min_format <= FORMAT:
             ready.setdefault(queue, heads[name][1])
-    return Outlook(now, ready, scheduled[0][0] if scheduled else None)
+    return PollResult(now, ready, scheduled[0][0] if scheduled else None)
 
 
 def find(sql: Dialect, where: JobFilter, limit: int, before: str | None) -> Program[list[JobRow]]:

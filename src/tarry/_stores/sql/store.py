@@ -13,7 +13,7 @@ from tarry._stores.contract import (
     JobFilter,
     JobRow,
     NewJob,
-    Outlook,
+    PollResult,
     Purged,
     Record,
     RecordLocked,
@@ -112,17 +112,17 @@ class SQLStore(Store):
     def _insert(self, jobs: Sequence[NewJob]) -> None:
         self._write(lambda: self._sql.insert(jobs))
 
-    def poll(self) -> Outlook:
-        outlook = self._read(lambda: reads.outlook(self._sql))
-        if outlook.next_due is None or outlook.next_due > outlook.now:
-            return outlook
+    def poll(self) -> PollResult:
+        polled = self._read(lambda: reads.polled(self._sql))
+        if polled.next_due is None or polled.next_due > polled.now:
+            return polled
         promoted_until = self._write(lambda: writes.promote(self._sql))
-        outlook = self._read(lambda: reads.outlook(self._sql))
-        if promoted_until and outlook.next_due is not None and outlook.next_due <= promoted_until:
+        polled = self._read(lambda: reads.polled(self._sql))
+        if promoted_until and polled.next_due is not None and polled.next_due <= promoted_until:
             # Another transaction holds that job. A time in the past would make workers poll
             # without a break until it ends.
-            outlook.next_due = outlook.now + _LOCKED_JOB_RETRY
-        return outlook
+            polled.next_due = polled.now + _LOCKED_JOB_RETRY
+        return polled
 
     def claim(self, queue: str, limit: int, token: str, unless: str) -> list[Claimed]:
         others = marked_queues.claimable_names(queue)

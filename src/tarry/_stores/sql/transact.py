@@ -37,7 +37,7 @@ class _Decision(Generic[T]):
         self.payloads = {j.id: j.payload for j in self.saved if j.payload != rows[j.id][_PAYLOAD]}
         added: list[JobRow] = [job for job in tx.added.values() if job.id in tx.jobs]
         self.added, self.marked_queues = marked.as_stored(added)
-        self.puts, self.deletes, self.wakes = tx.puts, tx.deletes, tx.wakes
+        self.puts, self.deletes, self.unblocks = tx.puts, tx.deletes, tx.unblocks
 
         self.tally = Tally((job.state, job.queue, job.task) for job in self.added)
         for job in (*self.saved, *(tx.removed[id] for id in self.removed)):
@@ -118,12 +118,12 @@ class Transact(Generic[T]):
         if decision.added:
             yield from sql.add_jobs(decision.added)
         tally = decision.tally.copy()
-        for gate, count in sorted(decision.wakes.items()):
+        for wait_queue, count in sorted(decision.unblocks.items()):
             rows = yield Statement(
                 f"SELECT {sql.handle}, queue, task FROM {{jobs}}{sql.using('gated')} "
-                f"WHERE gate = ? ORDER BY {sql.by_priority}, {sql.gate_due}, seq "
+                f"WHERE gate = ? ORDER BY {sql.by_priority}, {sql.wait_queue_due}, seq "
                 f"LIMIT ?{sql.skip_locked}",
-                (gate, count),
+                (wait_queue, count),
             )
             yield from writes.make_ready(sql, rows, State.WAITING, tally)
         if sql.locks_gaps:

@@ -7,8 +7,8 @@ from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import connections, transaction
 
 from tarry._app import App
-from tarry._jobs.calls import Call
-from tarry._jobs.engine import Engine
+from tarry._jobs.api.call import Call
+from tarry._jobs.state.engine import Engine
 from tarry._stores.contract import JobRow
 from tarry.contrib._after_commit import submission
 
@@ -25,7 +25,7 @@ def open_transaction(engine: Engine, alias: str) -> object:
 
 def remember_uncommitted(app: App, job_id: str) -> None:
     """If the job has just joined a transaction, let `read_job` find it there."""
-    connection: Any = app._engine.ambient and app._engine.ambient()
+    connection: Any = app._engine.open_transaction and app._engine.open_transaction()
     if connection is not None:
         ids = _uncommitted.setdefault(connection, set())
         ids.add(job_id)
@@ -34,7 +34,7 @@ def remember_uncommitted(app: App, job_id: str) -> None:
 
 def read_job(app: App, job_id: str) -> JobRow:
     """Read a job, even one that this transaction has enqueued. Raises `JobNotFound`."""
-    connection = app._engine.ambient and app._engine.ambient()
+    connection = app._engine.open_transaction and app._engine.open_transaction()
     # A read through the caller's connection takes a lock, so it is only for the caller's own jobs.
     if connection is not None and job_id in _uncommitted.get(connection, ()):
         store = app._core.store

@@ -8,7 +8,7 @@ from django.apps import apps
 from django.db import router
 
 from tarry._app import App
-from tarry._jobs.run import CURRENT
+from tarry._jobs.api.run import CURRENT
 
 
 def reference_models(app: App) -> None:

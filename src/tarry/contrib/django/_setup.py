@@ -77,7 +77,7 @@ def project_app() -> App:
     core.carried.scope = JobConnections
     _user.carry(core.carried)
     if alias is not None:
-        app._engine.ambient = partial(open_transaction, app._engine, alias)
+        app._engine.open_transaction = partial(open_transaction, app._engine, alias)
         if core.migrate:
             post_migrate.connect(partial(_migrate, core, alias), weak=False)
     return app

@@ -11,8 +11,8 @@ from django.conf import settings
 from django.utils import timezone
 
 from tarry._app import App
-from tarry._jobs import payload
-from tarry._jobs.status import JobError, JobStatus, status_of
+from tarry._jobs.model import payload
+from tarry._jobs.state.status import JobError, JobStatus, status_of
 from tarry._stores.contract import JobRow, State
 from tarry.contrib.django._django_internals import copy_task, update_result
 from tarry.contrib.django._tasks_api import base

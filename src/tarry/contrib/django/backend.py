@@ -12,11 +12,11 @@ from django.utils import timezone
 
 from tarry._core.carried import UNSET
 from tarry._errors import InvalidArgument, JobNotFound
-from tarry._jobs.enqueue import enqueue
-from tarry._jobs.notes import Failure
-from tarry._jobs.run import current
-from tarry._jobs.signals import Snooze
-from tarry._jobs.task import Task
+from tarry._jobs.api.enqueue import enqueue
+from tarry._jobs.api.run import current
+from tarry._jobs.api.task import Task
+from tarry._jobs.model.control import Snooze
+from tarry._jobs.model.failure import Failure
 from tarry.contrib.django._connections import read_job, remember_uncommitted
 from tarry.contrib.django._django_internals import update_result
 from tarry.contrib.django._setup import project_app
@@ -33,14 +33,14 @@ from tarry.contrib.django._tasks_api import (
 __all__ = ["TarryBackend"]
 
 
-class _Registration(NamedTuple):
+class _RegisteredTask(NamedTuple):
     django_task: Any  # as it was defined, before any using()
     options: dict[str, Any]
     tarry_task: Task[..., Any]
 
 
 # By the name of the tarry task. This is global, because Django makes a backend for each thread.
-_registered: dict[str, _Registration] = {}
+_registered: dict[str, _RegisteredTask] = {}
 _registering = threading.Lock()
 # Set only while a call is prepared, so that a job doesn't pass its overrides on to other jobs.
 _overrides_to_store: ContextVar[dict[str, str]] = ContextVar("tarry_django_overrides")
@@ -172,7 +172,7 @@ class TarryBackend(BaseTaskBackend):
                 lambda *_: _overrides_to_store.get({}) or UNSET,
             )
         tarry_task = app.task(self._runner(task), name=name, **options)
-        _registered[name] = _Registration(task, options, tarry_task)
+        _registered[name] = _RegisteredTask(task, options, tarry_task)
 
     def _runner(self, task: Any) -> Callable[..., Any]:
         def run(args: list[Any], kwargs: dict[str, Any]) -> Any:

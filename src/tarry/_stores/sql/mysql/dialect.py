@@ -4,7 +4,6 @@ InnoDB locks every row that it looks at, so each locking statement names its ind
 """
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from operator import attrgetter
 from typing import Any, TypeVar
 
 from tarry._errors import StoreUnavailable
@@ -18,6 +17,7 @@ from tarry._stores.sql.dialect import (
     NO_STATE,
     Dialect,
     Tally,
+    getter,
     job_values,
 )
 from tarry._stores.sql.server.batches import split
@@ -40,8 +40,8 @@ _INTO = (
 )
 _INTO_RECORDS = "INSERT INTO {records} (name, value, expires)"
 _KEEP = "ON DUPLICATE KEY UPDATE id = id"  # INSERT IGNORE would hide other errors too
-_new = attrgetter("id", "task", "queue", "priority", "payload", "owner", "notes")
-_mutable = attrgetter(*MUTABLE)
+_new = getter("id", "task", "queue", "priority", "payload", "owner", "notes")
+_mutable = getter(*MUTABLE)
 
 
 def _weigh(row: Iterable[Any]) -> int:
@@ -65,7 +65,7 @@ class MySQLDialect(Dialect):
     quote = "`"
     handle = "id"
     by_priority = "place"
-    rest_due, gate_due = "rest_due", "gate_due"
+    rest_due, wait_queue_due = "rest_due", "gate_due"
     by_expiry = "{records} FORCE INDEX (expiring)"
     locks_rows = True
 

@@ -18,6 +18,7 @@ from tarry._stores.sql.dialect import (
     NO_EXPIRY,
     NO_STATE,
     Dialect,
+    getter,
 )
 from tarry._stores.sql.server.batches import split
 from tarry._stores.sql.statements import Program, Rows, Statement, in_turn
@@ -44,7 +45,7 @@ def _unnest(*columns: str) -> str:
 
 
 def _arrays(items: Sequence[object], columns: Sequence[str]) -> list[list[Any]]:
-    return [list(map(attrgetter(column), items)) for column in columns]
+    return [list(map(getter(column), items)) for column in columns]
 
 
 _NEW = ("id", "task", "queue", "priority", "payload", "owner", "notes", "delay", "at")
@@ -140,12 +141,12 @@ SELECT state, queue, task, SUM(n) FROM old GROUP BY state, queue, task HAVING SU
 
 
 def _weigh_new(job: NewJob) -> int:
-    return _ROW_BYTES + len(job.payload) + len(job.notes)
+    return _ROW_BYTES + len(job.payload) + len(job.metadata)
 
 
 def _parts(jobs: Sequence[JobRow]) -> Iterator[list[JobRow]]:
     def weigh(job: JobRow) -> int:
-        return _ROW_BYTES + len(job.payload) + len(job.notes) + len(job.result or b"")
+        return _ROW_BYTES + len(job.payload) + len(job.metadata) + len(job.result or b"")
 
     return split(jobs, weigh, _BYTES_AT_ONCE)
 
@@ -190,7 +191,7 @@ class PostgresDialect(Dialect):
 
     def insert(self, jobs: Sequence[NewJob]) -> Program[None]:
         if len(jobs) == 1 and (j := jobs[0]).at is None and j.delay <= 0:
-            values = (j.id, j.task, j.queue, j.priority, j.payload, j.owner, j.notes)
+            values = (j.id, j.task, j.queue, j.priority, j.payload, j.owner, j.metadata)
             yield Statement(_INSERT_ONE, values, alone=True)
             return
         for part in split(jobs, _weigh_new, _BYTES_AT_ONCE):

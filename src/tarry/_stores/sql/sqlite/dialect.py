@@ -60,8 +60,8 @@ class SQLiteDialect(Dialect):
             due = now + j.delay if j.at is None else j.at
             head = (j.id, j.task, j.queue, j.priority, j.owner, now, j.payload)
             if due <= now:
-                ready.append((*head, "ready", now, j.notes))
-            elif (yield Statement(f"{_INSERT} RETURNING 1", (*head, "scheduled", due, j.notes))):
+                ready.append((*head, "ready", now, j.metadata))
+            elif (yield Statement(f"{_INSERT} RETURNING 1", (*head, "scheduled", due, j.metadata))):
                 tally[State.SCHEDULED, j.queue, j.task] += 1
         yield Statement(_INSERT, ready, many=True)
         if tally:

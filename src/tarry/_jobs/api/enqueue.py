@@ -1,0 +1,173 @@
+"""Turning calls into jobs: by one insert if they are plain, and otherwise by one transaction."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from tarry._core.ids import new_id, series
+from tarry._errors import InvalidArgument
+from tarry._jobs.api.call import Call
+from tarry._jobs.api.job import Job
+from tarry._jobs.features.upstream import UpstreamMetadata
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.state.broker_port import BrokerPort
+from tarry._jobs.state.commit import acommit_in_user_transaction, commit_in_user_transaction
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.hooks import Phase
+from tarry._jobs.state.insert_batcher import insert
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
+
+R = TypeVar("R")
+
+
+def add_job(
+    engine: Engine,
+    tx: JobTransaction,
+    call: Call[R],
+    job_id: str,
+    amend: Callable[[LoadedJob], None] | None = None,
+) -> Job[R]:
+    """Add a call's job to a transaction. `amend` may alter the job before the features see it."""
+    job = LoadedJob(call._job(job_id).row(tx.now))
+    if amend:
+        amend(job)
+    features = engine.features if amend or not call._plain else ()
+    for feature in features:
+        if duplicate := feature.find_duplicate(tx, job, call._task):
+            return Job(engine, duplicate, duplicate=True)
+    tx.add(job)
+    for upstream in call._settings.handles:
+        upstream._ensure_stored(tx)
+    for feature in features:
+        feature.on_enqueue(tx, job, call._task)
+    return Job(engine, job_id)
+
+
+def _broker_for(call: Call[R]) -> BrokerPort[Call[R], Job[R]] | None:
+    """Return the broker for this call, or None if the call has to go directly to the store."""
+    engine, settings = call._engine, call._settings
+    if not (engine.broker and call._task and call._task.policy.via == "broker"):
+        return None
+    timed = settings.delay or settings.at is not None
+    in_test = engine.inline or engine.core.test_store
+    if timed or in_test or settings.connection is not None:
+        return None
+    # What a feature reads even in a user's transaction, it cannot do without.
+    if any(_reads(engine, [call], Phase.ENQUEUE_IN_USER_TRANSACTION)):
+        return None
+    return engine.broker if engine.broker.accepts(call) else None
+
+
+def _reads(engine: Engine, calls: Iterable[Call[Any]], phase: Phase) -> tuple[list[str], list[str]]:
+    """Return the jobs and the records that features will read to enqueue these calls."""
+    jobs: list[str] = []
+    records: list[str] = []
+    for stored in {call._metadata for call in calls if not call._plain}:
+        metadata = JobMetadata.load(stored)
+        jobs += engine.jobs_read(metadata)
+        records += engine.records_read(metadata, phase)
+    return jobs, records
+
+
+def enqueue(call: Call[R]) -> Job[R]:
+    engine = call._engine
+    if engine.open_transaction and engine.open_transaction() is not None:
+        return Submission(engine, (call,), None).store()[0]
+    if broker := _broker_for(call):
+        return broker.send(call, new_id())
+    if call._plain and call._settings.connection is None and not engine.inline:
+        job = call._job(new_id())
+        insert(engine.core.store, (job,))
+        return Job(engine, job.id)
+    return Submission(engine, (call,), None).store()[0]
+
+
+async def aenqueue(call: Call[R]) -> Job[R]:
+    import asyncio
+
+    engine = call._engine
+    if broker := _broker_for(call):
+        return await broker.asend(call, new_id())
+    if call._plain and call._settings.connection is None and not engine.inline:
+        job = call._job(new_id())
+        await asyncio.wrap_future(engine.insert_batcher.submit(job))
+        return Job(engine, job.id)
+    return (await Submission(engine, (call,), None).astore())[0]
+
+
+class Submission:
+    """Calls to be stored together, all or none."""
+
+    def __init__(self, engine: Engine, calls: Iterable[Call[Any]], connection: object) -> None:
+        self.engine, self.connection = engine, connection
+        self.calls = list(calls)
+        self.plain = True
+        for call in self.calls:
+            if not isinstance(call, Call):
+                raise InvalidArgument(f"expected a call from a task's prepare(), got {call!r}")
+            if call._engine is not engine:
+                raise InvalidArgument(f"{call!r} was prepared by another app")
+            if (own := call._settings.connection) is not None:
+                if self.connection is not None and self.connection is not own:
+                    raise InvalidArgument("calls enqueued together must share one connection")
+                self.connection = own
+            self.plain = self.plain and call._plain
+        self.ids = series(new_id(len(self.calls)), len(self.calls))
+
+    def decide(self, tx: JobTransaction) -> list[Job[Any]]:
+        pairs = zip(self.calls, self.ids, strict=True)
+        return [add_job(self.engine, tx, call, job_id) for call, job_id in pairs]
+
+    def _reads(self) -> tuple[list[str], list[str]]:
+        phase = Phase.ENQUEUE if self.connection is None else Phase.ENQUEUE_IN_USER_TRANSACTION
+        return _reads(self.engine, self.calls, phase)
+
+    def store(self) -> list[Job[Any]]:
+        engine = self.engine
+        if self.connection is None and engine.open_transaction:
+            self.connection = engine.open_transaction()
+        if self.connection is not None:
+            return commit_in_user_transaction(
+                engine.core.store, self.connection, self.decide, *self._reads()
+            )
+        if self.plain:
+            insert(engine.core.store, list(map(Call._job, self.calls, self.ids)))
+            jobs: list[Job[Any]] = [Job(engine, job_id) for job_id in self.ids]
+        else:
+            jobs = engine.transact(self.decide, *self._reads())
+        if engine.inline:
+            engine.inline()
+        return jobs
+
+    async def astore(self) -> list[Job[Any]]:
+        engine = self.engine
+        if self.connection is not None:
+            return await acommit_in_user_transaction(
+                engine.core.store, self.connection, self.decide, *self._reads()
+            )
+        return await engine.core.offload(self.store)
+
+
+class Chain(Submission):
+    """Each call runs after the one before it has succeeded."""
+
+    def __init__(self, engine: Engine, calls: Sequence[Call[Any]], connection: object) -> None:
+        super().__init__(engine, calls, connection)
+        self.plain = False
+
+    def decide(self, tx: JobTransaction) -> list[Job[Any]]:
+        jobs: list[Job[Any]] = []
+        # A duplicate's job does not wait for the links before it, so the next link must.
+        earlier: list[str] = []
+
+        def link(job: LoadedJob) -> None:
+            own = job.metadata.of(UpstreamMetadata)
+            own.after[:0] = [previous.id for previous in jobs[-1:]]
+            own.order_only = [i for i in dict.fromkeys(earlier) if i not in own.after]
+            own.after += own.order_only
+
+        for call, job_id in zip(self.calls, self.ids, strict=True):
+            job = add_job(self.engine, tx, call, job_id, link)
+            before = [*earlier, *(previous.id for previous in jobs[-1:]), *call._settings.after]
+            earlier = before if job.duplicate else []
+            jobs.append(job)
+        return jobs

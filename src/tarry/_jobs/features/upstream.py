@@ -1,0 +1,180 @@
+"""Jobs that run after other jobs: `after=` and chains.
+
+There is one edge record for each pair of an upstream job and its dependant. When the upstream job
+ends, a timer follows its edges.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from tarry._core.paging import record_pages
+from tarry._errors import InvalidState, JobNotFound
+from tarry._jobs.model.call_settings import CallSettings
+from tarry._jobs.model.definition import Definition
+from tarry._jobs.model.metadata import FeatureMetadata, JobMetadata
+from tarry._jobs.state import lifecycle
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.feature import JobFeature
+from tarry._jobs.state.timers import set_timer
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
+from tarry._stores.contract import FINAL, JobRow, RecordLocked, State
+
+_TIMER = "upstream"
+_WAIT_QUEUE = "after"
+_EDGES_AT_ONCE = 500
+
+
+class UpstreamMetadata(FeatureMetadata):
+    after: list[str] = msgspec.field(default_factory=list)
+    # Those of `after` whose results the job does not receive
+    order_only: list[str] = msgspec.field(default_factory=list)
+    # Those of `after` that have not succeeded yet
+    awaiting: list[str] = msgspec.field(default_factory=list)
+    dependants: int = msgspec.field(name="followers", default=0)  # how many it has ever had
+
+
+def edges_of(upstream_id: str) -> str:
+    """Return the key prefix of the edges from this job to its dependants."""
+    return f"edge/{upstream_id}/"
+
+
+def _has_failed(job: LoadedJob) -> bool:
+    """Whether the job has ended without success."""
+    return job.row.state in (State.FAILED, State.CANCELLED)
+
+
+def _upstream_jobs(tx: JobTransaction, job: LoadedJob) -> list[LoadedJob]:
+    return list(filter(None, map(tx.job, dict.fromkeys(job.metadata.of(UpstreamMetadata).after))))
+
+
+def _first_failed(tx: JobTransaction, job: LoadedJob) -> LoadedJob | None:
+    return next(filter(_has_failed, _upstream_jobs(tx, job)), None)
+
+
+class UpstreamJobs(JobFeature):
+    wait_reasons: Mapping[str, str] = {_WAIT_QUEUE: "the jobs that it comes after"}
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        engine.timers.handlers[_TIMER] = self._follow_edges
+
+    def describe_call(
+        self, task: Definition | None, args: bytes, settings: CallSettings, metadata: JobMetadata
+    ) -> None:
+        if settings.after:
+            metadata.of(UpstreamMetadata).after = list(settings.after)
+
+    def jobs_read(self, metadata: JobMetadata) -> list[str]:
+        return metadata.of(UpstreamMetadata).after
+
+    def on_enqueue(self, tx: JobTransaction, job: LoadedJob, task: Definition | None) -> None:
+        """The upstream jobs must exist already, so no cycle can form."""
+        if not (after := job.metadata.of(UpstreamMetadata).after):
+            return
+        for upstream_id in dict.fromkeys(after):
+            if (upstream := tx.job(upstream_id)) is None:
+                raise JobNotFound(
+                    f"after: no job has the id {upstream_id!r}; it may have been pruned"
+                )
+            upstream.metadata.of(UpstreamMetadata).dependants += 1
+            tx.save(upstream)
+        self._wait_for_upstream(tx, job)
+
+    def _wait_for_upstream(self, tx: JobTransaction, job: LoadedJob) -> None:
+        upstream, own = _upstream_jobs(tx, job), job.metadata.of(UpstreamMetadata)
+        for other in upstream:
+            tx.put(edges_of(other.row.id) + job.row.id, b"")
+        own.awaiting = [
+            other.row.id for other in upstream if other.row.state is not State.SUCCEEDED
+        ]
+        if own.awaiting:
+            lifecycle.move(tx, job, State.WAITING, _WAIT_QUEUE)
+        if failed := next(filter(_has_failed, upstream), None):
+            self._cancel_dependant(tx, job, failed)
+
+    def _cancel_dependant(self, tx: JobTransaction, job: LoadedJob, upstream: LoadedJob) -> None:
+        job.metadata.revivable = True
+        verb = "failed" if upstream.row.state is State.FAILED else "was cancelled"
+        lifecycle.cancel(self._engine, tx, job, f"upstream job {upstream.row.id} {verb}")
+
+    def on_end(self, tx: JobTransaction, job: LoadedJob) -> None:
+        if job.metadata.of(UpstreamMetadata).dependants:
+            set_timer(tx, _TIMER, job.row.id)
+        if job.row.state is State.SUCCEEDED:
+            self.on_delete(tx, job)
+
+    def on_replay(self, tx: JobTransaction, job: LoadedJob, was: JobRow) -> None:
+        if job.metadata.of(UpstreamMetadata).dependants:
+            set_timer(tx, _TIMER, job.row.id)
+        if failed := _first_failed(tx, job):
+            raise InvalidState(
+                f"job {job.row.id} comes after job {failed.row.id}, which is "
+                f"{failed.row.state}: replay that one"
+            )
+        self._wait_for_upstream(tx, job)
+
+    def pinned(self, jobs: Sequence[LoadedJob]) -> set[str]:
+        store = self._engine.core.store
+        ids = (job.row.id for job in jobs if job.metadata.of(UpstreamMetadata).dependants)
+        return {job_id for job_id in ids if store.scan(edges_of(job_id), 1, values=False)}
+
+    def on_delete(self, tx: JobTransaction, job: LoadedJob) -> None:
+        for upstream_id in job.metadata.of(UpstreamMetadata).after:
+            tx.delete(edges_of(upstream_id) + job.row.id)
+
+    def repair(self, tx: JobTransaction, job: LoadedJob) -> str | None:
+        if job.row.wait_queue != _WAIT_QUEUE:
+            return None
+        awaiting = job.metadata.of(UpstreamMetadata).awaiting
+        # While the first has not ended, the job has a reason to wait. That keeps the check cheap.
+        first = next(iter(awaiting), None)
+        if first and (upstream := tx.job(first)) and upstream.row.state not in FINAL:
+            return None
+        for upstream_id in list(awaiting):
+            if upstream := tx.job(upstream_id):
+                self._update_dependant(tx, job, upstream)
+            else:
+                reason = f"upstream job {upstream_id} no longer exists"
+                lifecycle.cancel(self._engine, tx, job, reason)
+        if first is None:
+            lifecycle.end_wait(tx, job)
+        return f"still waited for job {first}, which had ended"
+
+    def _follow_edges(self, upstream_ids: list[str]) -> None:
+        edges: list[list[str]] = []
+        locked = False
+        for upstream_id in upstream_ids:
+            for page in record_pages(self._engine.core.store, edges_of(upstream_id), values=False):
+                edges += (record.key.split("/")[1:] for record in page)
+                if len(edges) >= _EDGES_AT_ONCE:
+                    locked |= self._update_dependants(edges)
+                    edges = []
+        if self._update_dependants(edges) or locked:
+            raise RecordLocked("another transaction holds a job or one of its dependants")
+
+    def _update_dependants(self, edges: list[list[str]]) -> bool:
+        """Return whether any edge was left out because one of its jobs is locked."""
+
+        def decide(tx: JobTransaction, some: Sequence[list[str]]) -> None:
+            for upstream_id, job_id in some:
+                if (upstream := tx.job(upstream_id)) and (job := tx.job(job_id)):
+                    self._update_dependant(tx, job, upstream)
+
+        return bool(self._engine.transact_each(edges, decide, jobs=lambda edge: edge).locked)
+
+    def _update_dependant(self, tx: JobTransaction, job: LoadedJob, upstream: LoadedJob) -> None:
+        if job.needs_newer_release and (job.row.state in FINAL or _has_failed(upstream)):
+            return  # a worker of that release finds it when it checks the waiting jobs
+        awaiting = job.metadata.of(UpstreamMetadata).awaiting
+        if job.row.state in FINAL:
+            if job.metadata.revivable and not _has_failed(upstream) and not _first_failed(tx, job):
+                lifecycle.replay(self._engine, tx, job)
+        elif job.row.wait_queue == _WAIT_QUEUE and upstream.row.id in awaiting:
+            if _has_failed(upstream):
+                self._cancel_dependant(tx, job, upstream)
+            elif upstream.row.state is State.SUCCEEDED:
+                awaiting.remove(upstream.row.id)
+                tx.save(job)
+                if not awaiting:
+                    lifecycle.end_wait(tx, job)

@@ -1,0 +1,88 @@
+"""A registered task: its function, name, options and signature."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tarry._codec import Codec
+from tarry._core import checks
+from tarry._errors import ConfigError, InvalidArgument
+from tarry._jobs.model.injection import dependencies, with_dependencies
+from tarry._jobs.model.policy import ALL_ARGUMENTS, KEEP, Policy
+
+S = TypeVar("S")
+
+
+class Definition:
+    def __init__(
+        self, function: Callable[..., Any], options: Mapping[str, Any], codec: Codec
+    ) -> None:
+        if not (inspect.isfunction(function) or inspect.ismethod(function)):
+            raise ConfigError(
+                f"a task must be a function, got {function!r}. Give options by keyword, "
+                "as in @app.task(name=...)"
+            )
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ConfigError(f"{function.__name__}() is a generator, so calling it runs nothing")
+        self.function = function
+        self.name = checks.name(options.get("name") or default_name(function), "a task's name")
+        self.policy = policy = Policy(options)
+        self.names = list(dict.fromkeys([self.name, *policy.aliases]))
+        self.is_async = inspect.iscoroutinefunction(function)
+        self.call = with_dependencies(function, self.is_async)
+        self.signature = codec.signature(function, function.__name__, dependencies(function))
+        self.result_label = f"{function.__name__}(): the result"
+        self.require_parameters(name for name in policy.hidden if name != ALL_ARGUMENTS)
+        # A thread cannot be stopped, so a timeout needs a process that can be killed.
+        self.isolated = policy.isolate or (policy.timeout is not None and not self.is_async)
+        self.wrapped = bool(policy.middleware or policy.breaker or policy.timeout)
+        self.keep = None if policy.keep == KEEP else policy.keep
+
+        # A feature may switch these on in `Feature.configure`.
+        self.has_metadata = bool(policy.hidden or self.keep is not None)  # calls `describe_call`
+        self.checked_at_admission = policy.expires is not None  # calls `admit`
+        self.admitted_just_before_start = False  # not while the job still waits for a process
+        self._settings: dict[type, Any] = {}
+
+    def add_settings(self, settings: object) -> None:
+        """Keep what a feature has read from this task's options."""
+        self._settings[type(settings)] = settings
+
+    def settings(self, kind: type[S]) -> S | None:
+        return self._settings.get(kind)
+
+    def require_parameters(self, names: Iterable[str]) -> None:
+        """Raise unless the function has these parameters, which an option has named."""
+        for name in names:
+            if name not in self.signature.names:
+                raise InvalidArgument(f"{self.function.__name__}() has no parameter {name!r}")
+
+    def renamed(self, key: str) -> list[str]:
+        """Given a record's key, kind/task/digest, return it under each other name of this task."""
+        if len(self.names) == 1:
+            return []
+        kind, digest = key.partition("/")[0], key.rpartition("/")[2]
+        return [other for name in self.names if (other := f"{kind}/{name}/{digest}") != key]
+
+
+def default_name(function: Callable[..., Any]) -> str:
+    module = function.__module__
+    if module in ("__main__", "__mp_main__"):
+        # The worker imports the same file under its real name.
+        main = sys.modules[module]
+        if spec := getattr(main, "__spec__", None):
+            module = spec.name
+        elif file := getattr(main, "__file__", None):
+            module = importable_name(Path(file))[0]
+    return f"{module}.{function.__qualname__}"
+
+
+def importable_name(file: Path) -> tuple[str, Path]:
+    """A source file's module name, and the folder from which that name imports it."""
+    path = file.absolute().with_suffix("")
+    root = path.parent
+    while (root / "__init__.py").exists():
+        root = root.parent
+    return ".".join(path.relative_to(root).parts).removesuffix(".__init__"), root

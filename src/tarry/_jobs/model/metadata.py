@@ -1,0 +1,113 @@
+"""What tarry keeps about a job beside the store's columns, as one flat JSON object.
+
+A plain job has no metadata. The engine's own fields are in `JobMetadata`. Each feature declares
+its fields in a subclass of `FeatureMetadata`. The stored name of a field must never change.
+"""
+
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import field
+
+from tarry._core.unknown_fields import unknown_fields
+from tarry._jobs.model.failure import Failure
+from tarry._stores.contract import JobRow
+
+ProgressReport = tuple[float, float | None, str]  # done, total, message
+
+
+class FeatureMetadata(msgspec.Struct, omit_defaults=True):
+    """One feature's fields. Each needs a default, and a name that no other feature uses.
+
+    While any field differs from its default, the job leaves the store's fast paths, so that the
+    hooks are called when it succeeds and when it is pruned.
+    """
+
+
+F = TypeVar("F", bound=FeatureMetadata)
+
+
+class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
+    expires_at: float | None = None
+    expires_in: float | None = None  # counted from enqueued_at, which only the store knows
+    keep: float | None = None  # the task's `keep`, for a process that does not know the task
+    min_keep: float = 0  # the job came from a broker, which may deliver it again for this long
+    hidden: list[str] = []  # the parameters that the dashboard and the CLI never show
+    errors: list[Failure] = []
+    progress: ProgressReport | None = None
+    reason: str | None = None  # why it was cancelled, or will be when its run ends
+    # It was cancelled because another job failed. A replay of that job replays this one too.
+    revivable: bool = field(name="blocked", default=False)
+    # The key of the record that counts it as blocked. It stays set until the next admission.
+    blocked_by: str | None = field(name="parked", default=None)
+    # It ended in a user's transaction, and the features have not been told yet.
+    hooks_deferred: bool = field(name="unsettled", default=False)
+    schedule: str | None = None  # the schedule that made it
+    tick: float | None = None
+
+    # It was in a child that crashed, so it runs apart from other jobs.
+    crash_suspect: bool = field(name="suspect", default=False)
+    crash_group: int = 1  # the number of suspects that may share its process
+    crashes: int = 0
+    lease_expirations: int = field(name="losses", default=0)
+    # It may be what kills whole workers, and is the only such job on its worker.
+    quarantined: bool = field(name="on_trial", default=False)
+
+    def __post_init__(self) -> None:
+        # The stored fields of features, including those that only a later release knows.
+        self._other_fields: dict[str, msgspec.Raw] = {}
+        self._loaded: dict[type, FeatureMetadata] = {}
+
+    def of(self, kind: type[F]) -> F:
+        """Return one feature's fields. Changes to them are stored when the job is saved."""
+        fields = self._loaded.get(kind)
+        if fields is None:
+            if self._other_fields.keys().isdisjoint(kind.__struct_encode_fields__):
+                fields = kind()
+            else:
+                fields = msgspec.json.decode(_encode(self._other_fields), type=kind)
+            self._loaded[kind] = fields
+        assert isinstance(fields, kind)
+        return fields
+
+    @property
+    def needs_hooks(self) -> bool:
+        """Whether anything else has to change when this job succeeds or is pruned."""
+        return self._needs_hooks(self._feature_fields())
+
+    def encode(self) -> tuple[bytes, bool]:
+        """Return the stored form, and `needs_hooks`."""
+        others = self._feature_fields()
+        data = _encode(msgspec.to_builtins(self) | others if others else self)
+        return b"" if data == b"{}" else data, self._needs_hooks(others)
+
+    def dump(self) -> bytes:
+        return self.encode()[0]
+
+    def write_to(self, row: JobRow) -> None:
+        row.metadata, row.needs_hooks = self.encode()
+
+    @staticmethod
+    def load(data: bytes) -> "JobMetadata":
+        if not data:
+            return JobMetadata()
+        metadata = _decode(data)
+        metadata._other_fields = unknown_fields(data, JobMetadata)
+        return metadata
+
+    def _needs_hooks(self, others: dict[str, Any]) -> bool:
+        return bool(
+            others or self.reason or self.hooks_deferred or self.schedule or self.blocked_by
+        )
+
+    def _feature_fields(self) -> dict[str, Any]:
+        fields: dict[str, Any] = dict(self._other_fields)
+        for loaded in self._loaded.values():
+            for name in loaded.__struct_encode_fields__ if fields else ():
+                fields.pop(name, None)
+            fields |= msgspec.to_builtins(loaded)
+        return fields
+
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(JobMetadata).decode

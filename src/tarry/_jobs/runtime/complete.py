@@ -1,0 +1,107 @@
+"""Storing how runs ended. Each write checks the fencing token of the run's claim."""
+
+from collections.abc import Mapping, Sequence
+
+from tarry._errors import FileGone
+from tarry._jobs.features import breakers, file_refs
+from tarry._jobs.model.failure import Failure
+from tarry._jobs.model.metadata import ProgressReport
+from tarry._jobs.runtime.outcome import MAX_CRASHES, ROLLED_BACK, Outcome, OutcomeKind, RunKey
+from tarry._jobs.runtime.outcome_log import log_outcome
+from tarry._jobs.state import lifecycle
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
+from tarry._stores.contract import JobRow, State, Success
+
+
+def finish(engine: Engine, successes: Sequence[Success]) -> list[Outcome]:
+    """Store plain successes by the fast path. Return those that need `record` after all."""
+    refused = set(engine.core.store.finish(successes))
+    if not refused:
+        return []
+    return [
+        Outcome(s.id, s.token, OutcomeKind.SUCCEEDED, result=s.result)
+        for s in successes
+        if s.id in refused
+    ]
+
+
+def record(
+    engine: Engine, outcomes: Sequence[Outcome], records: Sequence[str] = ()
+) -> list[Outcome]:
+    """Store outcomes. Return those to try again, because a user's transaction holds their job.
+
+    Raises `RecordLocked`, and stores none, if such a transaction holds anything else they need.
+    """
+
+    def decide(tx: JobTransaction) -> tuple[list[tuple[JobRow, Outcome]], list[Outcome]]:
+        applied, absent = [], []
+        for outcome in outcomes:
+            job = tx.job(outcome.id)
+            if job is None:
+                absent.append(outcome)
+            elif job.held_by(outcome.token):
+                _apply(engine, tx, job, outcome)
+                applied.append((job.row, outcome))
+            else:
+                lifecycle.run_deferred_hooks(engine, tx, job)
+        return applied, absent
+
+    applied, absent = engine.transact(decide, [o.id for o in outcomes], records, skip_locked=True)
+    for row, outcome in applied:
+        log_outcome(row, outcome)
+    stored = engine.core.store.get([outcome.id for outcome in absent]) if absent else {}
+    return [outcome for outcome in absent if outcome.id in stored]
+
+
+def _apply(engine: Engine, tx: JobTransaction, job: LoadedJob, outcome: Outcome) -> None:
+    kind, failure, delay = outcome.kind, outcome.failure, outcome.delay
+    if kind is OutcomeKind.SUCCEEDED:
+        try:
+            file_refs.attach(tx, job, outcome.files)
+        except FileGone as error:
+            kind, failure = OutcomeKind.FAILED, Failure.of(error, trace=False)
+    if kind is OutcomeKind.TIMED_OUT:
+        breakers.count_timeout(engine, tx, job)
+    if outcome.crash_group:
+        job.metadata.crash_suspect, job.metadata.crash_group = True, outcome.crash_group
+    if outcome.never_started:
+        for feature in engine.features:
+            feature.on_unstarted(tx, job)
+    match kind:
+        case OutcomeKind.SUCCEEDED:
+            job.row.result = outcome.result
+            lifecycle.finalize(engine, tx, job, State.SUCCEEDED)
+        case OutcomeKind.FAILED | OutcomeKind.TIMED_OUT | OutcomeKind.COMPLETED:
+            lifecycle.add_error(tx, job, failure or ROLLED_BACK)
+            if delay is None:
+                lifecycle.finalize(engine, tx, job, State.FAILED)
+            else:
+                lifecycle.requeue(engine, tx, job, delay, count_attempt=True)
+        case OutcomeKind.SKIPPED:
+            job.metadata.reason = f"skipped: {failure.message if failure else ''}"
+            lifecycle.finalize(engine, tx, job, State.CANCELLED)
+        case OutcomeKind.RELEASED if outcome.breaker:
+            breakers.block(engine, tx, job, outcome.breaker, delay)
+        case OutcomeKind.RELEASED:
+            lifecycle.requeue(engine, tx, job, delay)
+        case OutcomeKind.SUSPECTED | OutcomeKind.CRASHED:
+            # Crashes among other jobs count only once, so a job fails only after crashing alone.
+            job.metadata.crash_suspect = True
+            job.metadata.crashes += kind is OutcomeKind.CRASHED or not job.metadata.crashes
+            if kind is OutcomeKind.CRASHED and failure:
+                lifecycle.add_error(tx, job, failure)
+            if job.metadata.crashes >= MAX_CRASHES:
+                lifecycle.finalize(engine, tx, job, State.FAILED)
+            else:
+                lifecycle.requeue(engine, tx, job)
+
+
+def record_progress(engine: Engine, reached: Mapping[RunKey, ProgressReport]) -> None:
+    def decide(tx: JobTransaction) -> None:
+        for (job_id, token), progress in reached.items():
+            if (job := tx.job(job_id)) and job.held_by(token):
+                job.metadata.progress = progress
+                tx.save(job)
+
+    engine.transact(decide, [job_id for job_id, _ in reached], skip_locked=True)

@@ -1,0 +1,41 @@
+"""How a run ended."""
+
+from enum import StrEnum
+
+import msgspec
+
+from tarry._jobs.model.failure import Failure
+
+MAX_CRASHES = 3
+
+ROLLED_BACK = Failure("RolledBack", "the transaction of complete() was not committed")
+
+RunKey = tuple[str, str]  # a job's id and its claim's token
+
+
+class OutcomeKind(StrEnum):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"  # to be retried after `delay`, or never if that is None
+    TIMED_OUT = "timed out"  # the same
+    COMPLETED = "completed"  # it returned after complete(); a failure unless that was committed
+    SKIPPED = "skipped"
+    RELEASED = "released"  # back to its queue, with no attempt used
+    SUSPECTED = "suspected"  # its child died while other jobs were in it too
+    CRASHED = "crashed"  # its child died while it was alone there
+
+
+class Outcome(msgspec.Struct, array_like=True):
+    id: str
+    token: str
+    kind: OutcomeKind
+    failure: Failure | None = None
+    delay: float | None = None
+    result: bytes | None = None
+    files: list[str] = []
+    breaker: str | None = None  # released because this breaker refused it
+    never_started: bool = False  # released after it was admitted, and before its code ran
+    crash_group: int | None = None  # its shared child died, so it becomes a suspect
+
+    @classmethod
+    def unstarted(cls, job_id: str, token: str) -> "Outcome":
+        return cls(job_id, token, OutcomeKind.RELEASED, never_started=True)

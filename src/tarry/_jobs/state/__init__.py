@@ -1,0 +1,1 @@
+"""Transactions, the job state machine, and the hooks that features implement."""

@@ -1,0 +1,80 @@
+"""One app's tasks and features, and the way to commit changes to its jobs."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from tarry._core.core import Core
+from tarry._core.monotonic import MonotonicClock
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.state.broker_port import BrokerPort
+from tarry._jobs.state.commit import commit
+from tarry._jobs.state.hooks import Feature, Phase
+from tarry._jobs.state.insert_batcher import InsertBatcher
+from tarry._jobs.state.registry import TaskRegistry
+from tarry._jobs.state.splitting import Applied, split_around_locks
+from tarry._jobs.state.timers import Timers
+from tarry._jobs.state.transaction import JobTransaction
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+
+class Engine:
+    def __init__(self, core: Core, max_finished: int) -> None:
+        self.core = core
+        self.max_finished = max_finished
+        self.clock = MonotonicClock()
+        self.features: list[Feature] = []
+        self.tasks = TaskRegistry(core.codec, self.features)
+        self.middleware: list[Callable[..., Iterator[Any]]] = []
+        self.on_start: list[Callable[[], Any]] = []
+        self.timers = Timers(core, lambda: self.clock.now())
+        self.insert_batcher = InsertBatcher(core)
+        self.repairs = 0  # made by this process
+        self.broker: BrokerPort[Any, Any] | None = None
+        # Set by a framework. Returns the connection of its open transaction, which enqueues join.
+        self.open_transaction: Callable[[], object] | None = None
+        self.inline: Callable[[], object] | None = None  # in tests, runs jobs after each enqueue
+
+    def transact(
+        self,
+        decide: Callable[[JobTransaction], T],
+        jobs: Iterable[str] = (),
+        records: Iterable[str] = (),
+        skip_locked: bool = False,
+        wait: bool = True,
+    ) -> T:
+        """Commit one transaction, as `commit` describes, and then do its follow-up work."""
+        result, tx = commit(self.core.store, decide, jobs, records, skip_locked, wait)
+        if tx.timers:
+            self.timers.follow_up(tx)
+        return result
+
+    def transact_each(
+        self,
+        items: Sequence[Item],
+        decide: Callable[[JobTransaction, Sequence[Item]], T],
+        jobs: Callable[[Item], Iterable[str]] = lambda _: (),
+        records: Callable[[Item], Iterable[str]] = lambda _: (),
+    ) -> Applied[Item, T]:
+        """Apply `decide` to the items, in one transaction if nothing is locked.
+
+        It never waits for a user's open transaction. The items that need something locked are
+        left out and returned. `jobs` and `records` name what each item reads.
+        """
+
+        def apply(part: Sequence[Item]) -> T:
+            return self.transact(
+                lambda tx: decide(tx, part),
+                [job_id for item in part for job_id in jobs(item)],
+                [key for item in part for key in records(item)],
+                wait=False,
+            )
+
+        return split_around_locks(items, apply)
+
+    def records_read(self, metadata: JobMetadata, phase: Phase) -> list[str]:
+        return [key for feature in self.features for key in feature.records_read(metadata, phase)]
+
+    def jobs_read(self, metadata: JobMetadata) -> list[str]:
+        return [job_id for feature in self.features for job_id in feature.jobs_read(metadata)]

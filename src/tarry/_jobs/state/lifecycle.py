@@ -1,0 +1,196 @@
+"""The job state machine. Apart from the store's fast paths, every move is made here."""
+
+from msgspec.structs import replace
+
+from tarry._core.alerting import post_alert
+from tarry._jobs.model.failure import Failure
+from tarry._jobs.model.policy import KEEP, KEEP_FAILED
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.transaction import INTERRUPT, JobTransaction, LoadedJob
+from tarry._stores.contract import FINAL, State
+
+_NOT_STARTED = {State.WAITING, State.SCHEDULED, State.READY}
+MOVES = {
+    State.WAITING: {*_NOT_STARTED, State.CANCELLED},
+    State.SCHEDULED: {State.READY, State.WAITING, State.CANCELLED},
+    State.READY: {State.RUNNING, State.WAITING, State.CANCELLED},
+    State.RUNNING: {*_NOT_STARTED, *FINAL},
+    State.SUCCEEDED: {State.READY},
+    State.FAILED: {State.READY},
+    State.CANCELLED: {State.READY},
+}
+
+MAX_ERRORS = 100
+_TRACEBACKS = 20
+_NEVER = 1e18
+
+
+def move(tx: JobTransaction, job: LoadedJob, state: State, wait_queue: str | None = None) -> None:
+    assert state in MOVES[job.row.state], f"a job cannot go from {job.row.state} to {state}"
+    job.row.state, job.row.wait_queue = state, wait_queue
+    tx.save(job)
+
+
+def make_ready(tx: JobTransaction, job: LoadedJob) -> None:
+    """Make the job ready, or scheduled if its time has not come."""
+    move(tx, job, State.SCHEDULED if job.row.run_at > tx.now else State.READY)
+
+
+def block(tx: JobTransaction, job: LoadedJob, wait_queue: str) -> None:
+    """Put the job in a wait queue, which the record of the same name counts.
+
+    A claimed job that is blocked has not started, so it loses no attempt.
+    """
+    if job.row.state is State.RUNNING:
+        job.row.attempt -= 1
+        if not job.row.attempt:
+            job.row.started_at = job.row.token = None
+    job.metadata.blocked_by = wait_queue
+    move(tx, job, State.WAITING, wait_queue)
+
+
+def unblock(tx: JobTransaction, job: LoadedJob) -> None:
+    """Make a blocked job ready, at its old place in its queue. No record counts it any more."""
+    job.metadata.blocked_by = None
+    move(tx, job, State.READY)
+
+
+def end_wait(tx: JobTransaction, job: LoadedJob) -> None:
+    """Put a waiting job at the back of its queue, or schedule it if its own delay is not over."""
+    delayed = job.row.run_at > job.row.enqueued_at
+    job.row.run_at = max(job.row.run_at, tx.now) if delayed else tx.now
+    make_ready(tx, job)
+
+
+def expiry(job: LoadedJob) -> float | None:
+    if job.metadata.expires_in is not None:
+        return job.row.enqueued_at + job.metadata.expires_in
+    return job.metadata.expires_at
+
+
+def worker_of(token: str) -> str:
+    return token.rpartition("/")[0]
+
+
+def add_error(tx: JobTransaction, job: LoadedJob, failure: Failure) -> None:
+    errors = job.metadata.errors
+    errors.append(replace(failure, attempt=job.row.attempt, at=tx.now))
+    # Bounded, because a task may allow any number of attempts.
+    del errors[:-MAX_ERRORS]
+    for old in errors[:-_TRACEBACKS]:
+        old.traceback = ""
+
+
+def requeue(
+    engine: Engine,
+    tx: JobTransaction,
+    job: LoadedJob,
+    delay: float | None = None,
+    *,
+    count_attempt: bool = False,
+) -> None:
+    """Return a running job to its queue: after `delay`, or with None to its old place."""
+    if not count_attempt:
+        job.row.attempt -= 1
+    if job.metadata.reason:
+        finalize(engine, tx, job, State.CANCELLED)
+        return
+    release_resources(engine, tx, job)
+    if delay is None:
+        job.row.queued_at = min(job.row.queued_at, tx.now)  # the clock may have stepped back
+    else:
+        job.row.run_at = min(tx.now + delay, expiry(job) or tx.now + delay)
+    make_ready(tx, job)
+
+
+def finalize(engine: Engine, tx: JobTransaction, job: LoadedJob, state: State) -> None:
+    """End the job and tell the features. If it was asked to cancel, it ends as cancelled."""
+    if job.metadata.reason:
+        state, job.row.result = State.CANCELLED, None
+    release_resources(engine, tx, job)
+    set_final_state(engine, tx, job, state)
+    if state is State.FAILED:
+        error = job.metadata.errors[-1]
+        message = f"job {job.row.id} failed on attempt {job.row.attempt}: {error}"
+        post_alert(tx.raw, "job_failed", job.row.task, message, job.row.id)
+    for feature in engine.features:
+        feature.on_end(tx, job)
+
+
+def set_final_state(engine: Engine, tx: JobTransaction, job: LoadedJob, state: State) -> None:
+    """End the job without telling the features."""
+    task = engine.tasks.get(job.row.task)
+    own = task.keep if task else job.metadata.keep
+    keep = max(KEEP if own is None else own, job.metadata.min_keep)
+    if state is State.FAILED or job.metadata.revivable:
+        keep = max(keep, KEEP_FAILED)
+    job.row.finished_at, job.row.delete_at = tx.now, tx.now + keep
+    move(tx, job, state)
+
+
+def release_resources(engine: Engine, tx: JobTransaction, job: LoadedJob) -> None:
+    job.metadata.quarantined = False
+    for feature in engine.features:
+        feature.on_release(tx, job)
+
+
+def run_deferred_hooks(engine: Engine, tx: JobTransaction, job: LoadedJob) -> None:
+    """Tell the features about a job that ended inside a user's transaction."""
+    if job.metadata.hooks_deferred and not job.needs_newer_release:
+        job.metadata.hooks_deferred = False
+        release_resources(engine, tx, job)
+        for feature in engine.features:
+            feature.on_end(tx, job)
+        tx.save(job)
+
+
+def cancel(engine: Engine, tx: JobTransaction, job: LoadedJob, reason: str) -> bool:
+    """Cancel the job, and return False if it had already ended.
+
+    A running job stays running until its run is over, so that a replay cannot overlap that run.
+    """
+    if job.row.state in FINAL or job.needs_newer_release:
+        return False
+    job.metadata.reason = job.metadata.reason or reason
+    if job.row.state is State.RUNNING:
+        interrupt(tx, job)
+        tx.save(job)
+    else:
+        finalize(engine, tx, job, State.CANCELLED)
+    return True
+
+
+def interrupts(worker: str) -> str:
+    """Return the key prefix of the records that ask this worker to stop a job."""
+    return f"interrupt/{worker}/"
+
+
+def interrupt(tx: JobTransaction, job: LoadedJob) -> None:
+    """Ask the worker that has this job to stop it."""
+    token = job.row.token or ""
+    tx.put(interrupts(worker_of(token)) + job.row.id, token.encode(), tx.now + 3600)
+    tx.notifications.add(INTERRUPT)
+
+
+def replay(engine: Engine, tx: JobTransaction, job: LoadedJob) -> None:
+    """Give a job that has ended a new set of attempts. Its errors stay as history."""
+    if job.needs_newer_release:
+        return
+    run_deferred_hooks(engine, tx, job)
+    row, metadata, was = job.row, job.metadata, replace(job.row)
+    row.attempt, row.queued_at = 0, tx.now
+    row.token = row.started_at = row.finished_at = row.result = None
+    metadata.progress = metadata.reason = metadata.expires_in = None
+    metadata.expires_at = _NEVER  # someone wants it now, so the task's `expires` no longer applies
+    metadata.crash_suspect = metadata.revivable = False
+    metadata.crash_group, metadata.crashes, metadata.lease_expirations = 1, 0, 0
+    move(tx, job, State.READY)
+    for feature in engine.features:
+        feature.on_replay(tx, job, was)
+
+
+def remove(engine: Engine, tx: JobTransaction, job: LoadedJob) -> None:
+    run_deferred_hooks(engine, tx, job)
+    for feature in engine.features:
+        feature.on_delete(tx, job)
+    tx.remove(job)

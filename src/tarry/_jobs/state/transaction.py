@@ -1,0 +1,120 @@
+"""One atomic change to jobs and records."""
+
+from typing import TypeVar
+
+import msgspec
+
+from tarry._core.unknown_fields import encode_over
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._stores.contract import FORMAT, JobRow, State, Transaction
+
+S = TypeVar("S", bound=msgspec.Struct)
+
+# Notifications on the jobs channel. Any other message is the name of a queue with a ready job.
+POLL_NOW = ""
+COMMIT_EXPECTED = "\x01"  # a user's transaction holds new jobs, so poll often for a moment
+INTERRUPT = "\x02"
+
+
+class LoadedJob:
+    """A stored job with its metadata decoded."""
+
+    __slots__ = ("metadata", "row")
+
+    def __init__(self, row: JobRow) -> None:
+        self.row = row
+        self.metadata = JobMetadata.load(row.metadata)
+
+    def held_by(self, token: str) -> bool:
+        """Whether the claim with this fencing token still owns the job."""
+        return self.row.state is State.RUNNING and self.row.token == token
+
+    @property
+    def needs_newer_release(self) -> bool:
+        """Whether this release must leave the job alone, because it lacks one of its features."""
+        return self.row.min_format > FORMAT
+
+
+class JobTransaction:
+    """A transaction over jobs and records.
+
+    If your function reads a job or a record that was not loaded, it gets None, its writes are
+    discarded, and it runs again with that one loaded. So it must have no side effects.
+    """
+
+    def __init__(
+        self, raw: Transaction, jobs: set[str], records: set[str], in_user_transaction: bool
+    ) -> None:
+        self.raw = raw
+        self.in_user_transaction = in_user_transaction
+        self.now = raw.now
+        self.put, self.delete, self.unblock = raw.put, raw.delete, raw.unblock
+        self.notifications: set[str] = set()  # published after the commit
+        self.timers: dict[str, float] = {}  # the keys of new timers, and the time until each
+        self.missed_jobs: set[str] = set()
+        self.missed_records: set[str] = set()
+        self._asked_jobs, self._asked_records = jobs, records
+        self._jobs: dict[str, LoadedJob] = {}
+        self._changed: dict[str, LoadedJob] = {}
+        self._structs: dict[str, msgspec.Struct | None] = {}
+        self._expiries: dict[str, float | None] = {}  # of the structs to write
+
+    def job(self, job_id: str) -> LoadedJob | None:
+        if job_id not in self.raw.jobs:
+            if job_id not in self._asked_jobs:
+                self.missed_jobs.add(job_id)
+            return None
+        if job_id not in self._jobs:
+            self._jobs[job_id] = LoadedJob(self.raw.jobs[job_id])
+        return self._jobs[job_id]
+
+    def add(self, job: LoadedJob) -> None:
+        self.raw.add(job.row)
+        self._jobs[job.row.id] = job
+        self.save(job)
+
+    def save(self, job: LoadedJob) -> None:
+        """Store the job as it is when the transaction ends."""
+        self._changed[job.row.id] = job
+
+    def remove(self, job: LoadedJob) -> None:
+        self._changed.pop(job.row.id, None)
+        self.raw.remove(job.row)
+
+    def record(self, key: str) -> bytes | None:
+        if key not in self._asked_records and key not in self.raw.records:
+            self.missed_records.add(key)
+        return self.raw.records.get(key)
+
+    def load_record(self, key: str, kind: type[S]) -> S | None:
+        """Return a record as a struct. Every call in this transaction gets the same object."""
+        if key not in self._structs:
+            data = self.record(key)
+            self._structs[key] = None if data is None else msgspec.json.decode(data, type=kind)
+        value = self._structs[key]
+        assert value is None or isinstance(value, kind)
+        return value
+
+    def save_record(
+        self, key: str, value: msgspec.Struct | None, expires: float | None = None
+    ) -> None:
+        """Store a struct as it is when the transaction ends. None deletes the record."""
+        self._structs[key], self._expiries[key] = value, expires
+
+    def flush(self) -> None:
+        """Pass the saved jobs and structs to the store's transaction."""
+        for key, expires in self._expiries.items():
+            if (value := self._structs[key]) is None:
+                self.delete(key)
+            else:
+                self.put(key, encode_over(self.raw.records.get(key), value), expires)
+        for job in self._changed.values():
+            row = job.row
+            job.metadata.write_to(row)
+            self.raw.save(row)
+            if row.state is State.READY:
+                self.notifications.add(row.queue)
+            elif row.state is State.SCHEDULED:
+                self.notifications.add(POLL_NOW)
+        if self.raw.unblocks:
+            self.notifications.add(POLL_NOW)

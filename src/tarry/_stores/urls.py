@@ -1,5 +1,0 @@
-"""Moved to `tarry._stores.common.url`."""
-
-from tarry._stores.common.url import redact
-
-__all__ = ["redact"]

@@ -1,0 +1,256 @@
+"""Runs jobs inside one child: sync ones on threads, async ones on an event loop.
+
+A busy slot takes one pending job after another, on a thread or on the loop as each job requires.
+So a series of very short jobs needs no switch between threads.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from functools import cached_property
+from queue import SimpleQueue
+from time import monotonic, sleep
+from typing import TypeVar
+
+from tarry._jobs.api.run import Run
+from tarry._jobs.model.metadata import ProgressReport
+from tarry._jobs.runtime.execute import aexecute, execute, unexpected
+from tarry._jobs.runtime.outcome import Outcome, OutcomeKind, RunKey
+from tarry._jobs.state.engine import Engine
+from tarry._stores.contract import Claimed, Success
+from tarry._worker.child.event_loop import JobLoop
+from tarry._worker.protocol import Command, Event, Ready, Report, Start, Started
+
+log = logging.getLogger("tarry")
+
+T = TypeVar("T")
+
+RELEASE_UNSTARTED_AFTER = 0.075
+_REPORT_EVERY = 0.004
+_PROGRESS_EVERY = 0.1
+
+
+class Runner:
+    def __init__(self, engine: Engine, slots: int, send: Callable[[Event], None]) -> None:
+        self._engine, self._slots, self._send = engine, slots, send
+        self._lock = threading.Lock()
+        self._sending = threading.Lock()
+        self._pending: deque[tuple[Claimed, str, float]] = deque()
+        self._runs: dict[RunKey, Run] = {}
+        self._tasks: dict[Run, asyncio.Task[None]] = {}
+        self._busy_slots = self._threads = self._idle_threads = 0
+        self._for_threads: SimpleQueue[Run | None] = SimpleQueue()
+        self._successes: deque[Success] = deque()
+        self._outcomes: deque[Outcome] = deque()
+        self._progress: dict[RunKey, ProgressReport] = {}
+        self._progress_due = 0.0
+        self._busy = threading.Event()
+        self._closed = False
+
+    def start(self) -> None:
+        for hook in self._engine.on_start:
+            if inspect.iscoroutinefunction(hook):
+                asyncio.run_coroutine_threadsafe(hook(), self._loop).result()
+            else:
+                hook()
+        threading.Thread(target=self._report_regularly, name="tarry reports", daemon=True).start()
+        self._send(Ready(list(self._engine.tasks)))
+
+    @cached_property
+    def _loop(self) -> JobLoop:
+        return JobLoop.started()
+
+    def handle_command(self, command: Command) -> None:
+        if isinstance(command, Start):
+            token, deadline = command.token, monotonic() + RELEASE_UNSTARTED_AFTER
+            self._pending.extend([(job, token, deadline) for job in command.jobs])
+            while True:
+                with self._lock:
+                    if self._busy_slots >= self._slots or not self._pending:
+                        break
+                    self._busy_slots += 1
+                self._continue(self._next())
+            if self._pending:
+                self._busy.set()
+        elif run := self._runs.get((command.id, command.token)):
+            self._interrupt(run)
+        else:
+            self._drop_pending(command.id, command.token)
+
+    def _drop_pending(self, job_id: str, token: str) -> None:
+        for item in self._pending.copy():
+            if (item[0].id, item[1]) == (job_id, token):
+                with contextlib.suppress(ValueError):  # it has just started, and is asked again
+                    self._pending.remove(item)
+                    self._release(job_id, token)
+
+    def _release(self, job_id: str, token: str) -> None:
+        self._outcomes.append(Outcome.unstarted(job_id, token))
+        self._busy.set()
+
+    def _interrupt(self, run: Run) -> None:
+        if not run._cancelled:
+            run._cancelled = True
+            if task := self._tasks.get(run):
+                self._loop.call_soon_threadsafe(task.cancel)
+
+    def _next(self) -> Run | None:
+        """Return the slot's next run. With None, the slot is free again."""
+        while True:
+            try:
+                job, token, _ = self._pending.popleft()
+                if job.task in self._engine.tasks:
+                    break
+                self._release(job.id, token)  # sent before the supervisor knew that we lack it
+            except IndexError:
+                with self._lock:
+                    if self._pending:
+                        continue
+                    self._busy_slots -= 1
+                self._flush()
+                return None
+        run = self._runs[job.id, token] = Run(self._engine, job, token, self._note_progress)
+        if run._task.policy.timeout is not None:
+            with self._sending:  # now, since the job may never let another thread run
+                self._send(Started(job.id, token, run._task.policy.timeout, run._task.is_async))
+        return run
+
+    def _continue(self, run: Run | None) -> None:
+        while run and not self._dispatch(run):
+            self._done(
+                run, Outcome(run.id, run._token, OutcomeKind.RELEASED, delay=1, never_started=True)
+            )
+            run = self._next()
+
+    def _dispatch(self, run: Run) -> bool:
+        """Pass a run to the event loop or to a thread. False if no thread could be started."""
+        with self._lock:
+            if run._task.is_async:
+                self._loop.call_soon_threadsafe(self._start_task, run)
+                return True
+            if not (self._idle_threads or self._add_thread()):
+                return False
+            self._idle_threads -= 1
+        self._for_threads.put(run)
+        return True
+
+    def _add_thread(self) -> bool:
+        try:
+            threading.Thread(target=self._thread, name="tarry job", daemon=True).start()
+        except RuntimeError as error:
+            log.warning("Could not start a thread for a job: %s", error)
+            return False
+        self._threads += 1
+        self._idle_threads += 1
+        return True
+
+    def _thread(self) -> None:
+        while run := self._for_threads.get():
+            while run and not run._task.is_async:
+                self._done(run, _execute(run))
+                run = self._next()
+            with self._lock:
+                self._idle_threads += 1
+            self._continue(run)
+
+    def _start_task(self, run: Run) -> None:
+        # The loop holds the task until its first step, and from then on `_tasks` does.
+        self._loop.create_task(self._task(run), context=Context())
+
+    async def _task(self, run: Run) -> None:
+        self._tasks[run] = asyncio.current_task()  # type: ignore[assignment]
+        outcome = await _aexecute(run)
+        del self._tasks[run]
+        stopped = run._cancelled or (
+            type(outcome) is Outcome and outcome.kind is OutcomeKind.TIMED_OUT
+        )
+        self._loop.end_programs(run, kill=stopped)
+        self._done(run, outcome)
+        following = self._next()
+        if following and following._task.is_async:
+            self._start_task(following)
+        else:
+            self._continue(following)
+
+    def _done(self, run: Run, outcome: Success | Outcome) -> None:
+        del self._runs[outcome.id, outcome.token]
+        if isinstance(outcome, Success):
+            self._successes.append(outcome)
+        else:
+            self._outcomes.append(outcome)
+        if not self._busy.is_set():
+            self._busy.set()
+
+    def _note_progress(self, run: Run, reached: ProgressReport) -> None:
+        self._progress[run.id, run._token] = reached
+        if monotonic() >= self._progress_due:
+            self._flush()
+        elif not self._busy.is_set():
+            self._busy.set()
+
+    def _flush(self) -> None:
+        with self._sending:
+            successes, outcomes = _drain(self._successes), _drain(self._outcomes)
+            progress = []
+            if self._progress and (successes or outcomes or monotonic() >= self._progress_due):
+                self._progress_due = monotonic() + _PROGRESS_EVERY
+                progress = [(*key, self._progress.pop(key)) for key in list(self._progress)]
+            if successes or outcomes or progress:
+                self._send(Report(successes, outcomes, progress))
+
+    def _report_regularly(self) -> None:
+        """While slots are busy, send their reports, and release jobs that have waited too long."""
+        while self._busy.wait() and not self._closed:
+            self._busy.clear()
+            sleep(_REPORT_EVERY)
+            self._release_unstarted()
+            self._flush()
+            if self._pending or self._progress or self._closed:
+                self._busy.set()
+
+    def _release_unstarted(self) -> None:
+        try:
+            while self._pending[0][2] < monotonic() and self._busy_slots >= self._slots:
+                job, token, _ = self._pending.popleft()
+                self._release(job.id, token)
+        except IndexError:
+            pass
+
+    def close(self) -> None:
+        """Ask what still runs to stop, and let the threads end."""
+        self._closed = True
+        self._busy.set()
+        self._pending.clear()
+        for run in list(self._runs.values()):
+            self._interrupt(run)
+        for _ in range(self._threads):
+            self._for_threads.put(None)
+        if "_loop" in self.__dict__:
+            self._loop.finish()
+
+
+def _execute(run: Run) -> Success | Outcome:
+    if run._cancelled:
+        return Outcome.unstarted(run.id, run._token)
+    try:
+        return Context().run(execute, run)
+    except BaseException as error:
+        return unexpected(run, error)
+
+
+async def _aexecute(run: Run) -> Success | Outcome:
+    if run._cancelled:  # while it waited for the loop, there was no task to cancel
+        return Outcome.unstarted(run.id, run._token)
+    try:
+        return await aexecute(run)
+    except BaseException as error:
+        return unexpected(run, error)
+
+
+def _drain(items: deque[T]) -> list[T]:
+    return [items.popleft() for _ in range(len(items))]

@@ -1,0 +1,129 @@
+"""Starting children, enforcing their deadlines and memory limit, and judging their exits."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable
+
+from tarry._jobs.model.failure import Failure
+from tarry._jobs.runtime.execute import timed_out
+from tarry._jobs.runtime.outcome import Outcome, OutcomeKind, RunKey
+from tarry._jobs.state.engine import Engine
+from tarry._stores.contract import Claimed
+from tarry._worker.protocol import Ready, Started
+from tarry._worker.settings import WorkerSettings
+from tarry._worker.supervisor import placement
+from tarry._worker.supervisor.children import Child, Deadline, Role
+
+log = logging.getLogger("tarry")
+
+_TO_YIELD = 1.0  # how long a job that must stop gets, before its process is killed
+_IDLE_FOR = {Role.SHARED: float("inf"), Role.ISOLATED: 60.0, Role.SUSPECTS: 2.0}
+_FAILED_STARTS = 5
+
+
+class ChildMonitor:
+    """It has no lock of its own. The pool calls it while it holds the pool's lock."""
+
+    def __init__(
+        self, engine: Engine, settings: WorkerSettings, spawn: Callable[[Role, int], Child]
+    ) -> None:
+        self._engine, self._settings, self._spawn = engine, settings, spawn
+        self._clock = engine.clock
+        self._failed_starts, self._spawn_at = 0, 0.0
+        self.children: list[Child] = []
+        self.closed = False
+        self.broken: str | None = None  # why children cannot start
+
+    def supervise(self) -> float:
+        """Kill and stop the children whose time has come. Return when to call again."""
+        now, pause = self._clock.now(), 0.25
+        for child in list(self.children):
+            child.check()
+            due = min((deadline.at for deadline in child.deadlines.values()), default=now + 1)
+            if due <= now:
+                child.kill()
+            else:
+                pause = min(pause, due - now)
+            unneeded = child.ready and now - child.used_at > _IDLE_FOR[child.role]
+            if (child.retiring or unneeded) and not child.jobs:
+                child.stop()
+        return pause
+
+    def start_children(self, needed: Counter[Role]) -> None:
+        if self.closed or self.broken or self._clock.now() < self._spawn_at:
+            return
+        shared = [Role.SHARED] * needed.pop(Role.SHARED, 0)
+        starting = sum(c.role is not Role.SHARED and not c.ready for c in self.children)
+        # More at once would start no faster, and short jobs can reuse the first ones.
+        others = list(needed.elements())[: max((os.cpu_count() or 1) - starting, 0)]
+        for role in shared + others:
+            slots = 1 if role is Role.ISOLATED else self._settings.threads
+            self.children.append(self._spawn(role, slots))
+
+    def on_ready(self, child: Child, ready: Ready) -> None:
+        child.ready, child.used_at, self._failed_starts = True, self._clock.now(), 0
+        tasks = self._engine.tasks
+        missing = tasks.keys() - ready.tasks if child.killable else set()
+        if new := missing - tasks.missing_in_children:
+            log.warning(
+                "The code has changed since this worker started, and no longer has %s. "
+                "Those jobs wait for another worker", ", ".join(sorted(new)),
+            )  # fmt: skip
+        tasks.missing_in_children = missing
+
+    def on_started(self, child: Child, started: Started) -> None:
+        if child.killable and (key := (started.id, started.token)) in child.jobs:
+            at = self._clock.now() + started.timeout + _TO_YIELD * started.is_async
+            child.deadlines.setdefault(key, Deadline(at, started.timeout))
+
+    def on_interrupt(self, child: Child, key: RunKey) -> None:
+        """A job that has a process to itself is killed if it does not stop when asked."""
+        deadline = Deadline(self._clock.now() + _TO_YIELD, None)
+        if child.role is Role.ISOLATED and deadline.at <= child.deadlines.get(key, deadline).at:
+            child.deadlines[key] = deadline
+
+    def on_jobs_ended(self, child: Child) -> bool:
+        """Return whether the child has grown too large, and so must be replaced."""
+        now, limit = self._clock.now(), self._settings.max_memory << 20
+        child.used_at = now
+        child.deadlines = {key: d for key, d in child.deadlines.items() if key in child.jobs}
+        if limit and not child.retiring and now >= child.check_memory_at:
+            child.check_memory_at = now + 0.02
+            if (used := child.memory()) > limit:
+                log.info("Replacing a child that has grown to %d MiB", used >> 20)
+                child.retiring = True
+        return child.retiring
+
+    def on_exit(self, child: Child, how: str) -> None:
+        self.children.remove(child)
+        if not child.ready and not self.closed:
+            self._failed_starts += 1
+            self._spawn_at = self._clock.now() + 0.1 * 2**self._failed_starts
+            if self._failed_starts >= _FAILED_STARTS:
+                self.broken = f"a child process {how} while starting"
+        elif not child.retiring:
+            log.warning("A child process %s; jobs it held: %d", how, len(child.jobs))
+
+    def outcome_after_exit(self, child: Child, job: Claimed, token: str, how: str) -> Outcome:
+        deadline, killed_at = child.deadlines.get((job.id, token)), child.killed_at
+        isolated = child.role is Role.ISOLATED
+        if deadline and deadline.timeout and killed_at is not None and deadline.at <= killed_at:
+            outcome = timed_out(self._engine.tasks[job.task], job, token, deadline.timeout)
+            outcome.crash_group = None if isolated else 1  # so its retry kills no other job
+            return outcome
+        if (deadline and not deadline.timeout) or (self.closed and killed_at is not None):
+            return Outcome(job.id, token, OutcomeKind.RELEASED)
+        if isolated:
+            failure = Failure("Crashed", f"its process {how}")
+            return Outcome(job.id, token, OutcomeKind.CRASHED, failure)
+        group = placement.next_crash_group(len(child.jobs), self._settings)
+        return Outcome(job.id, token, OutcomeKind.SUSPECTED, crash_group=group)
+
+    def close(self) -> None:
+        self.closed = True
+        for child in list(self.children):
+            if child.jobs or not child.ready:
+                child.kill()
+            else:
+                child.stop()

@@ -1,0 +1,257 @@
+"""The jobs that a worker holds: giving them to children, and passing on their outcomes."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.runtime.admission import Admitted
+from tarry._jobs.runtime.outcome import Outcome, OutcomeKind, RunKey
+from tarry._jobs.state.engine import Engine
+from tarry._stores.contract import Claimed
+from tarry._worker.logs import SuccessLog
+from tarry._worker.protocol import Event, Interrupt, Report, Start, Started
+from tarry._worker.settings import WorkerSettings
+from tarry._worker.supervisor import placement
+from tarry._worker.supervisor.child_monitor import ChildMonitor
+from tarry._worker.supervisor.children import Child, Role, Spawn
+from tarry._worker.supervisor.completer import Completer
+from tarry._worker.supervisor.meter import Meter
+from tarry._worker.supervisor.placement import Unplaced
+from tarry._worker.supervisor.prefetch import Claim, Prefetcher
+
+
+class ChildPool:
+    """With `isolates` false, the children are threads, and every job runs in a shared child."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        settings: WorkerSettings,
+        completer: Completer,
+        meter: Meter,
+        spawn: Spawn,
+        isolates: bool,
+    ) -> None:
+        self._engine, self._settings = engine, settings
+        self._completer, self._meter, self.isolates = completer, meter, isolates
+        self._lock = threading.RLock()
+        self._monitor = ChildMonitor(
+            engine, settings, lambda role, slots: spawn(role, slots, self._on_event, self._on_exit)
+        )
+        self._children = self._monitor.children
+        self._unplaced: list[Unplaced] = []
+        order = settings.queues if settings.strict else ()
+        self._prefetcher = Prefetcher(settings.slots, order, engine.clock)
+        self._successes = SuccessLog()
+        self._quarantined: RunKey | None = None
+        self.has_room: Callable[[], None] = lambda: None
+        self.needs_supervision: Callable[[], None] = lambda: None
+
+    @property
+    def held(self) -> int:
+        return self._prefetcher.total
+
+    @property
+    def broken(self) -> str | None:
+        """Why children cannot start, if they cannot."""
+        return self._monitor.broken
+
+    def runs(self) -> set[RunKey]:
+        """Return the runs that are in a child or wait for one."""
+        with self._lock:
+            held = {key for child in self._children for key in child.jobs}
+            return held | {item.key for item in self._unplaced}
+
+    def has_quarantined(self) -> bool:
+        return self._quarantined is not None and self._quarantined in self.runs()
+
+    def is_empty(self) -> bool:
+        return not self._children
+
+    # Giving jobs to children
+
+    def _shared_children(self) -> list[Child]:
+        return [c for c in self._children if c.ready and c.role is Role.SHARED and not c.retiring]
+
+    def choose(self, ready: Collection[str]) -> tuple[str, int]:
+        """Return the queue to claim from and the number of jobs, which may be 0."""
+        with self._lock:
+            slots = len(self._shared_children()) * self._settings.threads
+            if not slots:
+                return "", 0
+            apart = any(c.role is not Role.SHARED and c.jobs for c in self._children)
+            queue, count = self._prefetcher.choose(ready, slots, not (apart or self._unplaced))
+            if count:
+                self._prefetcher.served(queue)
+            return queue, count
+
+    def place(self, claim: Claim, admitted: Admitted, unadmitted: Sequence[Claimed] = ()) -> None:
+        """Give jobs to children. The `unadmitted` wait until `startable` offers them."""
+        shared, apart = admitted.shared, []
+        if self.isolates:
+            apart += [self._unplaced_item(job, claim) for job in admitted.isolated]
+            apart += [self._unplaced_item(job, claim, admitted=False) for job in unadmitted]
+        else:
+            shared = shared + admitted.isolated
+        with self._lock:
+            children = [] if self._monitor.closed else self._shared_children()
+            self._note_quarantine(admitted, claim)
+            spare: list[Unplaced] = []
+            if apart or not children:
+                # Each job that runs apart takes a real slot, so nothing is prefetched beside them.
+                free = max(self._settings.slots - self.held, 0) if children else 0
+                rest = max(free - len(apart), 0)
+                spare = [Unplaced(job, claim, 0) for job in shared[rest:]] + apart[free:]
+                shared, apart = shared[:rest], apart[:free]
+            self._prefetcher.took(claim, len(shared) + len(apart) + len(spare))
+            if spare:
+                claim.released_unstarted = True
+                self._release_unstarted(spare)
+            self._unplaced += apart
+            self._place_unplaced()
+            shares = placement.share(shared, children)
+            for child, jobs in shares:
+                child.jobs.update({(job.id, claim.token): (job, claim) for job in jobs})
+        for child, jobs in shares:
+            child.send(Start(claim.token, jobs))
+
+    def _unplaced_item(self, job: Claimed, claim: Claim, admitted: bool = True) -> Unplaced:
+        isolated = self._engine.tasks[job.task].isolated
+        crash_group = 0 if isolated else JobMetadata.load(job.metadata).crash_group
+        return Unplaced(job, claim, crash_group, admitted)
+
+    def _note_quarantine(self, admitted: Admitted, claim: Claim) -> None:
+        if admitted.quarantined:
+            self._quarantined = (admitted.quarantined, claim.token)
+
+    def startable(self) -> Unplaced | None:
+        """Return a job that has not been admitted, and for which a child is now free."""
+        with self._lock:
+            waiting = (item for item in self._unplaced if not item.admitted)
+            return next((item for item in waiting if self._child_for(item)), None)
+
+    def place_startable(self, item: Unplaced, admitted: Admitted) -> None:
+        with self._lock:
+            if item not in self._unplaced:  # it was released in the meantime
+                return
+            self._unplaced.remove(item)
+            if admitted.isolated:
+                self._note_quarantine(admitted, item.claim)
+                self._unplaced.insert(0, self._unplaced_item(item.job, item.claim))
+                self._place_unplaced()
+            else:
+                self._prefetcher.released(item.claim, 1)
+
+    def _child_for(self, item: Unplaced) -> Child | None:
+        return placement.child_for(item, self._children, self._settings)
+
+    def _place_unplaced(self) -> None:
+        for item in list(self._unplaced):
+            if item.admitted and (child := self._child_for(item)):
+                self._unplaced.remove(item)
+                child.jobs[item.key], child.crash_group = (item.job, item.claim), item.crash_group
+                child.send(Start(item.claim.token, [item.job]))
+        if self._unplaced:
+            self.needs_supervision()
+
+    # What children report
+
+    def _on_event(self, child: Child, event: Event) -> None:
+        with self._lock:
+            if isinstance(event, Report):
+                self._take_report(child, event)
+            else:
+                if isinstance(event, Started):
+                    self._monitor.on_started(child, event)
+                else:
+                    self._monitor.on_ready(child, event)
+                self.needs_supervision()
+            self._place_unplaced()
+        self.has_room()
+
+    def _take_report(self, child: Child, report: Report) -> None:
+        if child not in self._children:  # threads that outlived their worker
+            return
+        done = [child.jobs.pop((s.id, s.token)) for s in report.successes]
+        self._completer.add(report.successes, (), report.progress)
+        self._successes.add([job for job, _ in done])
+        for (task, claim), count in Counter([(job.task, claim) for job, claim in done]).items():
+            self._free_slots(claim, task, OutcomeKind.SUCCEEDED, count)
+        ended = []
+        for outcome in report.outcomes:
+            job, claim = child.jobs.pop((outcome.id, outcome.token))
+            ended.append((job, claim, outcome))
+            self._completer.expect(job)
+            if outcome.kind is OutcomeKind.RELEASED and outcome.delay is None:
+                claim.released_unstarted = True
+            elif outcome.kind is OutcomeKind.SUCCEEDED:
+                self._successes.add([job])
+            elif outcome.kind is OutcomeKind.TIMED_OUT and child.role is Role.ISOLATED:
+                child.kill()  # to end the threads and programs that the job started
+        self._complete(ended)
+        if (done or ended) and self._monitor.on_jobs_ended(child):
+            self.needs_supervision()
+
+    def _on_exit(self, child: Child, how: str) -> None:
+        with self._lock:
+            self._monitor.on_exit(child, how)
+            judge = self._monitor.outcome_after_exit
+            self._complete([(j, c, judge(child, j, c.token, how)) for j, c in child.jobs.values()])
+            self._place_unplaced()
+        self.needs_supervision()
+        self.has_room()
+
+    def _complete(self, ended: list[tuple[Claimed, Claim, Outcome]]) -> None:
+        self._completer.add((), [outcome for _, _, outcome in ended], ())
+        for job, claim, outcome in ended:
+            self._free_slots(claim, job.task, outcome.kind, 1)
+
+    def _release_unstarted(self, items: Iterable[Unplaced]) -> None:
+        released = OutcomeKind.RELEASED
+        self._complete(
+            [(i.job, i.claim, Outcome(*i.key, released, never_started=i.admitted)) for i in items]
+        )
+
+    def _free_slots(self, claim: Claim, task: str, kind: OutcomeKind, count: int) -> None:
+        self._prefetcher.released(claim, count)
+        self._meter.ran(claim.queue, task, kind, count, self._engine.clock.now() - claim.at)
+
+    # Stopping jobs and children
+
+    def interrupt(self, key: RunKey) -> bool:
+        """Ask a job to stop, and return whether it is still here."""
+        with self._lock:
+            for item in self._unplaced:
+                if item.key == key:
+                    self._unplaced.remove(item)
+                    self._release_unstarted([item])
+                    return False
+            child = next((c for c in self._children if key in c.jobs), None)
+            if child is None:
+                return False
+            self._monitor.on_interrupt(child, key)
+        child.send(Interrupt(*key))
+        return True
+
+    def supervise(self) -> float:
+        """Enforce deadlines, retire children and start new ones. Return when to call again."""
+        with self._lock:
+            pause = self._monitor.supervise()
+            needed = placement.children_needed(self._unplaced, self._children, self._settings)
+            self._monitor.start_children(needed)
+            self._successes.add([])
+            return pause
+
+    def release_unadmitted(self) -> None:
+        """For a worker that has stopped claiming, and so admits no more jobs."""
+        with self._lock:
+            self._release_unstarted([item for item in self._unplaced if not item.admitted])
+            self._unplaced = [item for item in self._unplaced if item.admitted]
+
+    def close(self) -> None:
+        """Stop what still runs. Those jobs go back to their queues with no attempt used."""
+        with self._lock:
+            self._release_unstarted(self._unplaced)
+            self._unplaced = []
+            self._monitor.close()

@@ -1,0 +1,47 @@
+from types import SimpleNamespace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tarry._core.monotonic import MonotonicClock
+from tarry._worker.supervisor.placement import share
+from tarry._worker.supervisor.prefetch import Claim, Prefetcher
+
+
+def finish(pace, size, seconds, queue="a", payload=10):
+    claim = Claim("t", queue, size, size * payload, at=0)
+    pace.took(claim, size)
+    pace._clock.now = lambda: seconds
+    pace.released(claim, size)
+
+
+def test_tiny_jobs_earn_large_claims_for_their_own_queue_only():
+    pace = Prefetcher(8, (), MonotonicClock())
+    finish(pace, 200, 0.002)
+    assert pace.choose({"a"}, 8, prefetch=True) == ("a", 808)
+    assert pace.choose({"b"}, 8, prefetch=True) == ("b", 8)
+
+
+def test_slow_jobs_are_claimed_only_for_free_slots():
+    pace = Prefetcher(8, (), MonotonicClock())
+    finish(pace, 8, 0.05)
+    assert pace.choose({"a"}, 8, prefetch=True) == ("a", 8)
+
+
+def test_large_payloads_keep_claims_small():
+    pace = Prefetcher(8, (), MonotonicClock())
+    finish(pace, 8, 0.001, payload=1 << 20)
+    assert pace.choose({"a"}, 8, prefetch=True)[1] <= 12
+
+
+@settings(derandomize=True, database=None)
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=5), st.integers(0, 30))
+def test_jobs_go_in_order_to_the_least_loaded_children(loads, count):
+    children = [SimpleNamespace(jobs=[None] * load) for load in loads]
+    shares = share(list(range(count)), children)
+
+    assert [job for _, jobs in shares for job in jobs] == list(range(count))
+    for child, jobs in shares:
+        child.jobs += jobs
+    lightest = min(len(child.jobs) for child in children)
+    assert all(len(child.jobs) <= lightest + 1 for child, _ in shares)
