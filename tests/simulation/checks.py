@@ -1,0 +1,129 @@
+"""The promises. Jobs report here, and each report is compared with the store at that instant."""
+
+import contextlib
+import logging
+from collections import Counter, defaultdict
+
+import tarry
+from tarry._jobs.features.batches import BatchMetadata
+from tarry._jobs.features.steps import record_key
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._stores.contract import FINAL, JobFilter, State
+from tests.simulation.workload import LIMIT, PERIOD, RATE
+
+START_DELAY = 0.1  # from admission to the start of a job, when nothing is paused
+
+
+class Checks(logging.Handler):
+    """It reads the store directly, so a check takes no virtual time and meets no fault."""
+
+    def __init__(self, kernel, store):
+        super().__init__(logging.WARNING)
+        self._kernel, self._store = kernel, store
+        self.violations = []
+        self.seen = Counter()  # how often each check had something to look at
+        self.confirmed = []  # the ids of each enqueue that returned
+        self.disturbed = []  # periods in which a pause or a clock step may distort a rate
+        self.app = tarry.App("memory://")
+        self.app._core.opened = store
+        self._live = {}
+        self._rated_starts = []
+        self._callbacks = defaultdict(set)
+
+    def require(self, name, holds, detail):
+        self.seen[name] += 1
+        if not holds:
+            self.violations.append(f"{name}: {detail}, at {self._kernel.now():.3f} s")
+
+    def emit(self, record):
+        self.require("no internal error", not record.exc_info, self.format(record))
+
+    def rows(self, **where):
+        return self._store.find(JobFilter(**where), 10_000)
+
+    def _owns(self, job_id, token):
+        row = self._store.get([job_id]).get(job_id)
+        return row is not None and row.state is State.RUNNING and row.token == token
+
+    @contextlib.contextmanager
+    def running(self, run, process, limit_key=None):
+        self._live = {key: value for key, value in self._live.items() if not value[0].dead}
+        if self._owns(run.id, run._token):
+            overlaps = any(job_id == run.id for job_id, _ in self._live)
+            lost_lease = run._metadata.lease_expirations > 0
+            self.require("runs overlap only after a lost lease", lost_lease or not overlaps, run)
+        self._live[run.id, run._token] = process, limit_key
+        if limit_key is not None:
+            same_key = [key for key, (_, other) in self._live.items() if other == limit_key]
+            owners = [key for key in same_key if self._owns(*key)]
+            self.require("a concurrency limit holds", len(owners) <= LIMIT, owners)
+        try:
+            yield
+        finally:
+            self._live.pop((run.id, run._token), None)
+
+    def rated_start(self, run):
+        now = self._kernel.now()
+        self._rated_starts.append(now)
+        if not any(start <= now <= end + 2 * PERIOD for start, end in self.disturbed):
+            recent = [at for at in self._rated_starts if at > now - PERIOD + START_DELAY]
+            self.require("a rate holds", len(recent) <= RATE, recent)
+
+    def is_only_unique_job(self, run, key):
+        if self._owns(run.id, run._token):
+            rows = self._store.get([row.id for row in self.rows(task="unique")]).values()
+            same = [r for r in rows if r.state not in FINAL and r.payload == run._job.payload]
+            self.require("a unique job has no twin", len(same) == 1, same)
+
+    def earlier_links_succeeded(self, run):
+        for chain in self.confirmed:
+            if chain[-1:] == [run.id]:
+                states = {row.state for row in self._store.get(chain[:-1]).values()}
+                self.require("a chain keeps its order", states == {State.SUCCEEDED}, states)
+
+    def callback(self, name, subject):
+        jobs = self._callbacks[name, subject]
+        jobs.add(tarry.current().id)
+        self.require("a callback has one job", len(jobs) == 1, (name, jobs))
+
+    def batch_callback(self, name, run):
+        self.callback(name, run.batch.id)
+        if not self._owns(run.id, run._token):
+            return
+        ids = [job.id for job in self.app.find_batch(run.batch.id).jobs()]
+        states = [row.state for row in self._store.get(ids).values()]
+        self.require("a callback finds its members", len(states) == len(ids), states)
+        due = {
+            "then": set(states) <= {State.SUCCEEDED},
+            "catch": State.FAILED in states,
+            "always": set(states) <= FINAL,
+        }
+        self.require("a callback runs when it is due", due[name], (name, states))
+
+    def step(self, run, name):
+        if self._owns(run.id, run._token):
+            stored = self._store.read([record_key(run.id, name)])
+            self.require("a stored step does not run again", not stored, (run, name))
+
+    def tick(self, run):
+        self.callback("tick", run.tick)
+
+    def unfinished(self):
+        rows = (row for state in State if state not in FINAL for row in self.rows(state=state))
+        return [row for row in rows if row.task != "tick"]
+
+    def at_the_end(self):
+        ids = {job_id for enqueue in self.confirmed for job_id in enqueue}
+        missing = ids - self._store.get(ids).keys()
+        self.require("no job is lost", not missing, missing)
+        for row in self.rows(task="doomed", state=State.FAILED):
+            self.require("on_failure runs", self._callbacks["on_failure", row.id], row.id)
+        for row in self.rows(task="callback"):
+            batch_id = JobMetadata.load(row.metadata).of(BatchMetadata).callback_of
+            self.require("`always` runs", self._callbacks["always", batch_id], batch_id)
+        for row in self.rows(state=State.FAILED):
+            errors = JobMetadata.load(row.metadata).errors
+            planned = row.task in ("flaky", "doomed", "member", "hangs", "crashes")
+            self.require("only a bad job fails", planned or errors[-1].type == "Crashed", errors)
+        keys = self._store.scan("unique/", 9) + self._store.scan("debounce/", 9)
+        self.require("an ended job holds no key", not keys, keys)

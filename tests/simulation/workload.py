@@ -1,0 +1,132 @@
+"""The simulated application: one task and one way to enqueue it for each feature.
+
+To add a feature, declare its task in `declare`, enqueue it in `ENQUEUES`, and check its promise
+in checks.py.
+"""
+
+from types import SimpleNamespace
+
+import greenlet
+
+import tarry
+
+LIMIT = 2
+RATE, PERIOD = 3, 1.0
+IDLE_QUEUE = "idle"  # paused until everything else has ended
+
+
+def declare(app, kernel, checks):
+    def task(**options):
+        return lambda f: app.task(f, name=f.__name__, backoff=0.1, **options)
+
+    def work(seconds=0.1):
+        with checks.running(tarry.current(), greenlet.getcurrent().process):
+            kernel.sleep(kernel.random.random() * seconds)
+
+    @task()
+    def plain(seconds: float = 0.02) -> None:
+        work(seconds)
+
+    @task(attempts=3)
+    def flaky(failures: int) -> None:
+        work()
+        if tarry.current().attempt <= failures:
+            raise OSError("as planned")
+
+    @task(attempts=1, on_failure=lambda status: checks.callback("on_failure", status.id))
+    def doomed() -> None:
+        work()
+        raise OSError("as planned")
+
+    @task(concurrency=tarry.Limit(LIMIT, per="key"))
+    def limited(key: int) -> None:
+        with checks.running(tarry.current(), greenlet.getcurrent().process, limit_key=key):
+            kernel.sleep(kernel.random.random() * 0.2)
+
+    @task(rate=tarry.Rate(RATE, PERIOD), timeout=30)
+    def rated() -> None:
+        checks.rated_start(tarry.current())
+        work(0.5)
+
+    @task(timeout=0.3, attempts=1)
+    def hangs() -> None:
+        work(600)
+
+    @task()
+    def crashes() -> None:
+        work()
+        greenlet.getcurrent().process.crash()
+
+    @task(unique=True)
+    def unique(key: int) -> None:
+        checks.is_only_unique_job(tarry.current(), key)
+        work(0.5)
+
+    @task(debounce=0.3)
+    def debounced(n: int) -> None:
+        work()
+
+    @task()
+    def last_link() -> None:
+        checks.earlier_links_succeeded(tarry.current())
+
+    @task(keep=0)
+    def member(fails: bool) -> None:
+        work(3)
+        if fails:
+            raise tarry.Abort("as planned")
+
+    @task()
+    def callback(name: str) -> None:
+        checks.batch_callback(name, tarry.current())
+
+    @task()
+    def stepped() -> None:
+        run = tarry.current()
+        for name in "abc":
+            run.step(name, checks.step, run, name)
+            if run.attempt == 1 and name == "b":
+                raise OSError("as planned")
+
+    @app.cron("*/2 * * * * *", name="tick")
+    def tick() -> None:
+        checks.tick(tarry.current())
+
+    return SimpleNamespace(**{n: t for n, t in locals().items() if isinstance(t, tarry.Task)})
+
+
+def chain(app, tasks, choose):
+    first = tasks.flaky.prepare(choose([0, 1, 3]))
+    middle = choose([tasks.plain.prepare(), tasks.limited.prepare(0), tasks.unique.prepare(0)])
+    tasks.unique.enqueue(0)  # so that a unique link is a duplicate
+    return app.chain(first, middle, tasks.last_link.prepare())
+
+
+def batch(app, tasks, choose):
+    members = [tasks.member.prepare(choose([False] * 5 + [True])) for _ in range(3)]
+    app.batch(members, **{n: tasks.callback.prepare(n) for n in ("then", "catch", "always")})
+    return []
+
+
+def many(app, call, count):
+    return app.enqueue_many([call] * count)
+
+
+# Each enqueues something, and returns the jobs that must then be in the store.
+ENQUEUES = [
+    chain,
+    batch,
+    lambda app, tasks, choose: many(app, tasks.plain.prepare(), 8),
+    lambda app, tasks, choose: [tasks.plain.using(delay=choose([0, 2])).enqueue(4.0)],
+    lambda app, tasks, choose: [tasks.plain.using(expires=0.05).enqueue()],
+    lambda app, tasks, choose: [tasks.flaky.enqueue(choose([1, 2, 3]))],
+    lambda app, tasks, choose: [tasks.doomed.enqueue()],
+    lambda app, tasks, choose: many(app, tasks.limited.prepare(choose([0, 1])), 5),
+    lambda app, tasks, choose: [app.send("limited", {"key": 1}) for _ in range(3)],
+    lambda app, tasks, choose: many(app, tasks.limited.using(queue=IDLE_QUEUE).prepare(1), 12),
+    lambda app, tasks, choose: many(app, tasks.rated.prepare(), 5),
+    lambda app, tasks, choose: [choose([tasks.hangs, tasks.crashes]).enqueue()],
+    lambda app, tasks, choose: [tasks.unique.enqueue(choose([0, 1]))],
+    lambda app, tasks, choose: [tasks.debounced.enqueue(n) for n in range(3)],
+    lambda app, tasks, choose: [tasks.stepped.enqueue()],
+]
