@@ -6,61 +6,61 @@ validation:
 
 nav:
   - index.md
-  - tutorial.md
-  - Concepts:
-      - how-a-job-travels.md
-      - when-not-to-queue.md
-      - guarantees.md
+  - Start:
+      - start/tutorial.md
+      - start/how-a-job-travels.md
+      - start/when-not-to-queue.md
+      - start/guarantees.md
+      - start/from-celery.md
+      - start/from-laravel.md
   - Jobs:
-      - jobs.md
-      - arguments.md
-      - failures.md
-      - workers.md
-      - transactions.md
-      - limits.md
-      - flows.md
-      - context.md
-      - dependencies.md
-      - commands.md
-      - files.md
-      - encryption.md
-      - testing.md
-  - Cron, guards and cache:
-      - cron.md
-      - locks.md
-      - breakers.md
-      - cache.md
+      - jobs/jobs.md
+      - jobs/arguments.md
+      - jobs/failures.md
+      - jobs/workers.md
+      - jobs/transactions.md
+      - jobs/limits.md
+      - jobs/flows.md
+      - jobs/context.md
+      - jobs/dependencies.md
+      - jobs/commands.md
+      - jobs/files.md
+      - jobs/encryption.md
+      - jobs/testing.md
+  - Cron, locks and cache:
+      - cron-locks-cache/cron.md
+      - cron-locks-cache/locks.md
+      - cron-locks-cache/breakers.md
+      - cron-locks-cache/cache.md
   - Stores:
-      - stores.md
-      - sqlite.md
-      - postgresql.md
-      - mysql.md
-      - redis.md
-      - brokers.md
+      - stores/stores.md
+      - stores/sqlite.md
+      - stores/postgresql.md
+      - stores/mysql.md
+      - stores/redis.md
+      - stores/brokers.md
+      - stores/performance.md
   - Frameworks:
-      - django.md
-      - fastapi.md
-      - flask.md
-      - sqlalchemy.md
+      - frameworks/django.md
+      - frameworks/fastapi.md
+      - frameworks/flask.md
+      - frameworks/sqlalchemy.md
+      - frameworks/gevent.md
   - Operating:
-      - deployment.md
-      - upgrading.md
-      - dashboard.md
-      - alerts.md
-      - monitoring.md
-      - tracing.md
-      - runbook-cron.md
-      - runbook-cache.md
-  - Moving over:
-      - from-celery.md
-      - from-laravel.md
+      - operating/deployment.md
+      - operating/upgrading.md
+      - operating/dashboard.md
+      - operating/http-api.md
+      - operating/alerts.md
+      - operating/monitoring.md
+      - operating/tracing.md
+      - operating/runbook-cron.md
+      - operating/runbook-cache.md
   - Reference:
       - api.md
       - cli.md
-      - http-api.md
       - routes.md
-      - performance.md
-  - Working on tarry:
-      - architecture.md
-      - development.md
-      - chaos.md
+  - Contributing:
+      - contributing/architecture.md
+      - contributing/development.md
+      - contributing/chaos.md

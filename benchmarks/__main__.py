@@ -1,4 +1,4 @@
-"""Run benchmarks, and put what each prints between its markers in docs/performance.md."""
+"""Run benchmarks, and put what each prints between its markers in docs/stores/performance.md."""
 
 import argparse
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.harness import ROOT
 
-PAGE = ROOT / "docs/performance.md"
+PAGE = ROOT / "docs/stores/performance.md"
 SECTION = r"(<!-- ({}) -->\n).*?(<!-- /\2 -->)"
 
 

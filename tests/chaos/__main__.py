@@ -1,4 +1,7 @@
-"""`python -m tests.chaos --store postgres --jobs 100000 --seed 1`; see docs/chaos.md."""
+"""`python -m tests.chaos --store postgres --jobs 100000 --seed 1`
+
+See docs/contributing/chaos.md.
+"""
 
 import argparse
 import shutil

@@ -182,9 +182,9 @@ def fields(struct):
 
 def routes():
     introduction = (
-        "Each is relative to where the [dashboard](dashboard.md) is mounted, and needs auth. "
-        "[HTTP API](http-api.md) explains them. Only `/healthz` and the sign-in at `/login` are "
-        "open."
+        "Each is relative to where the [dashboard](operating/dashboard.md) is mounted, and needs "
+        "auth. [HTTP API](operating/http-api.md) explains them. Only `/healthz` and the sign-in at "
+        "`/login` are open."
     )
     rows = [
         f"| `{route.method} {route.path}` | {fields(route.query)} | {fields(route.body)} |"
