@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tarry._codec import MAX_BYTES
+from tarry._codec import MAX_BYTES, needs_format_2
 from tarry._core.core import Core
 from tarry._errors import InvalidArgument, TooLarge
 
@@ -11,17 +11,30 @@ class Payload(msgspec.Struct, gc=False):
     args: msgspec.Raw
     context: dict[str, msgspec.Raw] | None = None
 
+    def min_format(self) -> int:
+        """The `min_format` that the values need, for a job that reuses a stored payload."""
+        parts = (self.args, *(self.context or {}).values())
+        return 2 if any(needs_format_2(bytes(part)) for part in parts) else 1
+
 
 _decode = msgspec.json.Decoder(Payload).decode
 
 
 def pack(core: Core, task: str, queue: str, args: bytes) -> bytes:
+    return pack_call(core, task, queue, args)[0]
+
+
+def pack_call(core: Core, task: str, queue: str, args: bytes) -> tuple[bytes, int]:
+    """Return the payload, and the `min_format` that its values need."""
+    min_format = 2 if needs_format_2(args) else 1
     if core.carried.variables and (captured := core.carried.capture(task, queue)):
         context = msgspec.json.encode(captured)
         if len(context) > MAX_BYTES:
             raise TooLarge("the carried values are over 1 MiB")
-        return core.cipher.seal(b'{"args":%b,"context":%b}' % (args, context))
-    return core.cipher.seal(b'{"args":%b}' % args)
+        if any(needs_format_2(bytes(value)) for value in captured.values()):
+            min_format = 2
+        return core.cipher.seal(b'{"args":%b,"context":%b}' % (args, context)), min_format
+    return core.cipher.seal(b'{"args":%b}' % args), min_format
 
 
 def unpack(core: Core, data: bytes) -> Payload:

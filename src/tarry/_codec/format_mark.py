@@ -1,0 +1,38 @@
+"""The mark on JSON that holds a value which the first release cannot read (format 2).
+
+Arguments are marked by a first key, `{"$format":2e999,"x":...}`, so they are still an object.
+A single value is wrapped: `[{"$format":2e999},...]`.
+
+The number is valid JSON, but too large for a float. So the first release never stored it, and no
+user's value can look like it. That release also raises when it reads the number, so it does not
+take the tags of format 2 for plain dicts.
+"""
+
+import msgspec
+
+_ON_ARGUMENTS = b'{"$format":2e999'
+_ON_VALUE = b'[{"$format":2e999},'
+_MARKS = (_ON_ARGUMENTS, _ON_VALUE)
+
+
+def needs_format_2(encoded: bytes) -> bool:
+    """Whether encoded arguments, or one encoded value, cannot be read by the first release."""
+    return encoded.startswith(_MARKS)
+
+
+def mark_arguments(encoded: bytes) -> bytes:
+    return _ON_ARGUMENTS + (b"}" if encoded == b"{}" else b"," + encoded[1:])
+
+
+def mark_value(encoded: bytes) -> bytes:
+    return _ON_VALUE + encoded + b"]"
+
+
+def without_mark(encoded: bytes | msgspec.Raw) -> bytes:
+    """Return JSON that any parser reads, for display. The codec needs the mark to decode."""
+    encoded = bytes(encoded)
+    if encoded.startswith(_ON_VALUE):
+        return encoded[len(_ON_VALUE) : -1]
+    if encoded.startswith(_ON_ARGUMENTS):
+        return b"{" + encoded[len(_ON_ARGUMENTS) :].removeprefix(b",")
+    return encoded
