@@ -48,7 +48,7 @@ simulate: .venv/dev
 	$(BIN)/python -m tests.simulation --seed $(SEED) --count $(SEEDS)
 
 soak: .venv/dev
-	$(BIN)/pytest -n 2 --dist loadgroup -m soak
+	$(BIN)/pytest -n 4 --dist loadgroup --all-stores -m soak
 
 bench: .venv-bench/peers
 	.venv-bench/bin/python -m benchmarks $(BENCH)

@@ -8,17 +8,26 @@ one test overrides it. `pytest -m logic` runs one tier.
 - `integration`: the store contract and a short run of each feature, on every store.
 - `crash`: real signals, crashes and failovers. Only a few of these run at once.
 
-A test with no tier is in `integration`. Two more marks leave a test out: `slow` from `make quick`
-(`crash`, `soak` and `private_server` imply it), and `soak` from every run but `pytest -m soak`.
+A test with no tier is in `integration`. So is a test in a `logic` file that is `slow` or names a
+real store. Two more marks leave a test out: `slow` from `make quick` (`crash`, `soak` and
+`private_server` imply it), and `soak` from every run but `pytest -m soak`.
 
 **Stores.** A test that uses `kind`, `backend`, `url`, `store`, `app` or `cluster` runs once for
-each store of its tier. `@pytest.mark.stores(...)` names the stores instead, or a group: "shared"
-(other processes can open it) or "server". `--stores sqlite,redis` narrows the choice.
+each store of its tier. `@pytest.mark.stores(...)` names the stores instead, or a group: "all",
+"shared" (other processes can open it) or "server". `--stores sqlite,redis` narrows the choice.
+
+`--all-stores` adds the runs that `make test` leaves out, and marks them `soak`. These are the
+`logic` tier on real stores, the stores named as in `stores("sqlite", soak="shared")`, and
+PgBouncer. Without the option, PgBouncer runs only the store contract and the tests that name it.
 
 **Servers.** All the runners share one server per store, and each test has its own `namespace`.
 Mark a test `private_server` if it kills, restarts or reconfigures the server, or reads counters
 of the whole server. Then `backend`, and every fixture built on it, uses a server of the test's own.
 The mark's arguments are added to the server's settings: `private_server("max_connections=10")`.
+
+**Repairs.** A test fails if the repair sweep repairs anything, here or in a process of `cluster`.
+That does not apply to a test that injects faults: one in the `crash` tier, one that uses `proxy`
+or `private_server`, and one that is marked `repairs`.
 """
 
 import contextlib
@@ -34,12 +43,13 @@ import pytest
 
 import tarry
 from tarry._stores import open_store
-from tests.support import backends, shared_servers
+from tests.support import backends, repairs, shared_servers
 from tests.support.cluster import Cluster
 from tests.support.proxy import Proxy
 from tests.support.server import Missing, Server
 
 GROUPS = {
+    "all": backends.NAMES,
     "shared": [name for name in backends.NAMES if name != "memory"],
     "server": [name for name in backends.NAMES if name not in backends.EMBEDDED],
 }
@@ -52,15 +62,17 @@ MARKS = {
     **TIERS,
     "soak": "a long run, which only `-m soak` selects",
     "private_server(*settings)": "`backend` is a server that no other test uses",
-    "stores(*names)": "the stores that a test applies to",
+    "stores(*names, soak=None)": "the stores that a test runs on, and more for `--all-stores`",
+    "repairs": "the test loses or changes data, so the repair sweep may find something",
     "on_store": "set on every test that runs once per store",
 }
-CRASH_TESTS_AT_ONCE = 2
+CRASH_TESTS_AT_ONCE = 3
+CONTRACT = Path(__file__).parent / "stores" / "contract"
 
 
 def pytest_addoption(parser):
     parser.addoption("--stores", default=",".join(backends.NAMES), help="stores to test on")
-    parser.addoption("--all-stores", action="store_true", help="run `logic` tests on every store")
+    parser.addoption("--all-stores", action="store_true", help="add the stores of `make soak`")
 
 
 def pytest_configure(config):
@@ -98,19 +110,37 @@ def pytest_collection():
 
 def tier_of(node):
     """Marks come closest first, so a test's own tier wins over its file's."""
-    return next((mark.name for mark in node.iter_markers() if mark.name in TIERS), "integration")
+    tier = next((mark.name for mark in node.iter_markers() if mark.name in TIERS), "integration")
+    stores = node.get_closest_marker("stores")
+    needs_more = node.get_closest_marker("slow") or (stores and stores.args != ("memory",))
+    return "integration" if tier == "logic" and needs_more else tier
+
+
+def expand(names):
+    return list(dict.fromkeys(kind for name in names for kind in GROUPS.get(name, [name])))
+
+
+def stores_of(node):
+    """The stores that `make test` runs a test on, and all that it can run on."""
+    if mark := node.get_closest_marker("stores"):
+        named, more = mark.args, [mark.kwargs["soak"]] if "soak" in mark.kwargs else []
+    else:
+        named, more = ["memory" if tier_of(node) == "logic" else "all"], ["all"]
+    usual = expand(named)
+    if "pgbouncer" not in named and node.path.parent != CONTRACT:
+        usual = [kind for kind in usual if kind != "pgbouncer"]
+    return usual, expand([*named, *more])
 
 
 def pytest_generate_tests(metafunc):
     if "kind" not in metafunc.fixturenames:
         return
-    if mark := metafunc.definition.get_closest_marker("stores"):
-        names = [name for arg in mark.args for name in GROUPS.get(arg, [arg])]
-    elif tier_of(metafunc.definition) == "logic" and not metafunc.config.getoption("all_stores"):
-        names = ["memory"]
-    else:
-        names = backends.NAMES
-    metafunc.parametrize("kind", [pytest.param(n, marks=pytest.mark.on_store) for n in names])
+    usual, possible = stores_of(metafunc.definition)
+    params = [pytest.param(kind, marks=pytest.mark.on_store) for kind in usual]
+    if metafunc.config.getoption("all_stores"):
+        marks = [pytest.mark.on_store, pytest.mark.soak]
+        params += [pytest.param(kind, marks=marks) for kind in possible if kind not in usual]
+    metafunc.parametrize("kind", params)
 
 
 def pytest_itemcollected(item):
@@ -149,6 +179,15 @@ def pytest_runtest_makereport(call):
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"a skip fails in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def no_repairs(request):
+    with repairs.collected() as found:
+        yield
+    marked = any(map(request.node.get_closest_marker, ["repairs", "crash", "private_server"]))
+    if found and not marked and "proxy" not in request.fixturenames:
+        pytest.fail("A test without faults needed a repair:\n" + "\n".join(found), pytrace=False)
 
 
 @pytest.fixture

@@ -15,6 +15,8 @@ from tarry._jobs.state.maintenance import WorkerInfo
 from tarry.testing import Clock, drain
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.logic
+
 
 def post(app, kind="job_failed", subjects=("export",), message="it broke"):
     app._core.store.transact(lambda tx: [post_alert(tx, kind, s, message) for s in subjects])
@@ -70,6 +72,7 @@ def test_a_failed_job_reaches_every_handler_that_wants_it(app):
     assert "OSError: disk full" in alert.message
 
 
+@pytest.mark.integration
 def test_racing_workers_count_each_event_once(app):
     app.on_alert(lambda alert: None)
     post(app, subjects=[f"task-{number % 4}" for number in range(200)])

@@ -6,6 +6,8 @@ from tarry._jobs.model import activity
 from tarry.testing import Clock, drain
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.logic
+
 
 @pytest.fixture
 def local():

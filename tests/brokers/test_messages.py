@@ -22,6 +22,8 @@ from tests.brokers.support import message
 from tests.support.jobs import totals
 from tests.support.server import HOST, free_port
 
+pytestmark = pytest.mark.logic
+
 SCHEMA = json.loads(files("tarry._brokers").joinpath("envelope.schema.json").read_text())
 DAY = 86400
 tenant = contextvars.ContextVar("tenant")

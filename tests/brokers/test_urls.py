@@ -10,6 +10,8 @@ import tarry
 from tarry._brokers.kafka.settings import KafkaSettings
 from tarry._brokers.rabbitmq.parameters import connection_parameters
 
+pytestmark = pytest.mark.logic
+
 
 def node(url):
     (found,) = connection_parameters(url, 5)

@@ -12,7 +12,7 @@ from tests.cache.helpers import stats
 from tests.support.cluster import wrong_clock
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.stores("shared"), pytest.mark.slow]
+pytestmark = [pytest.mark.crash, pytest.mark.stores("shared")]
 
 
 class Crowd:
@@ -63,6 +63,7 @@ class Crowd:
         store.transact(decide)
 
 
+@pytest.mark.stores("sqlite", "redis", soak="shared")
 def test_a_hundred_callers_cause_one_load_whatever_happens(cluster):
     crowd, app = Crowd(cluster), cluster.app
 

@@ -15,6 +15,8 @@ from tarry._cache.policy import CachePolicy
 from tests.cache.helpers import runtime, stats, wait_for_loads, waiting
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.logic
+
 
 @pytest.fixture
 def pair(make_app, tmp_path):

@@ -14,6 +14,8 @@ from tarry._core.paging import records
 from tests.cache.helpers import stats, waiting
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.logic
+
 
 def pile_up(app, doctors, db, threads, callers, dept="cardio"):
     db.hold()

@@ -18,6 +18,8 @@ from tarry._core.paging import records
 from tarry.testing import isolated
 from tests.cache.helpers import stats, wait_for_loads
 
+pytestmark = pytest.mark.logic
+
 
 class Dept(enum.Enum):
     CARDIO = "cardio"

@@ -9,6 +9,8 @@ from tests.chaos.journal import Journal
 from tests.chaos.report import Report
 from tests.chaos.sample import sample
 
+pytestmark = pytest.mark.logic
+
 
 def edit(event, where, **changes):
     return lambda j: j.find(event, **where).update(changes)

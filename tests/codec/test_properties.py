@@ -9,12 +9,15 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import msgspec
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tarry._codec import Codec
 from tarry._errors import InvalidArgument
 from tests.codec.samples import NEW_YORK, Box, Cat, Colour, Dog, Size, taking
+
+pytestmark = pytest.mark.logic
 
 quick = settings(
     derandomize=True,

@@ -12,6 +12,8 @@ from tarry._codec import Codec
 from tarry._errors import InvalidArgument
 from tests.codec.samples import DAY, REPEATED, Cat, taking, through
 
+pytestmark = pytest.mark.logic
+
 T = TypeVar("T")
 
 

@@ -11,6 +11,8 @@ from tarry._codec import Codec, MissingReference
 from tarry._errors import ConfigError, InvalidArgument
 from tests.codec.samples import DAY, ID, Box, Cat, taking, through
 
+pytestmark = pytest.mark.logic
+
 
 class Row:
     def __init__(self, id):

@@ -13,6 +13,8 @@ from tarry._codec import Codec
 from tarry._errors import ConfigError, InvalidArgument
 from tests.codec.samples import DAY
 
+pytestmark = pytest.mark.logic
+
 if TYPE_CHECKING:
     from sqlite3 import Connection
 

@@ -15,6 +15,8 @@ from tarry._errors import InvalidArgument, TooLarge
 from tests.codec import samples as s
 from tests.codec.samples import DAY, ID, NEW_YORK, REPEATED, Cat, Dog, taking, through
 
+pytestmark = pytest.mark.logic
+
 COUNTED = s.Tally(start=1)
 COUNTED.count = 5
 LOOKS_TAGGED = {"$type": "Cat", "value": {"name": "a"}}

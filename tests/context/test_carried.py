@@ -9,6 +9,8 @@ import pytest
 import tarry
 from tarry.testing import drain, inline
 
+pytestmark = pytest.mark.logic
+
 user, tenant, request_id = ContextVar("user"), ContextVar("tenant"), ContextVar("request_id")
 
 
@@ -29,6 +31,7 @@ class Account:
     name: str
 
 
+@pytest.mark.integration
 def test_values_reach_the_job_and_the_jobs_that_it_enqueues(app):
     app.carry(user, int)
     app.carry(tenant, UUID)

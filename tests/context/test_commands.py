@@ -10,6 +10,8 @@ import pytest
 import tarry
 from tarry.testing import drain
 
+pytestmark = pytest.mark.logic
+
 DAY = date(2026, 3, 1)
 
 

@@ -9,6 +9,8 @@ import pytest
 import tarry
 from tarry.testing import drain
 
+pytestmark = pytest.mark.logic
+
 
 def twin(app, is_async, provider):
     """A task that returns its dependency, or fails if asked to."""

@@ -8,6 +8,8 @@ import tarry
 from tarry.testing import drain
 from tests.support.cluster import note
 
+pytestmark = pytest.mark.logic
+
 user = ContextVar("user")
 
 

@@ -15,6 +15,8 @@ from tarry.testing import drain
 from tests.support.jobs import reaches
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.logic
+
 
 class Traced:
     def __init__(self, app=None, **options):

@@ -5,6 +5,8 @@ import pytest
 import tarry
 from tests.cron.conftest import at
 
+pytestmark = pytest.mark.logic
+
 
 def deploy(cron_app, label, name="job", **when):
     replica = cron_app.replica()

@@ -10,6 +10,8 @@ from tarry._cron import timeline
 from tarry.testing import Clock, drain
 from tests.cron.conftest import START, at
 
+pytestmark = pytest.mark.logic
+
 
 def test_a_cron_task_runs_at_its_local_time_and_stays_a_task(cron_app):
     @cron_app.app.cron("30 3 * * *", tz="Asia/Bangkok", name="nightly", queue="slow", priority=7)

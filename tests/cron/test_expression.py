@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from tarry._cron.expression import Cron, InvalidCron
 from tarry._errors import InvalidArgument
 
+pytestmark = pytest.mark.logic
+
 LINES = Path(__file__).with_name("cron-vectors.jsonl").read_text().splitlines()
 VECTORS = [json.loads(line) for line in LINES]
 START = datetime(2027, 1, 1, tzinfo=UTC)

@@ -18,7 +18,6 @@ from tarry.testing import drain
 from tests.support.cluster import wrong_clock
 from tests.support.waiting import until
 
-LONG = bool(os.environ.get("TARRY_TEST_LONG"))
 EVERY_TICK = {"cron": "* * * * * *", "catch_up": "all", "overlap": True}
 
 
@@ -151,14 +150,15 @@ def test_a_worker_goes_on_firing_after_an_outage(url, namespace, proxy, app):
     assert ticks == [ticks[0] - n for n in range(len(ticks))]
 
 
-@pytest.mark.slow
-@pytest.mark.stores("shared")
-def test_four_replicas_killed_at_random_make_exactly_one_job_per_tick(cluster, replica):
+@pytest.mark.crash
+@pytest.mark.stores("postgres", soak="shared")
+@pytest.mark.parametrize("seconds", [3, pytest.param(60, marks=pytest.mark.soak)])
+def test_four_replicas_killed_at_random_make_exactly_one_job_per_tick(cluster, replica, seconds):
     replicas = [replica(EVERY_TICK, lease=3) for _ in range(4)]
     for each in replicas:
         each.logs("serves")
     cluster.sees("tick")
-    end, kills = time.monotonic() + (60 if LONG else 3), 0
+    end, kills = time.monotonic() + seconds, 0
     while time.monotonic() < end:
         victim = random.randrange(4)
         # Half of the kills fall on a tick, where they could split a job from its tick.
@@ -172,8 +172,8 @@ def test_four_replicas_killed_at_random_make_exactly_one_job_per_tick(cluster, r
     print(f"{assert_one_job_per_tick(cluster, last)} ticks, {kills} kills")
 
 
-@pytest.mark.slow
-@pytest.mark.stores("shared")
+@pytest.mark.crash
+@pytest.mark.stores("redis", soak="shared")
 def test_replicas_stopped_across_a_tick_run_it_once_on_return_and_alert(cluster, replica):
     schedule, schedules = {"every": 2, "overlap": True}, cluster.app.schedules
     first = replica(schedule)
@@ -208,7 +208,7 @@ def test_ticks_are_fired_while_a_sync_job_blocks_the_only_slot(cluster, replica)
 
 
 @pytest.mark.slow
-@pytest.mark.stores("server" if LONG else "redis")
+@pytest.mark.stores("redis", soak="server")
 def test_replicas_with_wrong_clocks_fire_no_tick_early_or_twice(cluster, replica):
     for offset in (300, -300):
         replica(EVERY_TICK, env=wrong_clock(offset)).logs("serves")

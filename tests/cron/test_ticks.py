@@ -15,6 +15,8 @@ from tarry._jobs.runtime import complete
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
 from tests.cron.conftest import at
 
+pytestmark = pytest.mark.logic
+
 EVERY_MINUTE = pytest.mark.parametrize("when", [{"every": 60}, {"cron": "* * * * *"}], ids=str)
 
 

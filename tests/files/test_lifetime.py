@@ -11,6 +11,8 @@ import tarry
 from tarry._files.file import CHUNK
 from tarry.testing import Clock, drain
 
+pytestmark = pytest.mark.logic
+
 DAY = 24 * 3600
 
 
@@ -45,6 +47,7 @@ def file_app(request, tmp_path):
     return FileApp(tmp_path, request.param)
 
 
+@pytest.mark.integration
 def test_pruning_a_job_deletes_its_argument_and_its_result(app):
     @app.task(keep=0)
     def convert(upload: tarry.File) -> tarry.File:

@@ -13,6 +13,8 @@ import tarry
 from tarry._codec import file_ids
 from tarry.testing import Clock, drain
 
+pytestmark = pytest.mark.logic
+
 DAY = 24 * 3600
 
 

@@ -17,8 +17,10 @@ import tarry
 from tarry._files.file import CHUNK
 from tarry.testing import drain, isolated
 
+pytestmark = pytest.mark.logic
+
 DATA = random.Random(1).randbytes(2 * CHUNK + 5)
-LONG = bool(os.environ.get("TARRY_TEST_LONG"))
+SIZES = pytest.mark.parametrize("mebibytes", [64, pytest.param(500, marks=pytest.mark.soak)])
 
 
 @pytest.fixture(params=["store", "folder", "encrypted store", "encrypted folder"])
@@ -50,6 +52,7 @@ class Report:
     attachments: list[tarry.File]
 
 
+@pytest.mark.integration
 def test_an_upload_reaches_its_job_and_a_job_returns_files(app):
     @app.task
     def reverse(upload: tarry.File) -> Report:
@@ -186,8 +189,7 @@ def test_any_fsspec_url_can_hold_files_and_an_unknown_one_is_named(namespace):
         tarry.App("memory://", files="nowhere://bucket").files.save(b"x")
 
 
-def extra_mebibytes(cluster, folder=""):
-    size = 500 if LONG else 64
+def extra_mebibytes(cluster, size, folder=""):
     program = cluster.start(sys.executable, "-m", "tests.files.streaming", size, folder)
     assert program.popen.wait(900) == 0, program.log()
     return float(program.log())
@@ -195,13 +197,15 @@ def extra_mebibytes(cluster, folder=""):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.stores("shared")
-def test_a_large_file_streams_through_the_store_in_little_memory(cluster):
-    assert extra_mebibytes(cluster) < 50
+@pytest.mark.stores("sqlite", soak="shared")
+@SIZES
+def test_a_large_file_streams_through_the_store_in_little_memory(mebibytes, cluster):
+    assert extra_mebibytes(cluster, mebibytes) < 50
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.stores("sqlite")
-def test_a_large_file_streams_through_a_folder_in_little_memory(cluster, tmp_path):
-    assert extra_mebibytes(cluster, tmp_path / "shelf") < 50
+@SIZES
+def test_a_large_file_streams_through_a_folder_in_little_memory(mebibytes, cluster, tmp_path):
+    assert extra_mebibytes(cluster, mebibytes, tmp_path / "shelf") < 50

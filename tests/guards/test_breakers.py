@@ -15,7 +15,7 @@ from tarry.testing import Clock, isolated
 from tests.guards.calls import admits, begin, fail
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.stores("memory")
+pytestmark = [pytest.mark.logic, pytest.mark.stores("memory")]
 
 
 def alerts(app):
@@ -35,6 +35,7 @@ def half_open(app):
     return make
 
 
+@pytest.mark.integration
 @pytest.mark.stores("memory", "shared")
 def test_failures_open_it_and_alert_once_and_an_operator_closes_it(app):
     breaker = app.breaker("central", failures=3, reset=600)

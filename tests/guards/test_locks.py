@@ -15,6 +15,8 @@ from tarry._guards import lock_record, overview
 from tarry.testing import Clock, isolated
 from tests.support.waiting import once_available, until
 
+pytestmark = pytest.mark.logic
+
 one_store = pytest.mark.stores("memory")
 
 
@@ -31,6 +33,7 @@ def has_heir(app, name):
     return lock_record.decode(store.read([key]).get(key), store.now()).next_waiter is not None
 
 
+@pytest.mark.integration
 def test_a_lock_excludes_others_until_it_is_released(app):
     with app.lock("payroll") as first:
         assert first.held
@@ -182,6 +185,7 @@ def test_an_async_waiter_that_gives_up_gives_up_its_turn(app, ending):
     assert is_free(app, "a")
 
 
+@pytest.mark.integration
 def test_a_task_cancelled_while_its_request_wins_the_lock_frees_it(app, monkeypatch):
     won, proceed, transact = threading.Event(), threading.Event(), app._core.store.transact
 

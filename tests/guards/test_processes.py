@@ -1,7 +1,6 @@
 """Locks and breakers across real processes, which are killed, paused and forked."""
 
 import itertools
-import os
 import time
 
 import pytest
@@ -15,11 +14,7 @@ from tests.support.cluster import wrong_clock
 from tests.support.jobs import reaches, totals
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.slow, pytest.mark.stores("shared")]
-
-
-def some_stores(*names):
-    return pytest.mark.stores(*(["shared"] if os.environ.get("TARRY_TEST_LONG") else names))
+pytestmark = [pytest.mark.crash, pytest.mark.stores("shared")]
 
 
 def half_open(cluster):
@@ -41,6 +36,7 @@ def test_processes_and_tasks_take_turns_with_growing_tokens(cluster):
     assert tokens == sorted(set(tokens))
 
 
+@pytest.mark.stores("postgres", "redis", soak="shared")
 def test_a_paused_leader_learns_that_it_lost_and_a_killed_one_is_replaced(cluster):
     paused = start(cluster, "lead", 2)
     cluster.sees("leads")
@@ -61,7 +57,7 @@ def test_a_paused_leader_learns_that_it_lost_and_a_killed_one_is_replaced(cluste
         assert lease.token > new["token"]
 
 
-@some_stores("sqlite", "mysql")
+@pytest.mark.stores("sqlite", "mysql", soak="shared")
 def test_a_holder_that_asks_again_at_once_starves_no_one(cluster):
     start(cluster, "hog")
     cluster.sees("hogs")
@@ -72,7 +68,7 @@ def test_a_holder_that_asks_again_at_once_starves_no_one(cluster):
             assert len(cluster.journal("hogs")) < seen + 15
 
 
-@some_stores("sqlite", "postgres")
+@pytest.mark.stores("sqlite", "postgres", soak="shared")
 def test_a_forked_child_neither_holds_nor_frees_its_parents_lock(cluster):
     parent = start(cluster, "fork_while_holding")
     assert cluster.sees("parent")[0]["held"]
@@ -81,6 +77,7 @@ def test_a_forked_child_neither_holds_nor_frees_its_parents_lock(cluster):
     assert [(x.name, x.pid) for x in overview.locks(cluster.app._core)] == [("mine", parent.pid)]
 
 
+@pytest.mark.stores("mysql", soak="shared")
 def test_failures_add_up_across_processes_and_stop_a_forked_bystander(cluster):
     start(cluster, "fork_with_a_breaker")
     cluster.sees("called")
@@ -95,6 +92,7 @@ def test_failures_add_up_across_processes_and_stop_a_forked_bystander(cluster):
     assert len(list(records(cluster.app._core.store, alerting.PREFIX))) == 1
 
 
+@pytest.mark.stores("redis", soak="shared")
 def test_four_processes_send_one_probe_at_a_time(cluster):
     breaker = half_open(cluster)
     callers = [start(cluster, "probe", 20, style) for style in ("sync", "async") * 2]
@@ -107,7 +105,7 @@ def test_four_processes_send_one_probe_at_a_time(cluster):
     assert breaker.state() == "closed"
 
 
-@some_stores("sqlite")
+@pytest.mark.stores("sqlite", soak="shared")
 def test_a_killed_probe_is_replaced_after_the_probe_timeout(cluster):
     breaker, store = half_open(cluster), cluster.app._core.store
     before = store.now()
@@ -135,7 +133,7 @@ def test_a_wrong_clock_steals_no_lock_and_shifts_no_breaker(cluster, skew):
     assert 0 < cluster.sees("leads")[0]["token"] - lease.token < 200e6
 
 
-@some_stores("postgres", "redis")
+@pytest.mark.stores("postgres", "redis", soak="shared")
 def test_a_workers_jobs_wait_out_an_outage_and_lose_no_attempt(cluster):
     jobs = [cluster.app.send("push", {"n": n}) for n in range(20)]
     cluster.worker("tests.guards.programs", "--threads", 2)

@@ -11,6 +11,8 @@ import pytest
 import tarry
 from tarry.testing import drain
 
+pytestmark = pytest.mark.logic
+
 
 @pytest.fixture
 def slept(monkeypatch):

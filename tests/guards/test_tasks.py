@@ -10,7 +10,7 @@ from tarry.testing import Clock, drain
 from tests.guards.calls import fail
 from tests.support.jobs import totals
 
-pytestmark = pytest.mark.stores("memory")
+pytestmark = [pytest.mark.logic, pytest.mark.stores("memory")]
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ from tarry._stores.contract import FORMAT, NewJob
 from tarry.testing import drain, enqueued
 from tests.support.jobs import totals
 
+pytestmark = pytest.mark.logic
+
 
 def declare(app, name, function=lambda n: n, aliases=(), **options):
     """Declare a task as after a deploy, with nothing left of the code before it."""
@@ -53,6 +55,7 @@ def test_a_renamed_task_still_counts_earlier_starts(local, clock):
     assert len(drain(local)) == 1
 
 
+@pytest.mark.integration
 def test_a_renamed_task_lists_its_jobs_under_either_name(app):
     ids = [declare(app, "old").enqueue(n).id for n in range(2)]
     new = declare(app, "new", aliases=["old"])
@@ -72,6 +75,7 @@ def test_a_renamed_task_still_gets_its_failure_callback(local):
     assert [status.id for status in told] == [job.id]
 
 
+@pytest.mark.integration
 def test_fields_from_a_later_release_are_kept(app):
     store = app._core.store
     task = app.task(lambda: 1 / 0, name="task", backoff=3600, rate=tarry.Rate(5, 3600))
@@ -97,6 +101,7 @@ def test_fields_from_a_later_release_are_kept(app):
     assert (len(limit["starts"]), limit["burst"]) == (1, [1])
 
 
+@pytest.mark.integration
 def test_a_job_that_needs_a_later_release_is_left_alone(app):
     app.task(lambda: None, name="task")
     job_id = "0" * 36

@@ -12,6 +12,8 @@ import pytest
 import tarry
 from tarry.testing import drain
 
+pytestmark = pytest.mark.logic
+
 
 @dataclass
 class Visit:
@@ -22,6 +24,7 @@ class Visit:
     note: str
 
 
+@pytest.mark.integration
 def test_what_goes_in_comes_out(app):
     @app.task
     def echo(visit: Visit) -> Visit:
@@ -44,6 +47,7 @@ def test_what_goes_in_comes_out(app):
     assert status.enqueued_at <= status.started_at <= status.finished_at
 
 
+@pytest.mark.integration
 def test_jobs_run_by_priority_and_then_in_order(app):
     order = []
     add = app.task(lambda n: order.append(n), name="add")
@@ -53,6 +57,7 @@ def test_jobs_run_by_priority_and_then_in_order(app):
     assert order == [5, 1, 4, 0, 2, 3]
 
 
+@pytest.mark.integration
 def test_a_paused_queue_takes_jobs_but_gives_none(app):
     job = app.task(lambda: 1, name="one", queue="exports").enqueue()
     app.queue("exports").pause()
@@ -62,6 +67,7 @@ def test_a_paused_queue_takes_jobs_but_gives_none(app):
     assert [status.id for status in drain(app)] == [job.id]
 
 
+@pytest.mark.integration
 def test_listing_is_lazy_paged_filtered_and_newest_first(app):
     one = app.task(lambda n: n, name="one")
     jobs = app.enqueue_many(one.using(owner=f"u{n % 2}").prepare(n) for n in range(230))
@@ -73,6 +79,7 @@ def test_listing_is_lazy_paged_filtered_and_newest_first(app):
     assert app.counts() == {"default": {"ready": 230}, "mail": {"scheduled": 1}}
 
 
+@pytest.mark.integration
 def test_async_twins_do_what_their_namesakes_do(app):
     @app.task
     async def double(n: int) -> int:

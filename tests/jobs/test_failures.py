@@ -5,11 +5,14 @@ import pytest
 import tarry
 from tarry.testing import drain
 
+pytestmark = pytest.mark.logic
+
 
 def waits(job, clock):
     return round((job.status().run_at - clock.now()).total_seconds())
 
 
+@pytest.mark.integration
 def test_a_job_retries_then_rests_as_a_dead_letter_until_replayed(app):
     fixed = False
 
@@ -108,6 +111,7 @@ class Unprintable(Exception):
         raise RuntimeError
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("error", "message"),
     [
@@ -172,6 +176,7 @@ def test_old_jobs_fit_a_new_default_and_a_mismatch_is_replayable(local):
     assert misfit.result() == "fixed"
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("is_async", [False, True])
 def test_on_failure_hears_once_after_the_last_attempt(app, is_async):
     heard = []
@@ -185,6 +190,7 @@ def test_on_failure_hears_once_after_the_last_attempt(app, is_async):
     assert [(s.id, s.state, len(s.errors)) for s in heard] == [(job.id, "failed", 2)]
 
 
+@pytest.mark.integration
 def test_cancel_ends_a_job_once_and_replay_needs_an_ended_one(app):
     job = app.task(lambda: 1, name="one").using(delay=3600).enqueue()
     with pytest.raises(tarry.InvalidState, match="scheduled"):
@@ -209,6 +215,7 @@ def test_finished_jobs_go_after_a_day_and_failed_ones_after_30(local, clock):
     assert left == [["bad", "good", "good", "kept"], ["bad", "kept"], ["bad"], []]
 
 
+@pytest.mark.integration
 def test_finished_jobs_are_also_pruned_by_count(url, namespace):
     app = tarry.App(url, namespace=namespace, max_finished=3)
     plain, unique = (app.task(lambda n: n, name=f"{u}", unique=u) for u in (False, True))

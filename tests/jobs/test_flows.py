@@ -8,6 +8,8 @@ from tarry.testing import drain
 from tests.support.jobs import reaches, totals
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.logic
+
 
 class Ward:
     """A task that records its runs, and fails for the names in `broken`."""
@@ -24,6 +26,7 @@ class Ward:
         self.visit = visit
 
 
+@pytest.mark.integration
 def test_a_diamond_runs_in_order_and_passes_results_down(app):
     visit = Ward(app).visit
     top = visit.enqueue("a")
@@ -49,6 +52,7 @@ def test_a_job_can_follow_one_that_is_already_running(app):
     assert [status.result for status in drain(app)] == [date(2027, 1, 5), 5]
 
 
+@pytest.mark.integration
 def test_a_failure_cancels_the_chain_and_its_replay_revives_it(app):
     ward = Ward(app)
     ward.broken = {"b"}
@@ -119,6 +123,7 @@ def start_batch(app, ward, names):
     return app.batch(map(ward.visit.prepare, names), **callbacks)
 
 
+@pytest.mark.integration
 def test_a_batch_calls_back_once_when_all_have_succeeded(app):
     ward = Ward(app)
     batch = start_batch(app, ward, map(str, range(50)))
@@ -166,6 +171,7 @@ def test_a_batch_refuses_a_task_whose_jobs_may_be_merged(local):
         local.batch([local.task(lambda: 1, name="one", unique=True).prepare()])
 
 
+@pytest.mark.integration
 def test_a_retry_resumes_after_the_last_finished_step(app):
     calls = []
 

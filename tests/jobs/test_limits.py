@@ -10,7 +10,10 @@ from tarry.testing import Clock, drain
 from tests.support.jobs import reaches, totals
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.logic
 
+
+@pytest.mark.integration
 def test_a_duplicate_returns_the_job_that_is_there(app):
     @app.task(unique=["user"])
     def export(user: int, style: str = "pdf") -> None: ...
@@ -23,6 +26,7 @@ def test_a_duplicate_returns_the_job_that_is_there(app):
     assert totals(app) == {"ready": 3}
 
 
+@pytest.mark.integration
 def test_racing_duplicates_make_one_job(app):
     export = app.task(lambda: None, name="export", unique=True)
     jobs = []
@@ -88,6 +92,7 @@ def test_only_the_last_call_of_a_burst_runs(local, clock):
     assert saved == [(2, "other"), (1, "c")]
 
 
+@pytest.mark.integration
 def test_a_call_during_a_debounced_run_gets_a_run_of_its_own(app):
     seen = []
 
@@ -127,6 +132,7 @@ def test_a_concurrency_limit_holds_for_each_key_across_workers(app):
     assert peaks == {"a": 2, "b": 2}
 
 
+@pytest.mark.integration
 def test_held_jobs_take_no_slot_and_delay_no_other_key(app):
     release = threading.Event()
 

@@ -10,6 +10,8 @@ from tarry._jobs.state.timers import set_timer
 from tarry.testing import drain
 from tests.support.jobs import totals
 
+pytestmark = [pytest.mark.repairs, pytest.mark.logic]
+
 
 def repair(app, passes=2):
     """Run the check as a worker does, and return the number of repairs."""
@@ -49,6 +51,7 @@ def redefine(app, task, **options):
     return app.task(lambda: None, **{"name": task.name, **options})
 
 
+@pytest.mark.integration
 def test_jobs_that_wait_for_a_reason_need_no_repair(app):
     one = app.task(lambda: None, name="one", concurrency=1)
     rated = app.task(lambda: None, name="rated", rate=tarry.Rate(1, 3600))
@@ -66,6 +69,7 @@ def test_jobs_that_wait_for_a_reason_need_no_repair(app):
     assert totals(app) == before == {"succeeded": 1, "running": 1, "waiting": 9}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("upstream", "dependant"), [("succeeded", "succeeded"), ("failed", "cancelled")]
 )
@@ -91,6 +95,7 @@ def test_the_sweep_reaches_every_waiting_job_a_page_at_a_time(local):
     assert repair(local, passes=3) == 250
 
 
+@pytest.mark.integration
 def test_a_limit_is_freed_of_a_holder_that_is_not_running(app):
     one = app.task(lambda: None, name="one", concurrency=1)
     first, *_ = app.enqueue_many([one.prepare()] * 3)

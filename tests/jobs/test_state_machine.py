@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, multiple, rule
@@ -13,6 +14,8 @@ from tarry._jobs.runtime.admission import admit
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
 from tarry._stores.contract import Success
 from tarry.testing import Clock, drain
+
+pytestmark = pytest.mark.logic
 
 ERROR = Failure("Error", "synthetic")
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 import tarry
+from tests.support import repairs
 from tests.support.server import alive
 from tests.support.waiting import until
 
@@ -54,7 +55,7 @@ class Process:
         self._paused = []
 
     def log(self):
-        return self._log.read_text()
+        return self._log.read_text(errors="replace")
 
     def logs(self, text):
         until(lambda: text in self.log(), message=self.log)
@@ -127,7 +128,7 @@ class Cluster:
         return self.start(*prefix, sys.executable, "-m", "tarry", "worker", module, *flags, env=env)
 
     def cli(self, *argv, env=None, input=None):
-        return subprocess.run(
+        done = subprocess.run(
             [sys.executable, "-m", "tarry", *argv],
             env=self.env | (env or {}),
             cwd=self.folder,
@@ -136,6 +137,8 @@ class Cluster:
             text=True,
             timeout=120,
         )
+        repairs.read(done.stderr)
+        return done
 
     def open(self, gate):
         (self.folder / f"gate-{gate}").touch()
@@ -171,5 +174,6 @@ class Cluster:
     def __exit__(self, failed, *_):
         for process in self.processes:
             process.kill()
+            repairs.read(process.log())
         self.app.close()
         print(self.report())  # pytest shows it if the test failed

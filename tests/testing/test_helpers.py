@@ -9,6 +9,8 @@ import pytest
 import tarry
 from tarry import testing
 
+pytestmark = pytest.mark.logic
+
 
 @pytest.fixture
 def clinic():

@@ -12,6 +12,8 @@ from tests.support.jobs import totals
 from tests.support.waiting import until
 from tests.web.support import WRITE, client_of, failing_task, with_sample_data
 
+pytestmark = pytest.mark.logic
+
 once = pytest.mark.stores("memory")
 
 
@@ -38,6 +40,7 @@ def every_page(client, **params):
         cursor = {"before": page["next"]}
 
 
+@pytest.mark.integration
 def test_a_job_is_enqueued_by_name_and_followed_to_its_result(app, client, export):
     made = client.post("/api/jobs", json=request(owner=7, priority=5))
     again = client.post("/api/jobs", json=request())
@@ -154,6 +157,7 @@ def test_an_oversized_body_is_refused_without_being_read(app, length, most_read)
     assert (sent[0]["status"], len(read)) == (413, most_read)
 
 
+@pytest.mark.integration
 def test_what_does_not_exist_is_not_found(client):
     for call in (
         "GET /api/jobs/nothing",
@@ -167,6 +171,7 @@ def test_what_does_not_exist_is_not_found(client):
         assert (response.status_code, "error" in response.json()) == (404, True), call
 
 
+@pytest.mark.integration
 def test_jobs_are_listed_by_filter_a_page_at_a_time(app, client):
     ids = [app.send("a", {"n": n}, queue=f"q{n % 2}", owner=n % 3).id for n in range(12)][::-1]
 
@@ -235,6 +240,7 @@ def test_bulk_actions_skip_what_is_not_allowed_and_go_on(app, client, export):
     assert done == {"changed": 1, "skipped": 1, "next": None}
 
 
+@pytest.mark.integration
 def test_queues_schedules_and_breakers_are_steered_by_any_name(app, client):
     with with_sample_data(app, "a/b c?"):
         name = "a%2Fb%20c%3F"

@@ -32,9 +32,12 @@ from tests.web.support import (
     with_sample_data,
 )
 
+pytestmark = pytest.mark.logic
+
 once = pytest.mark.stores("memory")
 
 
+@pytest.mark.integration
 def test_markup_in_names_arguments_results_and_errors_stays_text(app, client):
     with with_sample_data(app, MARKUP) as jobs, app.worker(queues=MARKUP, cron=False):
         word = quote(MARKUP, safe="")

@@ -12,7 +12,7 @@ from tarry._stores.contract import JobFilter
 from tarry.web._application import ROUTES
 from tests.web.support import AUTH, READ, WRITE, bearer, client_of, text, with_sample_data
 
-pytestmark = pytest.mark.stores("memory")
+pytestmark = [pytest.mark.logic, pytest.mark.stores("memory")]
 
 PAUSE = "/api/queues/mail/pause"
 

@@ -13,7 +13,7 @@ from tests.support.jobs import is_dead, reaches, totals
 from tests.support.server import binary
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.slow, pytest.mark.stores("shared")]
+pytestmark = [pytest.mark.crash, pytest.mark.stores("shared")]
 
 
 def test_killing_the_whole_worker_loses_nothing(cluster, worker, send):
@@ -55,6 +55,7 @@ def test_children_and_their_programs_die_with_the_supervisor(cluster, worker, se
     until(lambda: all(map(is_dead, family)))
 
 
+@pytest.mark.stores("sqlite", soak="shared")
 def test_a_job_that_exits_its_process_fails_alone(cluster, worker, send):
     bystanders = [send("gated", {"gate": "go", "n": n}) for n in range(2)]
     culprit = send("exits", {"when": "crash"})
@@ -110,6 +111,7 @@ def test_a_job_that_kills_its_worker_ends_as_a_dead_letter(cluster, worker, send
     assert reaches(bystander, "succeeded").errors == []
 
 
+@pytest.mark.stores("postgres", "redis", soak="shared")
 @pytest.mark.parametrize("fail", [False, True])
 def test_a_worker_resumed_after_sigstop_cannot_overwrite_its_successor(cluster, worker, send, fail):
     job = send("late_writer", {"fail": fail})
@@ -132,6 +134,7 @@ def test_a_worker_resumed_after_sigstop_cannot_overwrite_its_successor(cluster, 
     assert (job.status().errors, job.status().progress.message) == ([], "second")
 
 
+@pytest.mark.stores("sqlite", soak="shared")
 def test_a_job_holding_the_gil_keeps_its_lease(cluster, worker, send):
     for _ in range(2):
         worker(lease=2).logs("serves")
@@ -142,6 +145,7 @@ def test_a_job_holding_the_gil_keeps_its_lease(cluster, worker, send):
     assert len(cluster.journal("start")) == 1
 
 
+@pytest.mark.stores("mysql", soak="shared")
 def test_rescue_never_takes_a_healthy_job(cluster, worker, send):
     long = send("gated", {"gate": "go"})
     for _ in range(2):
@@ -161,6 +165,7 @@ def test_rescue_never_takes_a_healthy_job(cluster, worker, send):
     app.close()
 
 
+@pytest.mark.stores("sqlite", soak="shared")
 def test_a_delayed_job_is_held_by_nobody_and_runs_once_on_time(cluster, worker, send):
     for _ in range(3):
         worker(lease=1).logs("serves")

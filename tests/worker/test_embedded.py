@@ -9,7 +9,10 @@ import tarry
 from tests.support.jobs import reaches
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.logic
 
+
+@pytest.mark.integration
 def test_sync_and_async_jobs_run_and_report_progress_live(app):
     seen = threading.Event()
 
@@ -120,6 +123,7 @@ def test_a_cancel_reaches_an_async_job_that_still_waits_for_the_loop():
     assert not ran
 
 
+@pytest.mark.integration
 def test_a_claim_whose_reply_was_lost_is_released(app, monkeypatch, caplog):
     job = app.task(lambda: 1, name="task").enqueue()
     store, claim = app._core.store, app._core.store.claim

@@ -15,7 +15,7 @@ from tests.support.jobs import reaches, totals
 from tests.support.proxy import Proxy
 from tests.support.waiting import once_available, until
 
-pytestmark = [pytest.mark.slow, pytest.mark.stores("server")]
+pytestmark = [pytest.mark.crash, pytest.mark.stores("server")]
 
 
 @contextlib.contextmanager

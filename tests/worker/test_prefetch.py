@@ -1,11 +1,14 @@
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tarry._core.monotonic import MonotonicClock
 from tarry._worker.supervisor.placement import share
 from tarry._worker.supervisor.prefetch import Claim, Prefetcher
+
+pytestmark = pytest.mark.logic
 
 
 def finish(pace, size, seconds, queue="a", payload=10):

@@ -13,7 +13,7 @@ from tests.support.waiting import until
 pytestmark = [pytest.mark.slow, pytest.mark.stores("sqlite")]
 
 
-@pytest.mark.stores("shared")
+@pytest.mark.stores("postgres", soak="shared")
 def test_sigterm_stops_claiming_and_keeps_the_lease_until_the_job_ends(cluster, worker, send):
     job = send("gated", {"gate": "go"})
     first = worker("--grace", 120, lease=2)
@@ -33,7 +33,7 @@ def test_sigterm_stops_claiming_and_keeps_the_lease_until_the_job_ends(cluster, 
     assert str(second.pid) in reaches(later, "succeeded").worker
 
 
-@pytest.mark.stores("shared")
+@pytest.mark.stores("redis", soak="shared")
 def test_after_the_grace_period_jobs_go_back_with_no_attempt_used(cluster, worker, send):
     stuck = [send("gated", {"gate": "never"}), send("agated", {"gate": "never"})]
     stuck.append(send("isolated", {"gate": "never"}))
@@ -79,7 +79,7 @@ def test_sigterm_to_every_process_as_systemd_sends_it_lets_jobs_finish(cluster, 
     assert len(cluster.journal("start")) == 1
 
 
-@pytest.mark.stores("shared")
+@pytest.mark.stores("redis", soak="shared")
 def test_short_jobs_never_wait_behind_a_long_one_while_a_worker_is_free(cluster, worker, send):
     for _ in range(2):
         worker("--threads", 1)
@@ -127,7 +127,7 @@ def test_strict_order_empties_each_queue_before_the_next(cluster, worker, send):
     assert cluster.app.counts()["other"] == {"ready": 20}
 
 
-@pytest.mark.stores("shared")
+@pytest.mark.stores("mysql", soak="shared")
 def test_burst_leaves_only_what_cannot_run_now(cluster, worker, send):
     cluster.app.queue("paused").pause()
     send("quick", queue="paused")
@@ -154,6 +154,7 @@ def test_a_child_that_grows_too_large_is_replaced_after_its_jobs_end(cluster, wo
     until(lambda: is_dead(grown))
 
 
+@pytest.mark.soak
 def test_memory_threads_and_descriptors_stay_flat(cluster, worker, app):
     tiny, flaky = (app.task(lambda n: None, name=name) for name in ("tiny", "flaky"))
     process = worker("--log-level", "error")

@@ -8,10 +8,10 @@ import tarry
 from tests.support.jobs import is_dead, reaches
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.slow, pytest.mark.stores("sqlite")]
+pytestmark = [pytest.mark.crash, pytest.mark.stores("sqlite")]
 
 
-@pytest.mark.stores("shared")
+@pytest.mark.stores("sqlite", soak="shared")
 def test_a_timeout_stops_a_job_deadlocked_in_c_and_its_program(cluster, worker, send):
     neighbour = send("gated", {"gate": "go"})
     job = send("deadlocks")
@@ -59,7 +59,7 @@ def test_an_async_job_that_never_yields_is_killed_at_no_cost_to_others(cluster, 
     assert (bystander.status().attempt, bystander.status().errors) == (1, [])
 
 
-@pytest.mark.stores("shared")
+@pytest.mark.stores("postgres", soak="shared")
 def test_cancel_interrupts_running_jobs_of_each_kind(cluster, worker, send):
     jobs = [send("cooperative"), send("agated", {"gate": "never"}), send("isolated", {"gate": "x"})]
     worker()

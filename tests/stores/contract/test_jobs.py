@@ -97,6 +97,7 @@ def test_a_batch_with_a_job_that_cannot_be_stored_stores_none(store):
     assert get(store, 0) is None
 
 
+@pytest.mark.stores("memory", soak="all")
 @pytest.mark.slow
 def test_twenty_thousand_jobs_pass_through_in_single_calls(store):
     everyone = range(20_000)
