@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from tarry._app import App
+from tarry._core.callables import importable_name
 from tarry._errors import ConfigError
-from tarry._jobs.model.definition import importable_name
 
 
 def load_app(spec: str) -> App:

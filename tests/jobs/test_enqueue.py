@@ -213,13 +213,14 @@ def test_a_bad_task_option_is_refused_by_name(local, options):
 
 
 def test_two_tasks_cannot_share_a_name(local):
-    def make():
+    def make(result):
         @local.task
-        def twin() -> None: ...
+        def twin() -> int:
+            return result
 
-    make()
+    make(1)
     with pytest.raises(tarry.ConfigError, match="two tasks are named"):
-        make()
+        make(2)
 
 
 def test_a_task_is_still_a_function(local):

@@ -1,13 +1,11 @@
 """A registered task: its function, name, options and signature."""
 
-import inspect
-import sys
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 from tarry._codec import Codec
-from tarry._core import checks
+from tarry._core import callables, checks
+from tarry._core.callables import default_name as default_name
 from tarry._errors import ConfigError, InvalidArgument
 from tarry._jobs.model.injection import dependencies, with_dependencies
 from tarry._jobs.model.policy import ALL_ARGUMENTS, KEEP, Policy
@@ -19,19 +17,13 @@ class Definition:
     def __init__(
         self, function: Callable[..., Any], options: Mapping[str, Any], codec: Codec
     ) -> None:
-        if not (inspect.isfunction(function) or inspect.ismethod(function)):
-            raise ConfigError(
-                f"a task must be a function, got {function!r}. Give options by keyword, "
-                "as in @app.task(name=...)"
-            )
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise ConfigError(f"{function.__name__}() is a generator, so calling it runs nothing")
-        self.function = function
+        self.declaration = callables.Declaration(_checked(function))
+        self.is_async = callables.is_async(function)
+        self.set_function(function)
+        function = self.function
         self.name = checks.name(options.get("name") or default_name(function), "a task's name")
         self.policy = policy = Policy(options)
         self.names = list(dict.fromkeys([self.name, *policy.aliases]))
-        self.is_async = inspect.iscoroutinefunction(function)
-        self.call = with_dependencies(function, self.is_async)
         self.signature = codec.signature(function, function.__name__, dependencies(function))
         self.result_label = f"{function.__name__}(): the result"
         self.require_parameters(name for name in policy.hidden if name != ALL_ARGUMENTS)
@@ -45,6 +37,11 @@ class Definition:
         self.checked_at_admission = policy.expires is not None  # calls `admit`
         self.admitted_just_before_start = False  # not while the job still waits for a process
         self._settings: dict[type, Any] = {}
+
+    def set_function(self, function: Callable[..., Any]) -> None:
+        """Set what jobs call. A class method is set again once its class exists."""
+        self.function = callables.as_function(function)
+        self.call = with_dependencies(self.function, self.is_async)
 
     def add_settings(self, settings: object) -> None:
         """Keep what a feature has read from this task's options."""
@@ -67,22 +64,17 @@ class Definition:
         return [other for name in self.names if (other := f"{kind}/{name}/{digest}") != key]
 
 
-def default_name(function: Callable[..., Any]) -> str:
-    module = function.__module__
-    if module in ("__main__", "__mp_main__"):
-        # The worker imports the same file under its real name.
-        main = sys.modules[module]
-        if spec := getattr(main, "__spec__", None):
-            module = spec.name
-        elif file := getattr(main, "__file__", None):
-            module = importable_name(Path(file))[0]
-    return f"{module}.{function.__qualname__}"
-
-
-def importable_name(file: Path) -> tuple[str, Path]:
-    """A source file's module name, and the folder from which that name imports it."""
-    path = file.absolute().with_suffix("")
-    root = path.parent
-    while (root / "__init__.py").exists():
-        root = root.parent
-    return ".".join(path.relative_to(root).parts).removesuffix(".__init__"), root
+def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
+    if not callable(function) or isinstance(function, type):
+        raise ConfigError(
+            f"a task must be a function, got {function!r}. Give options by keyword, "
+            "as in @app.task(name=...)"
+        )
+    name = callables.short_name(function)
+    if callables.is_generator(function):
+        raise ConfigError(f"{name}() is a generator, so calling it runs nothing")
+    try:
+        callables.signature(function)
+    except ValueError as error:
+        raise ConfigError(f"the parameters of {name}() cannot be read: {error}") from None
+    return function
