@@ -203,7 +203,7 @@ def main():
         if arguments.plot:
             plot(urls["redis"], arguments.plot)
             return
-        # Memory first, before the other parts have left freed space for it to reuse.
+        # Measure memory first. The other parts leave freed memory, which it would reuse.
         tables = {}
         for part in sorted(arguments.parts, key=lambda part: part != "memory"):
             if part != "redis" or "redis" in urls:

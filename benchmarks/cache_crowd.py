@@ -16,7 +16,7 @@ _THINK = 0.1  # the mean pause between one caller's calls
 
 
 class Run(NamedTuple):
-    """`seconds` is how long the callers keep calling a warm key. With 0 each calls a cold one."""
+    """`seconds` is how long the callers keep calling a warm key. With 0, the key is cold."""
 
     peer: str
     url: str
@@ -72,7 +72,7 @@ def _process(run):
 
 
 def _in_step(run, call):
-    """Connect and load once, as a process in service has, and agree on the time to begin."""
+    """Connect and load once, like a process that is already serving. Agree on a start time."""
     for key in ("first", "second"):
         _barrier.wait()
         call(key)

@@ -11,7 +11,7 @@ _CASES = [
 
 
 def _running(loads):
-    """The corners of a step line of how many loads are under way."""
+    """The points of a step chart of how many loads are running."""
     times, counts = [0], [0]
     for at, step in sorted([(start, 1) for start, _ in loads] + [(end, -1) for _, end in loads]):
         times.append(at)

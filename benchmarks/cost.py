@@ -56,7 +56,7 @@ def per_job():
 
 
 def memory(total=1_000_000):
-    # Jobs share their marks, or the stopwatch's own pages would pass for the worker's growth.
+    # Jobs reuse the stopwatch's slots. Otherwise its memory would count as the worker's growth.
     for mark in range(total // 200):
         app.enqueue_many([plain.prepare(mark)] * 200)
     with worker() as workers:

@@ -117,7 +117,7 @@ def page_times(jobs):
 
 @contextlib.contextmanager
 def watching(client):
-    """A tab on the overview, at the pace that the page's script keeps."""
+    """Act as a browser tab on the overview, which refreshes as often as the page's script does."""
     closed = threading.Event()
 
     def watch():
@@ -134,7 +134,7 @@ def watching(client):
 
 
 def slowdown(jobs, rounds):
-    """The ratio of a watched drain's time to an unwatched one's, in each round."""
+    """For each round, a drain's time with the dashboard open, divided by its time without."""
     ratios = []
     _furnish(workloads.app)
     with dashboard() as client:

@@ -24,7 +24,7 @@ def batch_rate(jobs):
 
 
 def held():
-    """Another tenant's longest wait, and the worker's share of a core, behind a long line."""
+    """Another tenant's longest wait, and the worker's CPU use, while many jobs are blocked."""
     enqueue(workloads.limited, JOBS, "north", 60)
     with worker() as workers:
         workloads.wait_until_serving(JOBS)

@@ -39,7 +39,7 @@ def async_seconds(function, calls):
 
 
 def added_microseconds(seconds, function, breaker, calls):
-    """CPU time of the whole process, so the thread that watches the store is in it."""
+    """CPU time of the whole process, so it includes the thread that polls the store."""
     guarded = breaker(function)
     seconds(guarded, 1)
     extra = [seconds(guarded, calls) - seconds(function, calls) for _ in range(ROUNDS)]

@@ -70,7 +70,8 @@ def wait_for(condition, pause=0.02, limit=600):
 def drain_seconds(total, settled=None):
     """From the first job's start until every outcome is stored, or else to the last job's start."""
     watch = stopwatch.shared
-    wait_for(lambda: watch.counts[max(total - 200, 0)], 0.01)  # cheap, while there is far to go
+    # A cheap check, while many jobs are left.
+    wait_for(lambda: watch.counts[max(total - 200, 0)], 0.01)
     wait_for(lambda: not watch.pending(total), 0.01)
     end = wait_for(settled, 0.01) if settled else max(watch.starts[:total])
     if watch.counts[:total].tobytes().count(1) != total:

@@ -9,7 +9,7 @@ STORES = ["sqlite", "postgres", "redis", "mysql"]
 
 
 def server(store):
-    # Syncing every write, as the tests do, would punish the peers that write once for each job.
+    # Syncing every write would be unfair to the peers that write once for each job.
     return RedisServer("appendfsync everysec") if store == "redis" else backend(store)
 
 

@@ -1,4 +1,4 @@
-"""The body of every benchmark job: it notes its start in shared memory, so no library is asked."""
+"""The body of every benchmark job. It writes its start time to shared memory."""
 
 import mmap
 import os

@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.logic, pytest.mark.stores("memory")]
 
 def alerts(app):
     posted = records(app._core.store, alerting.PREFIX)
-    return [msgspec.json.decode(record.value, type=alerting.Posted) for record in posted]
+    return [msgspec.json.decode(record.value, type=alerting.AlertEvent) for record in posted]
 
 
 @pytest.fixture

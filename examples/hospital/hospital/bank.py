@@ -37,11 +37,11 @@ class Report:
     problems: list[Problem] = field(default_factory=list)  # with any, nothing was imported
 
 
-@app.task(queue="bank", concurrency=1)  # or two files could both settle one payment
+@app.task(queue="bank", concurrency=1)  # otherwise two files could both settle one payment
 def import_results(
     file: tarry.File, date_order: DateOrder | None = None, db: Session = tarry.Depends(get_db)
 ) -> Report:
-    """A bad file is an answer for its uploader, not a failure: no retry would mend it."""
+    """A bad file gives a report for its uploader. It is no failure, because no retry helps."""
     with file.open() as stream:
         results, problems = bank_file.read(stream, date_order)
 

@@ -15,7 +15,7 @@ _CHANGED = "Someone else has changed this. Load it again, then repeat your edit.
 
 
 class Conflict(Exception):
-    """Someone else got there first."""
+    """Another request has changed the row, or has taken the slot."""
 
 
 def book(

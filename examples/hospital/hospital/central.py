@@ -62,7 +62,7 @@ async def _last_known(topic: Topic, patient: int) -> Answer:
     return replace(known, current=False)
 
 
-# From the inside out: a fresh token, then the breaker, then backing off and the last known value.
+# From the inside out: a fresh token, the breaker, then retries and the last known value.
 @tarry.retrying(on=Unavailable, attempts=3, fallback=_last_known)
 @breaker
 @tarry.retrying(on=TokenExpired, attempts=4, backoff=0, before_retry=token.ainvalidate)

@@ -24,7 +24,7 @@ app.carry(current_user, User)
 
 
 def commit(db: Session, *calls: tarry.Call[Any], outdates: str | None = None) -> None:
-    """Commit, with the jobs that follow from the change and the cache tag that it outdates.
+    """Commit a change, enqueue its jobs, and invalidate the cache tag that it makes wrong.
 
     Your own application needs only one of the two branches.
     """
@@ -41,7 +41,7 @@ def commit(db: Session, *calls: tarry.Call[Any], outdates: str | None = None) ->
 
 
 def now() -> datetime:
-    """The time on the hospital's clocks, which is what its tables hold."""
+    """The hospital's local time, which is what its tables hold."""
     return datetime.now(ZoneInfo(settings.ZONE)).replace(tzinfo=None)
 
 

@@ -26,7 +26,7 @@ def export_appointments(
     start: date, end: date, format: Format = "pdf", password: str | None = None
 ) -> tarry.File:
     run = tarry.current()
-    # A step's value is stored, so a retry for the mail server's sake doesn't render again.
+    # A step's value is stored. So a retry after a mail error does not render the file again.
     file = run.step("render", _render, start, end, format, password)
     run.step("email", _email, file, start, end)
     return file

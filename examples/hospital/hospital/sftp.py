@@ -26,7 +26,7 @@ async def upload(file: tarry.File) -> None:
             keepalive_interval=30,
         )
     except (asyncssh.HostKeyNotVerifiable, asyncssh.PermissionDenied) as error:
-        # Only a person can mend this. `tarry replay` then resumes at the upload.
+        # Only a person can fix this. `tarry replay` then resumes at the upload.
         raise tarry.Abort(f"SFTP to {url.hostname}: {error}") from error
     async with connection, connection.start_sftp_client() as client:
         async with client.open(f"{path}.part", "wb") as remote:

@@ -12,7 +12,7 @@ from tarry._alerts.alert import Alert
 from tarry._alerts.grouping import AlertGroups
 from tarry._alerts.handlers import AlertHandler
 from tarry._alerts.presence import Presence
-from tarry._core.alerting import PREFIX, Posted
+from tarry._core.alerting import PREFIX, AlertEvent
 from tarry._core.checks import printable
 from tarry._core.ids import new_id
 from tarry._errors import StoreUnavailable
@@ -82,7 +82,7 @@ class AlertDelivery:
         groups = tx.load_record(grouping.KEY, AlertGroups) or AlertGroups()
         alerts = groups.pop_due(tx.now)
         for key in keys:
-            if event := tx.load_record(key, Posted):  # None if another worker has handled it
+            if event := tx.load_record(key, AlertEvent):  # None if another worker has handled it
                 groups.add(event)
                 tx.save_record(key, None)
         alerts += groups.pop_due(tx.now)

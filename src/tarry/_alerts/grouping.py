@@ -5,7 +5,7 @@ from msgspec import field
 
 from tarry._alerts.alert import Alert
 from tarry._alerts.handlers import is_handler
-from tarry._core.alerting import Posted
+from tarry._core.alerting import AlertEvent
 from tarry._core.checks import moment
 
 KEY = "alert-groups"
@@ -23,7 +23,7 @@ class AlertGroup(msgspec.Struct, omit_defaults=True):
     window_end: float = field(name="quiet_until", default=0.0)
     window: float = field(name="quiet", default=0.0)  # its length
     count: int = field(name="held", default=0)
-    latest: Posted | None = None
+    latest: AlertEvent | None = None
     subjects: list[str] = []  # examples of the subjects that share the group
 
     def is_due(self, now: float) -> bool:
@@ -40,7 +40,7 @@ class AlertGroups(msgspec.Struct):
     def any_due(self, now: float) -> bool:
         return any(group.is_due(now) for groups in self.kinds.values() for group in groups.values())
 
-    def add(self, event: Posted) -> None:
+    def add(self, event: AlertEvent) -> None:
         groups = self.kinds.setdefault(event.kind, {})
         own = event.subject in groups or len(groups) < MAX_SUBJECTS or is_handler(event.subject)
         group = groups.setdefault(event.subject if own else SEVERAL, AlertGroup())
@@ -70,7 +70,7 @@ class AlertGroups(msgspec.Struct):
         return alerts
 
 
-def _summary(subject: str, group: AlertGroup, latest: Posted) -> Alert:
+def _summary(subject: str, group: AlertGroup, latest: AlertEvent) -> Alert:
     message = latest.message
     if len(group.subjects) > 1:
         examples = ", ".join(group.subjects)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from tarry._core.alerting import post_alert, span
+from tarry._core.alerting import format_duration, post_alert
 from tarry._jobs.model import activity, worker_record
 from tarry._jobs.model.activity import Activity
 from tarry._jobs.model.worker_record import WorkerRecord
@@ -68,7 +68,8 @@ class StallFinder:
             # A job can start while this check runs, so a start just after `now` counts too.
             if any(cutoffs[queue] < (row.started_at or 0) < now + _CHECK_EVERY for row in running):
                 continue
-            message = f"queue {queue} has stalled: its first job has waited {span(waits[queue])}"
+            waited = format_duration(waits[queue])
+            message = f"queue {queue} has stalled: its first job has waited {waited}"
             stalls.append(
                 Stall(queue, polled.ready[queue], f"{message}, and {_cause(queue, live)}")
             )

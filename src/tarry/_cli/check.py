@@ -10,7 +10,7 @@ from tarry._alerts import stalls
 from tarry._app import App
 from tarry._cli.options import Seconds, json_option, with_app
 from tarry._cli.output import print_json
-from tarry._core.alerting import span
+from tarry._core.alerting import format_duration
 from tarry._core.checks import printable
 from tarry._cron.scheduler import OVERDUE_AFTER
 from tarry._jobs.model import worker_record
@@ -60,7 +60,11 @@ def _workers(app: App, host: str | None) -> Iterator[Finding]:
     now = store.now()
     if not any(worker.is_live(now) for worker in known):
         where = f" on {host}" if host else ""
-        last = f"; the last was seen {span(now - max(w.seen for w in known))} ago" if known else ""
+        last = (
+            f"; the last was seen {format_duration(now - max(w.seen for w in known))} ago"
+            if known
+            else ""
+        )
         yield "no_worker", host, f"no worker is alive{where}{last}"
 
 
@@ -72,7 +76,7 @@ def _schedules(app: App, grace: float) -> Iterator[Finding]:
         if wanted and stored.is_overdue(now, grace):
             why = "" if stored.undeclared_at is None else ", and no running worker declares it"
             message = (
-                f"schedule {name} is {span(now - stored.due)} overdue: "
+                f"schedule {name} is {format_duration(now - stored.due)} overdue: "
                 f"its tick of {stored.rule.timing.format(stored.next_tick)} has no job{why}"
             )
             yield "schedule_overdue", name, message

@@ -164,8 +164,8 @@ def enqueue(app: App, task: str, words: tuple[str, ...], as_json: bool, **option
     known = tasks.get(task)
     if tasks and not known:
         guesses = [n for n in tasks if n.endswith(f".{task}")] or get_close_matches(task, tasks, 1)
-        hint = f"Did you mean {guesses[0]!r}?" if guesses else "To send it anyway, use --url."
-        raise InvalidArgument(f"the app has no task {task!r}. {hint}")
+        advice = f"Did you mean {guesses[0]!r}?" if guesses else "To send it anyway, use --url."
+        raise InvalidArgument(f"the app has no task {task!r}. {advice}")
 
     def is_text(name: str, value: str) -> bool:
         """Whether the parameter accepts this as a string, so that code=007 can stay text."""

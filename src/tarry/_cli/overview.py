@@ -7,7 +7,7 @@ import click
 from tarry._app import App
 from tarry._cli.options import json_option, with_app
 from tarry._cli.output import plural, print_json, print_table
-from tarry._core.alerting import span
+from tarry._core.alerting import format_duration
 from tarry._core.checks import printable
 from tarry._jobs.api.overview import Overview, overview, worker_statuses
 from tarry._jobs.features import unknown_tasks
@@ -24,7 +24,7 @@ def _print_queues(summary: Overview) -> None:
                     queue.name + " (paused)" * queue.paused,
                     *[queue.broker or 0] * brokered,
                     *queue.counts.values(),
-                    None if queue.wait is None else span(queue.wait),
+                    None if queue.wait is None else format_duration(queue.wait),
                 )
                 for queue in summary.queues
             ),
@@ -74,8 +74,8 @@ def status(app: App, as_json: bool) -> None:
                     ", ".join(w.queues) or "all",
                     w.running,
                     w.slots,
-                    span((w.seen - w.started).total_seconds()),
-                    f"{span(summary.now - w.seen.timestamp())} ago",
+                    format_duration((w.seen - w.started).total_seconds()),
+                    f"{format_duration(summary.now - w.seen.timestamp())} ago",
                 )
                 for w in known
             ),

@@ -9,7 +9,7 @@ import click
 from tarry._app import App
 from tarry._cli.options import json_option, with_app
 from tarry._cli.output import plural, print_json, print_table
-from tarry._core.alerting import span
+from tarry._core.alerting import format_duration
 from tarry._core.checks import moment, printable
 from tarry._cron.records import HISTORY
 from tarry._cron.status import ScheduleStatus, Tick
@@ -65,11 +65,13 @@ def _time(at: datetime, tz: str) -> str:
 def _took(tick: Tick) -> str | None:
     if tick.duration is None:
         return None
-    return f"{tick.duration * 1000:.0f} ms" if tick.duration < 1 else span(tick.duration)
+    return f"{tick.duration * 1000:.0f} ms" if tick.duration < 1 else format_duration(tick.duration)
 
 
 def _when(schedule: ScheduleStatus) -> str:
-    return schedule.sentence + (f", spread over {span(schedule.spread)}" if schedule.spread else "")
+    return schedule.sentence + (
+        f", spread over {format_duration(schedule.spread)}" if schedule.spread else ""
+    )
 
 
 def _list(app: App, as_json: bool) -> None:

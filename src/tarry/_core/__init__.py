@@ -1,1 +1,1 @@
-"""What all features stand on: the store, the codec, carried context and encryption."""
+"""What all features share: the store, the codec, carried context and encryption."""

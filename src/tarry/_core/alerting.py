@@ -12,10 +12,10 @@ AlertKind = Literal[
 ]
 
 PREFIX = "alert/"
-_WAITS_FOR = 7 * 86400
+_KEPT_FOR = 7 * 86400
 
 
-class Posted(msgspec.Struct):
+class AlertEvent(msgspec.Struct):
     kind: str
     subject: str
     message: str
@@ -26,14 +26,17 @@ class Posted(msgspec.Struct):
 def post_alert(
     tx: Transaction, kind: AlertKind, subject: str, message: str, job_id: str | None = None
 ) -> None:
-    """Part of the change that it reports, so the cluster posts it exactly once."""
-    posted = Posted(kind, subject, message[:1000], job_id, tx.now)
-    tx.put(PREFIX + new_id(), msgspec.json.encode(posted), tx.now + _WAITS_FOR)
+    """Store an event in the transaction that causes it. So the cluster posts it exactly once."""
+    event = AlertEvent(kind, subject, message[:1000], job_id, tx.now)
+    tx.put(PREFIX + new_id(), msgspec.json.encode(event), tx.now + _KEPT_FOR)
 
 
-def span(seconds: float) -> str:
-    """A length of time, in round words."""
+def format_duration(seconds: float) -> str:
+    """A length of time as short, rounded text, such as "3 min"."""
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
     return f"{seconds:.0f} s" if seconds >= 10 else f"{max(seconds, 0):.1f} s"
+
+
+span = format_duration

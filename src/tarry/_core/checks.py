@@ -53,5 +53,5 @@ def name(value: str, what: str) -> str:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """`text` with control characters escaped, so it can't forge a log line or move a cursor."""
+    """Escape control characters, so that the text cannot forge a log line or move a cursor."""
     return _UNPRINTABLE.sub(lambda m: m[0] if m[0] in keep else ascii(m[0])[1:-1], text)

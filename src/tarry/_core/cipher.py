@@ -26,7 +26,7 @@ class Cipher:
         self.active = bool(self._keys)
 
     def seal(self, data: bytes, place: bytes | None = None) -> bytes:
-        """Data sealed for a `place` opens only there, and plain data never passes for it."""
+        """Encrypt data. With a `place`, `open` needs the same place and refuses plain data."""
         if not self.active:
             return data
         key_id, key = next(iter(self._keys.items()))

@@ -8,7 +8,7 @@ from tarry._forking import reset_after_fork
 
 
 class _IdGenerator:
-    """Within a millisecond, ids count up from a random point, so they sort as they were made."""
+    """Within one millisecond, ids count up from a random number. So they sort by creation."""
 
     def __init__(self) -> None:
         self.after_fork()
@@ -36,6 +36,6 @@ new_id = _IdGenerator().reserve
 
 
 def series(first: str, count: int, start: int = 0) -> list[str]:
-    """The ids that `new_id(count)` reserved when it returned `first`, moved by `start`."""
+    """The ids that `new_id(count)` reserved when it returned `first`, offset by `start`."""
     prefix, start = first[:24], int(first[24:], 16) + start
     return [f"{prefix}{number:012x}" for number in range(start, start + count)]

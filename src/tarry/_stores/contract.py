@@ -26,7 +26,7 @@ from tarry._errors import ConfigError, StoreUnavailable
 T = TypeVar("T")
 
 MAX_NAME_BYTES = 255  # task, queue, owner
-MAX_KEY_BYTES = 700  # record keys and gates: a prefix and up to two names
+MAX_KEY_BYTES = 700  # record keys and wait queues: a prefix and up to two names
 MAX_TOKEN_BYTES = 128
 JOBS_CHANNEL = "jobs"
 # The highest `min_format` of a job that this release can run. The first release has format 1.
@@ -67,11 +67,11 @@ class JobRow(Struct, gc=False):
     payload: bytes
     state: State
     due: float  # see run_at, queued_at and delete_at
-    metadata: bytes = b""  # whatever features keep about the job; opaque here
-    needs_hooks: bool = False  # features must see it end, so `finish` and `purge` leave it to them
-    wait_queue: str | None = None  # the line that a waiting job stands in; None in other states
+    metadata: bytes = b""  # what features keep about the job; a store does not read it
+    needs_hooks: bool = False  # features must see it end, so `finish` and `purge` skip it
+    wait_queue: str | None = None  # the wait queue of a blocked job; None in other states
     attempt: int = 0
-    token: str | None = None  # of the latest claim; it confers ownership only while running
+    token: str | None = None  # the fencing token of the latest claim; valid only while running
     started_at: float | None = None
     finished_at: float | None = None
     result: bytes | None = None
@@ -133,7 +133,7 @@ class NewJob(Struct, gc=False):
 
 
 class Claimed(Struct, gc=False, array_like=True):
-    """As much of a job as it takes to run it. `attempt` counts this claim."""
+    """The parts of a job that a worker needs to run it. `attempt` includes this claim."""
 
     id: str
     task: str
@@ -151,7 +151,7 @@ class Success(Struct, gc=False, array_like=True):
 
 class PollResult(Struct):
     now: float
-    ready: dict[str, float]  # each queue with a job to claim, and the `due` of its first in line
+    ready: dict[str, float]  # each queue with a job to claim, and the `due` of its first job
     next_due: float | None  # of the earliest job that is still scheduled
 
 
@@ -171,15 +171,15 @@ class Record(Struct, gc=False):
 
 class Purged(Struct):
     more: bool  # the limit was reached, so another call has work to do
-    needs_hooks: list[str]  # ids that were up for pruning but are left to the caller
+    needs_hooks: list[str]  # ids of prunable jobs that the caller must delete with `transact`
 
 
 class Transaction:
     """What `decide` reads, and the writes that it asks for.
 
-    `jobs` and `records` hold those that were asked for and exist, and follow the writes. Only
-    they may be written, with two exceptions: a job with a new id can be added, and a record
-    that was not asked for can be put or deleted blindly, where the last write wins.
+    `jobs` and `records` hold the ones that were asked for and exist. They show each write at once.
+    Only they may be written, with two exceptions. A job with a new id can be added. A record that
+    was not asked for can be put or deleted, and then the last write wins.
     """
 
     def __init__(self, now: float, jobs: dict[str, JobRow], records: dict[str, bytes]) -> None:
@@ -194,7 +194,7 @@ class Transaction:
         self.unblocks: dict[str, int] = {}
 
     def add(self, job: JobRow) -> None:
-        """Store a new job, in any state. Unless its id is fresh, ask for it first."""
+        """Store a new job, in any state. If its id may be stored already, ask for it first."""
         self.jobs[job.id] = self.added[job.id] = job
 
     def save(self, job: JobRow) -> None:
@@ -218,7 +218,10 @@ class Transaction:
         self.deletes.add(key)
 
     def unblock(self, wait_queue: str, count: int) -> None:
-        """After the other writes, make the first `count` jobs at `gate` ready. They keep `due`."""
+        """After the other writes, make the first `count` jobs of a wait queue ready.
+
+        They keep their `due`, and so their position in their own queue.
+        """
         if count > 0:
             self.unblocks[wait_queue] = self.unblocks.get(wait_queue, 0) + count
 
@@ -227,10 +230,12 @@ Decide = Callable[[Transaction], T]
 
 
 class Store(ABC):
-    """Constructing a store does no I/O. First use migrates it, or with `migrate=False` checks it.
+    """The base of every store.
 
-    A line, whether a queue or a gate, is served by priority (highest first), then in the order
-    in which its jobs became due, then in the order of insertion.
+    Making a store does no I/O. Its first use migrates it, or with `migrate=False` checks it.
+
+    Queues and wait queues have the same order: by priority (highest first), then by the time at
+    which each job became due, then by insertion.
     """
 
     description: str  # the URL without its password, for logs and errors
@@ -256,9 +261,10 @@ class Store(ABC):
 
     @abstractmethod
     def finish(self, successes: Sequence[Success]) -> list[str]:
-        """Mark as succeeded each unwatched job running under its token. Return the other ids.
+        """Mark jobs as succeeded, and return the ids of those that it did not mark.
 
-        A job that another transaction holds is waited for only briefly. Then its id is returned.
+        It marks a job only if the job is running under the given token and does not have
+        `needs_hooks`. It waits only briefly for a job that another transaction holds.
         """
 
     @abstractmethod
@@ -322,16 +328,18 @@ class Store(ABC):
 
     @abstractmethod
     def publish(self, channel: str, message: str = "") -> None:
-        """Send a hint of up to 255 bytes to the channel's listeners, in this process and others.
+        """Send a notification of up to 255 bytes to the channel's listeners, in every process.
 
-        It never raises and never waits for the network. Hints may be lost, and equal ones merged.
+        It never raises and never waits for the network. Notifications may be lost, and equal ones
+        may be merged.
         """
 
     @abstractmethod
-    def listen(self, channel: str, hear: Callable[[str], None]) -> Callable[[], None]:
-        """Call `hear`, which must be quick, with each hint until the returned function is called.
+    def listen(self, channel: str, callback: Callable[[str], None]) -> Callable[[], None]:
+        """Call `callback` with each notification, until the returned function is called.
 
-        It never raises. It reconnects by itself, and `hear("")` says hints may have been missed.
+        `callback` must return quickly. `listen` never raises, and it reconnects by itself. It calls
+        `callback("")` when notifications may have been missed.
         """
 
     @abstractmethod

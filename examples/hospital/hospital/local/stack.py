@@ -150,7 +150,8 @@ class Stack:
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         with _signals_held(), self._exit:
-            if isinstance(error, httpx.HTTPStatusError):  # its cause is in a log that is to go
+            # The log that shows the cause will be deleted.
+            if isinstance(error, httpx.HTTPStatusError):
                 self._stop()
                 logs = [process.output() for process in self.processes]
                 causes = [log[log.find("Traceback") :] for log in logs if "Traceback" in log]
@@ -159,7 +160,7 @@ class Stack:
 
 @contextlib.contextmanager
 def _signals_held() -> Iterator[None]:
-    """Puts off Ctrl-C, which in the middle of starting or stopping would strand a process."""
+    """Delay Ctrl-C. In the middle of starting or stopping, it would leave a process running."""
     held: list[int] = []
     before = {number: signal.signal(number, lambda n, _: held.append(n)) for number in _SIGNALS}
     try:

@@ -136,7 +136,7 @@ class Tour:
         self.doomed.kill()
         smtp.is_stalled, cut = False, job.status()
         done = cut.progress.done if cut.progress else 0
-        show(cut.state == "running", f"kill -9 ended its worker, last heard of at row {done:,.0f}.")
+        show(cut.state == "running", f"kill -9 ended its worker, last seen at row {done:,.0f}.")
         self.replicas = [self.stack.start_worker() for _ in range(REPLICAS)]
         began = time.monotonic()
         taken = self._watch(job, lambda status: status.worker not in (cut.worker, None))

@@ -58,4 +58,4 @@ class _Handler(BaseHTTPRequestHandler):
     do_POST = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Requests would clutter the terminal."""
+        """Log nothing, because the requests would fill the terminal."""

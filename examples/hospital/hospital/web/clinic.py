@@ -1,4 +1,4 @@
-"""Requests that are answered on the spot."""
+"""Requests that are answered at once, with no job."""
 
 from datetime import date, datetime, time
 from typing import Annotated, Self

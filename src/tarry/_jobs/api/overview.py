@@ -17,7 +17,7 @@ class QueueStatus(msgspec.Struct):
     paused: bool
     counts: dict[State, int]
     broker: int | None  # messages that wait there; None if it has no such queue or did not answer
-    wait: float | None  # for how long the job that is next in line has been ready
+    wait: float | None  # seconds for which the queue's first job has been ready
 
 
 class Overview(msgspec.Struct):
@@ -34,7 +34,7 @@ def overview(engine: Engine) -> Overview:
     polled, counts, stopped = store.poll(), store.count(), paused(store)
     try:
         backlog, broker_error = engine.broker.backlog() if engine.broker else {}, None
-    except TarryError as error:  # the store's side is needed most while something is down
+    except TarryError as error:  # a broker that is down must not hide the state of the store
         backlog, broker_error = {}, str(error)
     declared = {task.policy.queue for task in engine.tasks.values()}
     queues = [

@@ -1,4 +1,4 @@
-"""What workers have done lately, in short buckets of time, for charts."""
+"""What workers have done recently, in short buckets of time, for charts."""
 
 import msgspec
 
@@ -13,7 +13,7 @@ _PREFIX = "activity/"
 class Activity(msgspec.Struct, array_like=True):
     succeeded: int = 0
     failed: int = 0  # attempts, not jobs
-    wait: float = 0  # the longest that a job at the head of the queue was seen to have waited
+    wait: float = 0  # the longest wait that was seen for the first job of the queue
 
     def add(self, other: "Activity") -> None:
         self.succeeded += other.succeeded
@@ -38,5 +38,5 @@ def report(store: Store, by_queue: dict[str, Activity]) -> None:
 
 
 def recent(store: Store) -> dict[int, dict[str, Activity]]:
-    """By the start of each bucket, then by queue. Buckets in which nothing happened are absent."""
+    """Counts by the bucket's start, then by queue. A bucket in which nothing happened is absent."""
     return {int(r.key.removeprefix(_PREFIX)): _decode(r.value) for r in records(store, _PREFIX)}

@@ -1,4 +1,4 @@
-"""The record that each worker keeps of itself. While it is fresh, the worker owns its claims."""
+"""A worker's heartbeat record. The worker owns its claimed jobs until its lease expires."""
 
 import msgspec
 

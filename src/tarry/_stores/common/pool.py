@@ -1,8 +1,8 @@
 """A bounded pool of connections to one server.
 
-A caller that finds no idle connection waits in a queue, and a thread opens a connection for it.
-The caller takes whichever comes first: the new connection, or one that another caller returns.
-So a server that has no room, or is slow to accept, does not stop a process that has a connection.
+A caller that finds no idle connection waits in a queue, and a thread opens a connection for it. The
+caller takes whichever comes first: the new connection, or one that another caller returns. So a
+process that has a connection keeps working when the server is full or slow to accept.
 """
 
 import threading
@@ -51,7 +51,7 @@ class _Waiter(Generic[C]):
 class ConnectionPool(Generic[C]):
     """Up to `size` connections, given to callers in order of arrival.
 
-    `connect(deadline)` opens one, and raises `ServerFull` if the server has no room.
+    `connect(deadline)` opens one, and raises `ServerFull` if the server accepts no more.
     `check(connection, idle_seconds, deadline)` says whether an idle one still works.
     A connection's `close` must not raise, and may be called twice.
     """
@@ -124,7 +124,7 @@ class ConnectionPool(Generic[C]):
         finally:
             with self._lock:
                 self._in_use.pop(connection, None)
-                self._retry_at = 0.0  # the server has room for one more now
+                self._retry_at = 0.0  # the server can accept one more now
             self._grow()
 
     def close_idle(self) -> None:
@@ -171,7 +171,7 @@ class ConnectionPool(Generic[C]):
                 if waiter in self._waiters:
                     self._waiters.remove(waiter)
                 self._connecting.discard(waiter)
-            if waiter.connection is not None:  # it was served just as it gave up
+            if waiter.connection is not None:  # it got a connection just as its wait ended
                 self.give(waiter.connection)
             raise
         if waiter.connection is None:

@@ -2,7 +2,7 @@
 
 There are three kinds:
 
-- Cache writes stop early, so that the cache never takes the room of jobs.
+- Cache writes stop early, so that the cache never takes the memory that jobs need.
 - New jobs and files stop at `maxmemory`.
 - Everything else is always accepted. Workers need it to drain the server.
 

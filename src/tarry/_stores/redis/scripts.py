@@ -51,4 +51,4 @@ COUNT = Script("jobs", "count")
 SCAN = Script("records", "scan")
 PURGE = Script("jobs", "records", "purge")
 SUCCEEDED = Script("jobs", "succeeded")
-CHECK_ROOM = Script(new_work=True)  # does nothing, but a full server refuses it
+CHECK_MEMORY = Script(new_work=True)  # does nothing, but a full server refuses it

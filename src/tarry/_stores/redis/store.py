@@ -54,7 +54,8 @@ class RedisStore(Store):
         self._client = RedisClient(config, prefix, timeout, migrate)
         self._names = QueueNames(self.read)
         self._transactor = Transactor(self._client, self._names)
-        # All databases of a server share its channels, so the name includes the database.
+        # All databases of a server share its channels, so the name includes the database. Earlier
+        # releases listen on the same name, so it must not change.
         self._notifier = RedisNotifier(self._client, prefix + b"hints:%d" % config.db)
 
     def insert(self, jobs: Sequence[NewJob]) -> None:
@@ -199,7 +200,7 @@ class RedisStore(Store):
             info = parse_info(self._client.execute(b"INFO", b"memory"))
         except ConfigError:  # this user may not call INFO, so it can only tell full from not full
             try:
-                self._client.run_script(scripts.CHECK_ROOM)
+                self._client.run_script(scripts.CHECK_MEMORY)
             except OutOfMemory:
                 return 1.0
             return 0.0
@@ -221,8 +222,8 @@ class RedisStore(Store):
     def publish(self, channel: str, message: str = "") -> None:
         self._notifier.publish(channel, message)
 
-    def listen(self, channel: str, hear: Callable[[str], None]) -> Callable[[], None]:
-        return self._notifier.listen(channel, hear)
+    def listen(self, channel: str, callback: Callable[[str], None]) -> Callable[[], None]:
+        return self._notifier.listen(channel, callback)
 
     def migrate(self) -> tuple[int, int]:
         return self._client.migrate(), scripts.BASE_FORMAT

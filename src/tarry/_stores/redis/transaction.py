@@ -99,7 +99,7 @@ class Transactor:
                     time.sleep(min(0.0002 * conflicts, 0.01))
 
     def _wait(self, is_first: threading.Event, arrived: float) -> None:
-        """Wait for the threads that came earlier, but not while the server is silent."""
+        """Wait for the threads that came earlier. Stop waiting if the server is silent."""
         timeout = call_timeout(self._client.timeout)
         while not is_first.wait(timeout / 8):
             if time.monotonic() - self._client.last_answer(arrived) >= timeout / 4:

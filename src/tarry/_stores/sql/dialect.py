@@ -43,7 +43,8 @@ _UPDATE = f"UPDATE {{jobs}} SET {' = ?, '.join(MUTABLE)} = ? WHERE id = ?"
 _changes = getter(*MUTABLE, "id")
 _INSERT = f"INSERT INTO {{jobs}} ({COLUMNS}) VALUES ({', '.join('?' * len(JOB_COLUMNS))})"
 
-Tally = Counter[tuple[str, str, str]]  # changes by state, queue and task
+# Changes to the job counts in the table {tallies}, by state, queue and task.
+CountDeltas = Counter[tuple[str, str, str]]
 
 
 def job_row(row: Sequence[Any]) -> JobRow:
@@ -74,7 +75,7 @@ class Dialect(ABC):
         return f"{{jobs}}{self.using('timed')} WHERE {self.in_state(state)}"
 
     def using(self, index: str) -> str:
-        """What follows the jobs table's name to make the planner take one of its indexes."""
+        """Text after the jobs table's name that makes the planner use one of its indexes."""
         return ""
 
     def by_key(self, table: str) -> str:
@@ -90,7 +91,7 @@ class Dialect(ABC):
         return "(expires IS NULL OR expires > ?)", [(yield from self.now())]
 
     def migrating(self, program: Program[T]) -> Program[T]:
-        """`program`, while no other process migrates."""
+        """Run `program` while no other process migrates."""
         return program
 
     def insert_fresh(self, jobs: Sequence[NewJob]) -> Program[None]:
@@ -171,13 +172,13 @@ class Dialect(ABC):
     def put_records(self, records: Sequence[tuple[str, bytes, float | None]]) -> Program[None]: ...
 
     @abstractmethod
-    def add_to_tallies(self, changes: Sequence[tuple[str, str, str, int]]) -> Program[None]: ...
+    def add_to_counts(self, changes: Sequence[tuple[str, str, str, int]]) -> Program[None]: ...
 
     @abstractmethod
-    def tidy_tallies(self) -> Program[None]:
+    def merge_counts(self) -> Program[None]:
         """Merge the rows of each group, and keep other purges out until the commit."""
 
-    def tally(self, changes: Tally) -> Program[None]:
+    def update_counts(self, changes: CountDeltas) -> Program[None]:
         rows = [(str(s), q, t, n) for (s, q, t), n in changes.items() if n and s not in ACTIVE]
         if rows:
-            yield from self.add_to_tallies(rows)
+            yield from self.add_to_counts(rows)

@@ -15,10 +15,10 @@ class Statement(NamedTuple):
     sql: str  # with ? for parameters and {jobs} and the like for the namespace's objects
     params: Sequence[Any] = ()
     many: bool = False  # `params` holds one sequence for each execution
-    # False lets it travel with later statements. Its rows are then a list that stays empty until
-    # a statement that waits has run.
+    # With False, it is sent together with later statements. Its rows are then a list that stays
+    # empty until a statement that waits has run.
     wait: bool = True
-    alone: bool = False  # it is all of its program, so it needs no BEGIN and COMMIT
+    alone: bool = False  # it is its program's only statement, so it needs no BEGIN and COMMIT
 
 
 Program = Generator[Statement, Rows, T]
@@ -29,16 +29,16 @@ def only(statement: Statement) -> Program[Rows]:
 
 
 def key_batches(keys: Sequence[T]) -> Iterator[tuple[Sequence[T], bool]]:
-    """As many keys at a time as one statement should get, and whether more follow."""
+    """Split keys into groups for one statement each. Also say whether more groups follow."""
     for start in range(0, len(keys), _KEYS_AT_ONCE):
         yield keys[start : start + _KEYS_AT_ONCE], start + _KEYS_AT_ONCE < len(keys)
 
 
 def in_turn(statements: Iterable[Statement]) -> Program[None]:
-    """Run the parts of one write. Only the last part travels with later statements.
+    """Run the parts of one write. Only the last part is sent together with later statements.
 
-    A large write is so encoded and sent a part at a time. Neither side then hears nothing from
-    the other for so long that it gives up.
+    So a large write is encoded and sent one part at a time. Then neither the client nor the server
+    is silent for so long that the other side times out.
     """
     last = None
     for statement in statements:

@@ -23,6 +23,7 @@ from tarry._stores.contract import (
 )
 from tarry._stores.sql import marked, reads, schema, writes
 from tarry._stores.sql.borrowed import joining
+from tarry._stores.sql.borrowed.aiosqlite_thread import run_on_thread
 from tarry._stores.sql.borrowed.drivers import AsyncBorrowed, Borrowed
 from tarry._stores.sql.borrowed.unwrap import aunwrap, unwrap
 from tarry._stores.sql.dialect import Dialect
@@ -45,8 +46,8 @@ class SQLStore(Store):
         self._checked = False
         self._paused: set[str] = set()  # stored queue names that are known to have a pause record
         # For callers' connections
-        self._guest_sql, self._guest_names = dialect, self._names
-        self._place: tuple[Any, ...] | None = None
+        self._borrowed_sql, self._borrowed_names = dialect, self._names
+        self._database_id: tuple[Any, ...] | None = None
 
     @abstractmethod
     def _query(self, program: Callable[[], Program[T]]) -> T:
@@ -170,13 +171,13 @@ class SQLStore(Store):
         records: Collection[str] = (),
     ) -> T:
         borrowed = unwrap(connection)
-        place = borrowed.run(self._locate(borrowed), self._names)
-        if place != self._place:
-            self._admit(place)
+        database_id = borrowed.run(self._locate(borrowed), self._names)
+        if database_id != self._database_id:
+            self._accept_database(database_id)
         call = Transact(decide, jobs, records)
         while True:
             try:
-                return borrowed.run(self._step(borrowed, call), self._guest_names)
+                return borrowed.run(self._step(borrowed, call), self._borrowed_names)
             except PauseRecordsMissing as missing:
                 self._pause(missing.queues)
 
@@ -192,18 +193,16 @@ class SQLStore(Store):
 
         borrowed = await aunwrap(connection)
         if not isinstance(borrowed, AsyncBorrowed):
-            # aiosqlite has no public way to run a function on its thread.
-            result: T = await borrowed._execute(
-                self.transact_on, borrowed._conn, decide, jobs=jobs, records=records
+            return await run_on_thread(
+                borrowed, lambda inner: self.transact_on(inner, decide, jobs=jobs, records=records)
             )
-            return result
-        place = await borrowed.run(self._locate(borrowed), self._names)
-        if place != self._place:
-            await asyncio.to_thread(self._admit, place)
+        database_id = await borrowed.run(self._locate(borrowed), self._names)
+        if database_id != self._database_id:
+            await asyncio.to_thread(self._accept_database, database_id)
         call = Transact(decide, jobs, records)
         while True:
             try:
-                return await borrowed.run(self._step(borrowed, call), self._guest_names)
+                return await borrowed.run(self._step(borrowed, call), self._borrowed_names)
             except PauseRecordsMissing as missing:
                 await asyncio.to_thread(self._pause, missing.queues)
 
@@ -212,20 +211,20 @@ class SQLStore(Store):
             raise self._foreign_connection()
         return joining.locate(borrowed)
 
-    def _admit(self, place: tuple[Any, ...]) -> None:
-        """Accept connections to `place` from now on, or raise if the store is elsewhere."""
-        file = place[2]
+    def _accept_database(self, database_id: tuple[Any, ...]) -> None:
+        """Accept connections to `database_id` from now on, or raise if the store is elsewhere."""
+        file = database_id[2]
         if not (self.path and file and os.path.realpath(self.path) == os.path.realpath(file)):
             raise self._foreign_connection()
-        self._place = place
+        self._database_id = database_id
 
     def _step(self, borrowed: Borrowed, call: Transact[T]) -> Program[T]:
         def program() -> Program[T]:
             # Only SQLite gets here unchecked. The caller has its one write lock, so the migration
-            # must run on the caller's connection. A rollback would undo it, so it is not noted.
+            # must run on the caller's connection. A rollback would undo it, so it is checked again.
             if not self._checked:
                 yield from self._upgrade(self._may_migrate)
-            return (yield from call.program(self._guest_sql, self._paused))
+            return (yield from call.program(self._borrowed_sql, self._paused))
 
         return joining.join(borrowed, program())
 

@@ -6,7 +6,14 @@ from typing import Any, Generic, TypeVar
 
 from tarry._stores.contract import Decide, JobRow, State, Transaction
 from tarry._stores.sql import marked, writes
-from tarry._stores.sql.dialect import COLUMNS, JOB_COLUMNS, NO_EXPIRY, NO_STATE, Dialect, Tally
+from tarry._stores.sql.dialect import (
+    COLUMNS,
+    JOB_COLUMNS,
+    NO_EXPIRY,
+    NO_STATE,
+    CountDeltas,
+    Dialect,
+)
 from tarry._stores.sql.statements import Program, Rows, Statement, key_batches
 
 T = TypeVar("T")
@@ -39,11 +46,11 @@ class _Decision(Generic[T]):
         self.added, self.marked_queues = marked.as_stored(added)
         self.puts, self.deletes, self.unblocks = tx.puts, tx.deletes, tx.unblocks
 
-        self.tally = Tally((job.state, job.queue, job.task) for job in self.added)
+        self.deltas = CountDeltas((job.state, job.queue, job.task) for job in self.added)
         for job in (*self.saved, *(tx.removed[id] for id in self.removed)):
-            self.tally[rows[job.id][_STATE], rows[job.id][_QUEUE], job.task] -= 1
+            self.deltas[rows[job.id][_STATE], rows[job.id][_QUEUE], job.task] -= 1
         for job in self.saved:
-            self.tally[job.state, rows[job.id][_QUEUE], job.task] += 1
+            self.deltas[job.state, rows[job.id][_QUEUE], job.task] += 1
         self.was_slow = monotonic() - started > _SLOW
 
 
@@ -89,7 +96,7 @@ class Transact(Generic[T]):
 
     def _read_and_decide(self, sql: Dialect) -> Program[set[str]]:
         """Return the keys of the absent records that were locked with a placeholder."""
-        # Jobs before records, each in key order, so that transactions queue instead of deadlocking.
+        # Lock jobs before records, each in key order. Then transactions wait and do not deadlock.
         rows: JobRows = {}
         for ids, _ in key_batches(self._ids):
             rows |= yield from _lock_jobs(sql, ids, self.skip_locked)
@@ -117,7 +124,7 @@ class Transact(Generic[T]):
             yield from sql.save_jobs(decision.saved, decision.payloads)
         if decision.added:
             yield from sql.add_jobs(decision.added)
-        tally = decision.tally.copy()
+        deltas = decision.deltas.copy()
         for wait_queue, count in sorted(decision.unblocks.items()):
             rows = yield Statement(
                 f"SELECT {sql.handle}, queue, task FROM {{jobs}}{sql.using('gated')} "
@@ -125,14 +132,14 @@ class Transact(Generic[T]):
                 f"LIMIT ?{sql.skip_locked}",
                 (wait_queue, count),
             )
-            yield from writes.make_ready(sql, rows, State.WAITING, tally)
+            yield from writes.make_ready(sql, rows, State.WAITING, deltas)
         if sql.locks_gaps:
             puts = puts | dict.fromkeys(deletes.difference(self._keys), (b"", NO_EXPIRY))
         if puts:
             yield from sql.put_records([(key, *puts[key]) for key in sorted(puts)])
         unused = placeholders.difference(puts)
         yield from sql.delete("records", "name", sorted(deletes | unused))
-        yield from sql.tally(tally)
+        yield from sql.update_counts(deltas)
 
 
 def _lock_jobs(sql: Dialect, ids: Sequence[str], skip_locked: bool) -> Program[JobRows]:
@@ -147,6 +154,6 @@ def _lock_jobs(sql: Dialect, ids: Sequence[str], skip_locked: bool) -> Program[J
         absent = sorted(set(ids).difference(row[0] for row in rows))
         yield from sql.reserve_jobs(absent)
         rows += yield select(absent)
-        # A deleted placeholder still keeps its id from others until the commit.
+        # Even after it is deleted, a placeholder keeps its id locked until the commit.
         yield from sql.delete("jobs", "id", [row[0] for row in rows if row[_STATE] == NO_STATE])
     return {row[0]: row for row in rows if row[_STATE] != NO_STATE}

@@ -3,7 +3,7 @@
 from tarry._stores.common.marked_queues import TOO_NEW
 from tarry._stores.contract import FINAL, Purged, State
 from tarry._stores.sql import reads
-from tarry._stores.sql.dialect import Dialect, Tally
+from tarry._stores.sql.dialect import CountDeltas, Dialect
 from tarry._stores.sql.statements import Program, Rows, Statement
 
 _PROMOTE_AT_ONCE = 5000
@@ -24,22 +24,22 @@ def promote(sql: Dialect) -> Program[float | None]:
         f"SELECT {sql.handle}, queue, task {_due_first(sql, State.SCHEDULED)}",
         (now, _PROMOTE_AT_ONCE),
     )
-    tally = Tally()
-    yield from make_ready(sql, rows, State.SCHEDULED, tally)
-    yield from sql.tally(tally)
+    deltas = CountDeltas()
+    yield from make_ready(sql, rows, State.SCHEDULED, deltas)
+    yield from sql.update_counts(deltas)
     return now if len(rows) < _PROMOTE_AT_ONCE else None
 
 
-def make_ready(sql: Dialect, rows: Rows, was: State, tally: Tally) -> Program[None]:
+def make_ready(sql: Dialect, rows: Rows, was: State, deltas: CountDeltas) -> Program[None]:
     if rows:
-        tally.subtract((was, queue, task) for _, queue, task in rows)
+        deltas.subtract((was, queue, task) for _, queue, task in rows)
         among, params = sql.among(sql.handle, [row[0] for row in rows])
         text = f"UPDATE {sql.by_key('jobs')} SET state = 'ready', gate = NULL WHERE {among}"
         yield Statement(text, params, wait=False)
 
 
 def purge(sql: Dialect, limit: int, at_most: int) -> Program[Purged]:
-    yield from sql.tidy_tallies()
+    yield from sql.merge_counts()
     now = yield from sql.now()
     groups = yield from reads.groups()
     prunable: list[tuple[object, str, str, str, str, bool]] = []
@@ -51,17 +51,17 @@ def purge(sql: Dialect, limit: int, at_most: int) -> Program[Purged]:
         condition = " AND NOT (queue >= ? AND queue < ?)" if params else ""
         columns = f"{sql.handle}, id, state, queue, task, watched"
         select = f"SELECT {columns} {_due_first(sql, state, condition)}"
-        room = limit - len(prunable)
-        rows = yield Statement(select, (*params, now, room))
-        if len(rows) < min(excess, room):
-            rows = yield Statement(select, (*params, _END_OF_TIME, min(excess, room)))
+        remaining = limit - len(prunable)
+        rows = yield Statement(select, (*params, now, remaining))
+        if len(rows) < min(excess, remaining):
+            rows = yield Statement(select, (*params, _END_OF_TIME, min(excess, remaining)))
         prunable += map(tuple, rows)
 
     if plain := [row for row in prunable if not row[5]]:
         yield from sql.delete("jobs", sql.handle, [row[0] for row in plain])
-        tally = Tally()
-        tally.subtract(row[2:5] for row in plain)
-        yield from sql.tally(tally)
+        deltas = CountDeltas()
+        deltas.subtract(row[2:5] for row in plain)
+        yield from sql.update_counts(deltas)
 
     expired = yield Statement(
         f"SELECT name FROM {sql.by_expiry} WHERE expires <= ? "

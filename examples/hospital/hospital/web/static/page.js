@@ -22,7 +22,7 @@ function follow(job, show) {
   return new Promise((resolve, reject) => {
     const events = new EventSource(`${job.url}/events`);
     events.onerror = () => {
-      if (events.readyState === EventSource.CLOSED) reject(new Error("Lost sight of the job."));
+      if (events.readyState === EventSource.CLOSED) reject(new Error("The connection to the job was lost."));
     };
     events.onmessage = ({ data }) => {
       const { state, ended, progress, error, result } = JSON.parse(data);

@@ -30,7 +30,7 @@ class Borrowed(ABC):
 
     @abstractmethod
     def autocommits(self) -> bool:
-        """Whether tarry must commit a transaction that it begins now, as the caller will not."""
+        """Whether tarry must commit a transaction that it begins now. The caller will not."""
 
 
 class SyncBorrowed(Borrowed):
@@ -38,7 +38,7 @@ class SyncBorrowed(Borrowed):
     def execute(self, statement: Statement, names: Names) -> Rows: ...
 
     def run(self, program: Program[T], names: Names) -> T:
-        """Run a program, raising each statement's error inside it so that it can undo its work."""
+        """Run a program. Raise a statement's error inside it, so that it can undo its work."""
         try:
             statement = next(program)
             while True:
@@ -154,11 +154,11 @@ class Psycopg(SyncBorrowed):
         import psycopg
 
         with psycopg.RawCursor(self.connection) as cursor:
-            # Unprepared, as a plan that was made for an empty table would outlive it.
+            # Not prepared, because the server would keep a plan that it made for an empty table.
             cursor.execute(
                 *_postgres(statement, names, _PSYCOPG_ELEMENTS), prepare=False, binary=True
             )
-            if cursor.pgresult is None:  # in pipeline mode, which holds results back
+            if cursor.pgresult is None:  # pipeline mode delays results until they are asked for
                 self.connection.execute("SELECT 1").fetchall()
             return _load(cursor)
 

@@ -11,9 +11,9 @@ from tarry._stores.sql.statements import Program, Statement
 
 T = TypeVar("T")
 
-# What tells one database from another. None of these can fail, which would abort a transaction.
-# They are whole numbers and plain text, so that no setting changes how they are shown.
-_PLACE = {
+# The values that identify a database. None of these queries can fail, because that would abort a
+# transaction. They are whole numbers and plain text, so no setting changes how they are shown.
+_IDENTITY = {
     "postgres": (
         "(SELECT oid::int8 FROM pg_catalog.pg_database WHERE datname = current_database())",
         "(date_part('epoch', pg_postmaster_start_time()) * 1e6)::int8",
@@ -24,18 +24,18 @@ _SAVE, _RELEASE = "SAVEPOINT tarry_step", "RELEASE SAVEPOINT tarry_step"
 _UNDO = "ROLLBACK TO SAVEPOINT tarry_step"
 
 
-def place(dialect: str, *more: str) -> Program[tuple[Any, ...]]:
+def identify(dialect: str, *more: str) -> Program[tuple[Any, ...]]:
     """What identifies the connection's database, followed by the values of `more`."""
     if dialect == "sqlite":
         return tuple((yield Statement("PRAGMA database_list"))[0])
     # LIMIT overrides MySQL's sql_select_limit.
-    return tuple((yield Statement(f"SELECT {', '.join((*_PLACE[dialect], *more))} LIMIT 1"))[0])
+    return tuple((yield Statement(f"SELECT {', '.join((*_IDENTITY[dialect], *more))} LIMIT 1"))[0])
 
 
 def locate(borrowed: Borrowed) -> Program[tuple[Any, ...]]:
-    """`place` for a caller's connection. The same request finds the settings that must change."""
+    """`identify` for a caller's connection. The same request finds the settings to change."""
     reads = [settings.expression(borrowed.dialect, setting) for setting in borrowed.needs]
-    row = yield from place(borrowed.dialect, *reads)
+    row = yield from identify(borrowed.dialect, *reads)
     end = len(row) - len(reads)
     found = zip(borrowed.needs, row[end:], strict=True)
     borrowed.overridden = {setting: value for setting, value in found if setting.harms(value)}
@@ -57,7 +57,7 @@ def join(borrowed: Borrowed, program: Program[T]) -> Program[T]:
         return (yield from _between(["BEGIN IMMEDIATE"], program, end, ["ROLLBACK"]))
     if borrowed.dialect == "mysql":
         if borrowed.autocommits() and not (yield from _mysql_has_begun()):
-            # Spelt out, so that neither sql_mode nor completion_type changes their meaning.
+            # Written in full, so that neither sql_mode nor completion_type changes their meaning.
             commit, rollback = (f"{end} AND NO CHAIN NO RELEASE" for end in ("COMMIT", "ROLLBACK"))
             return (yield from _between(["START TRANSACTION"], program, [commit], [rollback]))
         return (yield from _between([_SAVE], program, [], [_UNDO]))
@@ -89,7 +89,10 @@ def _each(texts: Sequence[str]) -> Program[None]:
 
 
 def _mysql_has_begun() -> Program[bool]:
-    """Neither mysqlclient nor MySQL will say, but a savepoint lasts only inside a transaction."""
+    """Find out by setting a savepoint, which lasts only inside a transaction.
+
+    Neither mysqlclient nor MySQL has a direct way to ask whether a transaction is open.
+    """
     yield Statement(_SAVE)
     try:
         yield Statement(_RELEASE)

@@ -17,7 +17,7 @@ _DJANGO_PROXY = ("django.utils.connection", "ConnectionProxy")
 
 
 def _is(value: object, *kinds: tuple[str, ...]) -> bool:
-    """`isinstance`, for classes of modules that may not be imported, and then must stay so."""
+    """Like `isinstance`, but it does not import the modules of the classes."""
     return any(
         isinstance(value, getattr(sys.modules.get(module), name, ()))
         for module, *names in kinds
@@ -46,7 +46,7 @@ def unwrap(given: Any) -> SyncBorrowed:
     connection = given.connection() if _is(given, _SESSIONS) else given
     if _is(connection, _CONNECTION):
         if not connection.in_transaction():
-            connection.begin()  # or else SQLAlchemy would take commit() to have nothing to do
+            connection.begin()  # otherwise SQLAlchemy's commit() would do nothing
         connection = connection.connection.driver_connection
     elif _is(connection, _DJANGO, _DJANGO_PROXY) and hasattr(connection, "ensure_connection"):
         connection.validate_no_broken_transaction()
@@ -67,7 +67,8 @@ async def aunwrap(given: Any) -> AsyncBorrowed | Any:
     """An adapter, or an aiosqlite connection, which runs a sync one on its own thread."""
     connection = await given.connection() if _is(given, _ASYNC_SESSIONS) else given
     if _is(connection, _ASYNC_CONNECTION):
-        await connection.exec_driver_sql("SELECT 1")  # over asyncpg, only a statement begins
+        # With asyncpg, only a statement starts the transaction.
+        await connection.exec_driver_sql("SELECT 1")
         connection = (await connection.get_raw_connection()).driver_connection
     if _is(connection, _AIOSQLITE):
         return connection

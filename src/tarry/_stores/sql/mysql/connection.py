@@ -93,7 +93,7 @@ class MySQLConnection(SQLConnection):
         texts = [*session.settings_statements(version, self._timeout), describe, describe]
         *_, [(earlier, *_)], [(now, current, largest, comment)] = self._query(texts, deadline)
         self._largest: int = largest
-        # A proxy or a setting can replace the version that the server greets with.
+        # A proxy or a setting can change the version in the server's handshake.
         if reason := session.refusal(f"{version} {comment}"):
             raise self._url.error(reason)
         # init_connect can also stop the session's clock, or select another database.

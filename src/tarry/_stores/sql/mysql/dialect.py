@@ -15,8 +15,8 @@ from tarry._stores.sql.dialect import (
     MUTABLE,
     NO_EXPIRY,
     NO_STATE,
+    CountDeltas,
     Dialect,
-    Tally,
     getter,
     job_values,
 )
@@ -29,7 +29,7 @@ _NOW = "@@timestamp"  # unlike NOW(), it has no time zone
 _UNEXPIRED = f"(expires IS NULL OR expires > {_NOW})"
 _JOBS = "{jobs} FORCE INDEX (PRIMARY)"
 _READY = "FROM {jobs} FORCE INDEX (line) WHERE state = 'ready' AND rest_due = 0"
-_LINE = f"{_READY} AND queue = ?"
+_IN_QUEUE = f"{_READY} AND queue = ?"
 _IN_ORDER = "ORDER BY place, due, seq"
 _INDEXES = {"id": "PRIMARY", "ready": "line", "running": "line"}
 _BYTES_AT_ONCE = 400_000  # under 1 MiB even in hex
@@ -51,7 +51,7 @@ def _weigh(row: Iterable[Any]) -> int:
 def _values(
     head: str, row: str, rows: Iterable[Sequence[Any]], tail: str = ""
 ) -> Iterator[Statement]:
-    """INSERTs of a bounded size. The ? in `row` stands for all of a row's values."""
+    """INSERT statements of a bounded size. The ? in `row` is replaced by all values of a row."""
     for part in split(map(list, rows), _weigh, _BYTES_AT_ONCE):
         yield Statement(f"{head} VALUES {','.join([row] * len(part))} {tail}", part)
 
@@ -129,25 +129,25 @@ class MySQLDialect(Dialect):
             for insert in _values(_INTO, f"(?,{_NOW},{_NOW},'ready')", map(_new, jobs), _KEEP):
                 yield insert._replace(alone=len(insert.params) == len(jobs))
             return
-        # The tallies must know which are new. An id that arrives meanwhile causes a retry.
+        # Only new jobs may be counted. If another client inserts an id meanwhile, this is retried.
         found = []
         for batch, more in key_batches(jobs):
             select = "SELECT id FROM {jobs} WHERE id IN (?)"
             found.append((yield Statement(select, ([job.id for job in batch],), wait=more)))
         now = yield from self.now()
         seen = {row[0] for rows in found for row in rows}
-        tally = Tally()
+        deltas = CountDeltas()
 
         def new_rows() -> Iterator[JobRow]:
             for job in jobs:
                 if job.id not in seen:
                     seen.add(job.id)
                     row = job.row(now)
-                    tally[row.state, row.queue, row.task] += 1
+                    deltas[row.state, row.queue, row.task] += 1
                     yield row
 
         yield from self.add_jobs(new_rows())
-        yield from self.tally(tally)
+        yield from self.update_counts(deltas)
 
     def claim(
         self, queue: str, limit: int, token: str, unless: str, others: Sequence[str]
@@ -161,7 +161,7 @@ class MySQLDialect(Dialect):
         )
         # The index entries of claimed jobs stay at the front until InnoDB removes them. A plain
         # read passes them ten times as fast as a read that locks.
-        head = yield Statement(f"SELECT place, due {_LINE} {_IN_ORDER} LIMIT 1", (queue,))
+        head = yield Statement(f"SELECT place, due {_IN_QUEUE} {_IN_ORDER} LIMIT 1", (queue,))
         paused, others_ready = checks[0]
         if others_ready and not paused:
             return None
@@ -169,7 +169,7 @@ class MySQLDialect(Dialect):
             return []
         place, due = head[0]
         rows = yield Statement(
-            f"SELECT id, task, attempt + 1, payload, notes {_LINE} "
+            f"SELECT id, task, attempt + 1, payload, notes {_IN_QUEUE} "
             f"AND (place > ? OR place = ? AND due >= ?) {_IN_ORDER} LIMIT ? FOR UPDATE SKIP LOCKED",
             (queue, place, place, due, limit),
         )
@@ -186,7 +186,7 @@ class MySQLDialect(Dialect):
         by_token: dict[str, set[str]] = {}
         for success in successes:
             by_token.setdefault(success.token, set()).add(success.id)
-        # Counts, because the driver is slow over rows. Ids are read only where some are missing.
+        # Read counts, because the driver decodes rows slowly. Read ids only if some are missing.
         owned = f"FROM {_JOBS} WHERE id IN (?) AND token = ? AND state = 'running' AND NOT watched"
         counting = f"SELECT queue, task, COUNT(*) {owned} GROUP BY queue, task{self.skip_locked}"
         parts = []
@@ -194,7 +194,7 @@ class MySQLDialect(Dialect):
             for ids in _some(sorted(wanted)):
                 parts.append((ids, token, (yield Statement(counting, (ids, token), wait=False))))
         now = yield from self.now()
-        tally = Tally()
+        deltas = CountDeltas()
         running: set[tuple[str, str]] = set()
         for ids, token, counts in parts:
             if sum(n for _, _, n in counts) < len(ids):
@@ -202,7 +202,7 @@ class MySQLDialect(Dialect):
                 rows = yield Statement(select, (ids, token))
                 ids, counts = [row[0] for row in rows], [(*row[1:], 1) for row in rows]
             for queue, task, n in counts:
-                tally[State.SUCCEEDED, queue, task] += n
+                deltas[State.SUCCEEDED, queue, task] += n
             running.update((id, token) for id in ids)
         alike: dict[tuple[bytes, float], list[str]] = {}
         for success in successes:
@@ -216,7 +216,7 @@ class MySQLDialect(Dialect):
                     (result, now, now + keep, ids),
                     wait=False,
                 )
-        yield from self.tally(tally)
+        yield from self.update_counts(deltas)
         done = {id for ids in alike.values() for id in ids}
         return [success.id for success in successes if success.id not in done]
 
@@ -239,7 +239,7 @@ class MySQLDialect(Dialect):
         yield from in_turn(Statement(text, (payload, id)) for id, payload in payloads.items())
 
     def delete(self, table: str, column: str, keys: Sequence[Any]) -> Program[None]:
-        # Given a list, MariaDB's DELETE scans a small table whatever the hint says.
+        # With a list of keys, MariaDB's DELETE scans a small table and ignores an index hint.
         for batch, more in key_batches(keys):
             for start in range(0, len(batch), _DELETE_AT_ONCE):
                 some = batch[start : start + _DELETE_AT_ONCE]
@@ -254,7 +254,7 @@ class MySQLDialect(Dialect):
     def lock_records(self, keys: Sequence[str], wait: bool) -> Program[Rows]:
         row, keep = f"(?,'',{NO_EXPIRY})", "ON DUPLICATE KEY UPDATE name = name"
         yield from in_turn(_values(_INTO_RECORDS, row, zip(keys), keep))
-        # Only a locking read sees past the snapshot of a caller at REPEATABLE READ.
+        # At REPEATABLE READ, only a locking read sees rows newer than the caller's snapshot.
         select = f"SELECT name, value, expires FROM {self.by_key('records')} WHERE name IN (?)"
         return (yield Statement(f"{select} FOR UPDATE", (list(keys),), wait=wait))
 
@@ -262,16 +262,16 @@ class MySQLDialect(Dialect):
         tail = "ON DUPLICATE KEY UPDATE value = VALUES(value), expires = VALUES(expires)"
         return in_turn(_values(_INTO_RECORDS, "(?)", records, tail))
 
-    def add_to_tallies(self, changes: Sequence[tuple[str, str, str, int]]) -> Program[None]:
+    def add_to_counts(self, changes: Sequence[tuple[str, str, str, int]]) -> Program[None]:
         return in_turn(_values("INSERT INTO {tallies} (state, queue, task, n)", "(?)", changes))
 
-    def tidy_tallies(self) -> Program[None]:
+    def merge_counts(self) -> Program[None]:
         yield Statement("SELECT 1 FROM {schema} WHERE version = 1 FOR UPDATE", wait=False)
         # A plain read, which neither sees nor waits for the rows of open transactions.
         rows = yield Statement("SELECT seq, state, queue, task, n FROM {tallies} LIMIT 50000")
-        sums = Tally()
+        sums = CountDeltas()
         for _, state, queue, task, n in rows:
             sums[state, queue, task] += n
         if len(rows) > len(sums):
             yield from self.delete("tallies", "seq", [row[0] for row in rows])
-            yield from self.tally(sums)
+            yield from self.update_counts(sums)

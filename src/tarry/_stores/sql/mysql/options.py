@@ -40,7 +40,7 @@ class MySQLOptions:
 
 
 def read_options(url: URL) -> MySQLOptions:
-    """Translate a URL. Raises `ConfigError` for an option that cannot be honoured."""
+    """Translate a URL. Raises `ConfigError` for an option that cannot be applied."""
     written = {plain_name(name): name for name, _ in url.pairs}
     options = {_RENAMED.get(plain_name(n), plain_name(n)): value for n, value in url.pairs}
     if written.get("sslcert") == "sslcert" and not options.keys() & {"sslkey", "sslca"}:

@@ -18,7 +18,7 @@ class MySQLStore(ServerStore):
         parsed, prefix = parse_url(url), Names(namespace, "`").prefix
         super().__init__(MySQLDialect(prefix, timeout), parsed, namespace, timeout, migrate)
         self._options = read_options(parsed)
-        self._guest_sql = MySQLDialect(prefix, timeout, locks_gaps=True)  # at REPEATABLE READ
+        self._borrowed_sql = MySQLDialect(prefix, timeout, locks_gaps=True)  # at REPEATABLE READ
         self._notifier = Notifier()
 
     def _connect(self) -> MySQLConnection:

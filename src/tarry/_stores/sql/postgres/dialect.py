@@ -1,7 +1,7 @@
-"""PostgreSQL's statements. Batches travel as arrays, so each statement has one text and one plan.
+"""PostgreSQL's statements. Batches are sent as arrays, so each statement has one text and plan.
 
-A queue's statistics are always out of date, so each statement is written to leave the planner
-one way to run it, given the settings in `session.py`.
+The statistics of a queue's table are always out of date. So each statement is written so that the
+planner has only one way to run it, with the settings in `session.py`.
 """
 
 import zlib
@@ -35,7 +35,7 @@ _TYPES = {
 _TYPE_OF = {column: kind for kind, columns in _TYPES.items() for column in columns.split()}
 # A statement is kept small, so that a busy server still answers it well within the timeout.
 _BYTES_AT_ONCE = 8 << 20
-_ROW_BYTES = 1000  # what a row counts as, beside its data
+_ROW_BYTES = 1000  # the bytes that are counted for each row, besides its data
 _NOW = "date_part('epoch', statement_timestamp())"
 
 
@@ -129,7 +129,7 @@ _PUT = (
     f"{_unnest('name', 'value', 'expires')} "
     "ON CONFLICT (name) DO UPDATE SET value = excluded.value, expires = excluded.expires"
 )
-_TIDY = """
+_MERGE_COUNTS = """
 WITH old AS (
     DELETE FROM {tallies}
     WHERE (SELECT COUNT(*) > COUNT(DISTINCT (state, queue, task)) FROM {tallies})
@@ -250,7 +250,7 @@ class PostgresDialect(Dialect):
         alone = alone and len(batches) == 1
         missed: set[str] = set()
         for text, params, asked in batches:
-            # No rows means that all were finished. Otherwise they name those that were.
+            # No rows means that all jobs were finished. Otherwise the rows name the finished jobs.
             if rows := (yield Statement(text, [*params, len(asked)], alone=alone)):
                 missed |= set(asked).difference(row[0] for row in rows)
         return [id for id in ids if id in missed] if missed else []
@@ -274,8 +274,8 @@ class PostgresDialect(Dialect):
         return in_turn(map(save, _parts(jobs)))
 
     def lock_records(self, keys: Sequence[str], wait: bool) -> Program[Rows]:
-        # A conflict locks the row even though nothing is updated. Advisory locks would do for a
-        # few keys, but a server has room for only some thousands of them.
+        # A conflict locks the row even though nothing is updated. Advisory locks would work for a
+        # few keys, but a server can hold only some thousands of them.
         yield Statement(
             f"INSERT INTO {{records}} (name, value, expires) SELECT name, '', {NO_EXPIRY} "
             f"FROM {_unnest('name')} ON CONFLICT (name) DO UPDATE SET value = '' WHERE false",
@@ -291,7 +291,7 @@ class PostgresDialect(Dialect):
             for part in split(records, lambda record: _ROW_BYTES + len(record[1]), _BYTES_AT_ONCE)
         )
 
-    def add_to_tallies(self, changes: Sequence[tuple[str, str, str, int]]) -> Program[None]:
+    def add_to_counts(self, changes: Sequence[tuple[str, str, str, int]]) -> Program[None]:
         yield Statement(
             "INSERT INTO {tallies} (state, queue, task, n) "
             f"SELECT * FROM {_unnest('state', 'queue', 'task', 'n')}",
@@ -299,6 +299,6 @@ class PostgresDialect(Dialect):
             wait=False,
         )
 
-    def tidy_tallies(self) -> Program[None]:
+    def merge_counts(self) -> Program[None]:
         yield self._lock("purge")
-        yield Statement(_TIDY, wait=False)
+        yield Statement(_MERGE_COUNTS, wait=False)

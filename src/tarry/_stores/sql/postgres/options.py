@@ -53,7 +53,7 @@ class PostgresOptions:
 
 
 def read_options(url: URL, timeout: float) -> PostgresOptions:
-    """Translate a URL. Raises `ConfigError` for an option that cannot be honoured."""
+    """Translate a URL. Raises `ConfigError` for an option that cannot be applied."""
     options = {
         _RENAMED.get(plain_name(name), name): value
         for name, value in url.pairs

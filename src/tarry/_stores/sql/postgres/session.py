@@ -16,7 +16,7 @@ from tarry._stores.sql.statements import Statement
 _PLANNER = {
     **{f"enable_{s}": "off" for s in ("seqscan", "bitmapscan", "sort", "hashjoin", "mergejoin")},
     **{f"enable_{s}": "on" for s in ("indexscan", "tidscan", "nestloop")},
-    "jit": "off",  # a step that is off but unavoidable looks costly enough to compile
+    "jit": "off",  # a disabled plan step has a huge cost, which would start the compiler
     "max_parallel_workers_per_gather": "0",
 }
 # With "off", a crash of the server loses jobs whose enqueue has returned.

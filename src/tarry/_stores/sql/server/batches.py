@@ -1,4 +1,4 @@
-"""Splitting a batch, so that no statement outgrows what a server accepts."""
+"""Splitting a batch, so that no statement is larger than a server accepts."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 def split(items: Iterable[T], weigh: Callable[[T], int], limit: int) -> Iterator[list[T]]:
-    """Runs of items that weigh at most `limit` together. A heavier item goes by itself."""
+    """Split items into groups of at most `limit` in total size. A larger item is its own group."""
     part: list[T] = []
     total = 0
     for item in items:

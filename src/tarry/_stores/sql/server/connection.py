@@ -13,7 +13,7 @@ ABANDONED_AFTER = 5
 
 
 class Conflict(Exception):
-    """The transaction clashed with another and was not committed. It can be run again."""
+    """The transaction conflicted with another and was not committed. It can be run again."""
 
 
 class ConnectionLost(Exception):

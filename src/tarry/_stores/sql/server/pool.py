@@ -7,7 +7,7 @@ from tarry._stores.common.pool import ConnectionPool, PoolTimeout, ServerFull
 from tarry._stores.sql.server.connection import ConnectionLost, NoAnswer, SQLConnection
 from tarry._stores.sql.statements import Statement
 
-# A firewall may forget a quiet connection without telling either end.
+# A firewall may drop an idle connection without telling either end.
 _PING_AFTER = 5.0
 _PING = (Statement("SELECT 1"),)
 
@@ -21,8 +21,8 @@ class SQLPool(ConnectionPool[SQLConnection]):
         try:
             return self._new_connection()
         except ConnectionLost as error:
-            # A proxy, or a server in another language, may be full without saying so in words
-            # that tarry knows. If the server is down instead, the open connections fail too.
+            # A proxy, or a server in another language, may report that it is full in words that
+            # tarry does not know. If the server is down instead, the open connections fail too.
             if self._in_use and not isinstance(error, NoAnswer):
                 raise ServerFull(error) from None
             raise

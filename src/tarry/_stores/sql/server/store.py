@@ -29,14 +29,14 @@ from tarry._stores.timeouts import call_timeout
 
 T = TypeVar("T")
 
-_TIDY_EVERY = 1000
+_MERGE_COUNTS_EVERY = 1000
 _MAX_CONFLICTS = 30
 _MAX_SLOW_ATTEMPTS = 4
 _LONG_SILENCE = ABANDONED_AFTER / 2
 
 
 class _Attempt:
-    """One run of a program. Statements that need not be waited for go with the next that must."""
+    """One run of a program. A statement without `wait` is sent together with the next one."""
 
     def __init__(
         self, connection: SQLConnection, write: bool, deadline: float, timeout: float
@@ -178,14 +178,14 @@ class ServerStore(SQLStore):
             else:
                 self._pool.discard(connection)
 
-    def _admit(self, place: tuple[Any, ...]) -> None:
+    def _accept_database(self, database_id: tuple[Any, ...]) -> None:
         # Asked each time, because a restart or a failover changes the answer.
-        if self._query(lambda: joining.place(self._sql.name)) != place:
+        if self._query(lambda: joining.identify(self._sql.name)) != database_id:
             raise self._foreign_connection()
         if not self._checked:
             self._check_schema()
-        self._guest_names = self._full_names()
-        self._place = place
+        self._borrowed_names = self._full_names()
+        self._database_id = database_id
 
     def _full_names(self) -> Names:
         """Names that mean the store's tables on any connection to its database."""
@@ -196,10 +196,10 @@ class ServerStore(SQLStore):
             self._check_schema()
         ways = iter([self._sql.insert_fresh])
         self._run(lambda: next(ways, self._sql.insert_again)(jobs), write=True, repeatable=True)
-        # Scheduling appends to the tallies, and there may be no worker to merge them.
-        if (jobs[0].delay or jobs[0].at) and next(self._scheduling) % _TIDY_EVERY == 0:
+        # Scheduling appends to the table of counts, and there may be no worker to merge its rows.
+        if (jobs[0].delay or jobs[0].at) and next(self._scheduling) % _MERGE_COUNTS_EVERY == 0:
             with suppress(TarryError):
-                self._commit(self._sql.tidy_tallies)
+                self._commit(self._sql.merge_counts)
 
     def close(self) -> None:
         self._pool.close_idle()

@@ -7,14 +7,14 @@ from typing import Any
 import msgspec
 
 from tarry._stores.contract import Claimed, NewJob, State, Success
-from tarry._stores.sql.dialect import Dialect, Tally
+from tarry._stores.sql.dialect import CountDeltas, Dialect
 from tarry._stores.sql.statements import Program, Rows, Statement
 
 _INSERT = (
     "INSERT INTO {jobs} (id, task, queue, priority, owner, enqueued_at, payload, state, due, notes)"
     " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
 )
-_FIRST_IN_LINE = (
+_FIRST_IN_QUEUE = (
     "FROM {jobs} INDEXED BY {jobs_ready} WHERE state = 'ready' AND queue = ? "
     "ORDER BY priority DESC, due, seq LIMIT ?"
 )
@@ -55,17 +55,17 @@ class SQLiteDialect(Dialect):
 
     def insert(self, jobs: Sequence[NewJob]) -> Program[None]:
         now = self.clock()
-        ready, tally = [], Tally()
+        ready, deltas = [], CountDeltas()
         for j in jobs:
             due = now + j.delay if j.at is None else j.at
             head = (j.id, j.task, j.queue, j.priority, j.owner, now, j.payload)
             if due <= now:
                 ready.append((*head, "ready", now, j.metadata))
             elif (yield Statement(f"{_INSERT} RETURNING 1", (*head, "scheduled", due, j.metadata))):
-                tally[State.SCHEDULED, j.queue, j.task] += 1
+                deltas[State.SCHEDULED, j.queue, j.task] += 1
         yield Statement(_INSERT, ready, many=True)
-        if tally:
-            yield from self.tally(tally)
+        if deltas:
+            yield from self.update_counts(deltas)
 
     def claim(
         self, queue: str, limit: int, token: str, unless: str, others: Sequence[str]
@@ -85,12 +85,12 @@ class SQLiteDialect(Dialect):
             return None
         # Not UPDATE ... RETURNING, which loses the order.
         rows = yield Statement(
-            f"SELECT id, task, attempt + 1, payload, notes {_FIRST_IN_LINE}", (queue, limit)
+            f"SELECT id, task, attempt + 1, payload, notes {_FIRST_IN_QUEUE}", (queue, limit)
         )
         if rows:
             yield Statement(
                 "UPDATE {jobs} SET state = 'running', attempt = attempt + 1, token = ?, "
-                f"started_at = ? WHERE seq IN (SELECT seq {_FIRST_IN_LINE})",
+                f"started_at = ? WHERE seq IN (SELECT seq {_FIRST_IN_QUEUE})",
                 (token, now, queue, limit),
             )
         return [Claimed(*row) for row in rows]
@@ -103,7 +103,7 @@ class SQLiteDialect(Dialect):
         finished: list[Sequence[Any]] = []
         for (token, result, keep), ids in alike.items():
             finished += yield Statement(_FINISH, (result, now, now + keep, _json(ids), token))
-        yield from self.tally(Tally(tuple(row[1:]) for row in finished))
+        yield from self.update_counts(CountDeltas(tuple(row[1:]) for row in finished))
         if len(finished) == len(successes):
             return []
         done = {row[0] for row in finished}
@@ -122,7 +122,7 @@ class SQLiteDialect(Dialect):
             many=True,
         )
 
-    def add_to_tallies(self, changes: Sequence[tuple[str, str, str, int]]) -> Program[None]:
+    def add_to_counts(self, changes: Sequence[tuple[str, str, str, int]]) -> Program[None]:
         yield Statement(
             "INSERT INTO {tallies} (state, queue, task, n) VALUES (?, ?, ?, ?) "
             "ON CONFLICT (state, queue, task) DO UPDATE SET n = n + excluded.n",
@@ -130,7 +130,7 @@ class SQLiteDialect(Dialect):
             many=True,
         )
 
-    def tidy_tallies(self) -> Program[None]:
+    def merge_counts(self) -> Program[None]:
         yield Statement("DELETE FROM {tallies} WHERE n = 0")
 
 

@@ -1,9 +1,9 @@
 -- DDL commits by itself here, so every statement must be safe to run again after an interruption.
--- Names are binary, because every text collation merges some that differ.
--- `rest` is the state unless that is ready or running, so a claim leaves its indexes alone.
--- One index, `line`, holds active jobs by queue and the others by time, and `gated` ignores the time
--- of a job that has no gate: each index that an outcome has to move slows every drain.
--- `place` stands in for a descending index, which MariaDB lacks before 10.8.
+-- Names are binary, because every text collation treats some different names as equal.
+-- `rest` is the state, unless that is ready or running. So a claim does not change its indexes.
+-- Each index that an outcome changes makes every job slower. So one index, `line`, holds active
+-- jobs by queue and the others by time. And `gated` ignores the time of a job in no wait queue.
+-- `place` replaces a descending index, which MariaDB lacks before 10.8.
 CREATE TABLE IF NOT EXISTS {jobs} (
     id VARBINARY(255) NOT NULL PRIMARY KEY,
     seq BIGINT NOT NULL AUTO_INCREMENT,
@@ -34,7 +34,7 @@ CREATE TABLE IF NOT EXISTS {jobs} (
     KEY owned (owner, id)
 ) ENGINE = InnoDB ROW_FORMAT = DYNAMIC;
 
--- Changes to how many jobs rest in each state. Writers only append, so none waits for another.
+-- Changes to the job counts, except ready and running. Writers only append, so none has to wait.
 CREATE TABLE IF NOT EXISTS {tallies} (
     seq BIGINT NOT NULL AUTO_INCREMENT PRIMARY KEY,
     state VARBINARY(9) NOT NULL,

@@ -1,6 +1,7 @@
--- Vacuum follows the number of dead rows, not their share of the table: they gather at the head
--- of each line, however many finished jobs lie behind. Truncation would lock out every worker.
--- The primary key leaves room for the two more entries that a claim and an outcome will add.
+-- Vacuum starts at a number of dead rows, not at a share of the table. Dead rows slow claims down
+-- however large the table is, because they are at the front of each queue.
+-- Vacuum must not truncate the table, because that would block every worker.
+-- The primary key keeps free space for the two entries that a claim and an outcome will add.
 CREATE TABLE {jobs} (
     seq bigint GENERATED ALWAYS AS IDENTITY,
     enqueued_at float8 NOT NULL,
@@ -30,7 +31,7 @@ CREATE INDEX {jobs_ready} ON {jobs} (queue, priority DESC, due, seq) WHERE state
 
 CREATE INDEX {jobs_running} ON {jobs} (queue) WHERE state = 'running';
 
--- "POSIX" orders as "C" does. To the planner it differs, so it never walks the primary key instead.
+-- "POSIX" sorts like "C". But the planner sees a difference, so it never uses the primary key here.
 CREATE INDEX {jobs_listed} ON {jobs} (state, queue, task, id COLLATE "POSIX")
     WHERE state NOT IN ('ready', 'running');
 
@@ -40,7 +41,7 @@ CREATE INDEX {jobs_timed} ON {jobs} (state, due) WHERE state NOT IN ('ready', 'r
 
 CREATE INDEX {jobs_gated} ON {jobs} (gate, priority DESC, due, seq) WHERE gate IS NOT NULL;
 
--- Changes to how many jobs rest in each state. Writers only append, so none waits for another.
+-- Changes to the job counts, except ready and running. Writers only append, so none has to wait.
 CREATE TABLE {tallies} (
     seq bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     n bigint NOT NULL,

@@ -35,7 +35,7 @@ CREATE INDEX {jobs_gated} ON {jobs} (gate, priority DESC, due) WHERE gate IS NOT
 
 CREATE INDEX {jobs_owned} ON {jobs} (owner, id) WHERE owner IS NOT NULL;
 
--- How many jobs rest in each state. Ready and running jobs are counted from their indexes.
+-- The number of jobs in each state. Ready and running jobs are counted from their indexes.
 CREATE TABLE {tallies} (
     state TEXT NOT NULL,
     queue TEXT NOT NULL,
