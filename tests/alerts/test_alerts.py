@@ -195,6 +195,41 @@ def test_handlers_that_cannot_work_are_refused(local, received):
     assert len(local._alerts.handlers) == 1
 
 
+def test_a_handler_that_an_app_factory_declares_twice_gets_each_alert_once(local):
+    calls = []
+
+    def create_app():
+        @local.on_alert
+        def page(alert):
+            calls.append(alert.subject)
+
+    create_app()
+    create_app()
+    post(local)
+    drain(local)
+    assert calls == ["export"]
+
+
+def test_a_plain_wrapper_over_an_async_handler_runs_its_body(local):
+    calls = []
+
+    def logged(function):
+        @functools.wraps(function)
+        def wrapper(*args, **kwargs):
+            return function(*args, **kwargs)
+
+        return wrapper
+
+    @local.on_alert
+    @logged
+    async def page(alert):
+        calls.append(alert.subject)
+
+    post(local)
+    drain(local)
+    assert calls == ["export"]
+
+
 def test_a_worker_that_stops_reporting_raises_one_alert(local, received):
     store = local._core.store
     dead = WorkerRecord("web-1:7:abc", "web-1", 7, (), 1, 0.5, seen=store.now())

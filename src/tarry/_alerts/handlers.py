@@ -1,18 +1,17 @@
 """`on_alert` handlers. Each is a task, so a delivery is retried and survives restarts."""
 
-import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, TypedDict, get_args
 
 import msgspec
 
 from tarry._alerts.alert import Alert
+from tarry._core import callables
 from tarry._core.alerting import AlertKind
 from tarry._core.checks import Duration
 from tarry._errors import ConfigError, InvalidArgument
 from tarry._guards.rules import Backoff
 from tarry._jobs.api.options import TaskOptions
-from tarry._jobs.model.definition import default_name
 from tarry._jobs.state.engine import Engine
 
 _SUFFIX = ":on_alert"
@@ -59,29 +58,31 @@ def register(
         known = ", ".join(HandlerOptions.__annotations__)
         raise InvalidArgument(f"on_alert has no option {min(unknown)!r}; there are {known}")
     try:
-        inspect.signature(callback).bind(None)
+        callables.signature(callback).bind(None)
     except TypeError:
         raise ConfigError(f"on_alert takes a function of one alert, got {callback!r}") from None
     if "name" not in options and not hasattr(callback, "__qualname__"):
         raise ConfigError(f"{callback!r} has no name of its own: give on_alert a name=")
     kinds = _kinds(options["kinds"]) if "kinds" in options else None
-    name = (options.get("name") or default_name(callback)) + _SUFFIX
-    if name in engine.tasks:
-        raise ConfigError(f"two alert handlers are named {name!r}: give one another name=")
+    name = (options.get("name") or callables.default_name(callback)) + _SUFFIX
+    declaration = callables.Declaration(callback)
+    if known := engine.tasks.get(name):
+        earlier = known.settings(callables.Declaration)
+        if not (earlier and declaration.repeats(earlier)):
+            raise ConfigError(f"two alert handlers are named {name!r}: give one another name=")
 
     def on_alert(alert: Alert) -> None:
-        if inspect.iscoroutine(result := callback(alert)):  # a lambda can return one
-            import asyncio
-
-            asyncio.run(result)
+        callables.finish(callback(alert))  # a lambda can return a coroutine
 
     async def aon_alert(alert: Alert) -> None:
         await callback(alert)
 
-    is_async = inspect.iscoroutinefunction(callback)
+    is_async = callables.is_async(callback)
     rest: Any = {option: value for option, value in options.items() if option != "kinds"}
     task_options: TaskOptions = rest | {"name": name}
-    engine.tasks.define(aon_alert if is_async else on_alert, task_options)
+    engine.tasks.pop(name, None)
+    task = engine.tasks.define(aon_alert if is_async else on_alert, task_options, internal=True)
+    task.add_settings(declaration)
     return AlertHandler(name, options.get("queue"), kinds)
 
 
