@@ -60,7 +60,11 @@ nav:
       - api.md
       - cli.md
       - routes.md
+      - glossary.md
   - Contributing:
       - contributing/architecture.md
       - contributing/development.md
+      - contributing/adding-a-feature.md
+      - contributing/adding-a-store.md
+      - contributing/simulation.md
       - contributing/chaos.md

@@ -66,8 +66,8 @@ def register(
     kinds = _kinds(options["kinds"]) if "kinds" in options else None
     name = (options.get("name") or callables.default_name(callback)) + _SUFFIX
     declaration = callables.Declaration(callback)
-    if known := engine.tasks.get(name):
-        earlier = known.settings(callables.Declaration)
+    if existing := engine.tasks.get(name):
+        earlier = existing.settings(callables.Declaration)
         if not (earlier and declaration.repeats(earlier)):
             raise ConfigError(f"two alert handlers are named {name!r}: give one another name=")
 

@@ -17,7 +17,7 @@ from tarry._stores.redis.scripts import Argument, counted
 from tarry._stores.timeouts import call_timeout
 
 
-class _Snapshot:
+class _ReadSet:
     """Jobs and records as they were at one moment."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Transactor:
         self._hot_keys = HotKeys()
 
     def read(self, jobs: Collection[str]) -> Transaction:
-        return _Snapshot(self._client, list(jobs), []).begin(self._names)
+        return _ReadSet(self._client, list(jobs), []).begin(self._names)
 
     def run(self, decide: Decide[T], jobs: Collection[str], records: Collection[str]) -> T:
         client = self._client
@@ -69,7 +69,7 @@ class Transactor:
                     self._wait(cleanup.enter_context(self._hot_keys.queue_for(hot_key)), arrived)
                     queued = True
                 started = time.monotonic()
-                snapshot = _Snapshot(client, ids, keys, arrived)
+                snapshot = _ReadSet(client, ids, keys, arrived)
                 began = began or snapshot.now - (started - arrived)  # on the server's clock
                 result = decide(tx := snapshot.begin(self._names))
                 if not (tx.added or tx.saved or tx.removed or tx.puts or tx.deletes or tx.unblocks):
@@ -114,7 +114,7 @@ class Transactor:
             )
 
 
-def _writes(snapshot: _Snapshot, tx: Transaction, version: bytes) -> list[Argument]:
+def _writes(snapshot: _ReadSet, tx: Transaction, version: bytes) -> list[Argument]:
     """The writes of `tx`, in the order in which lua/commit.lua reads them."""
     # A stored job that is added again is deleted first.
     jobs = {i: (b"", b"") for i in (*tx.removed, *tx.added) if snapshot.headers.get(i)}
