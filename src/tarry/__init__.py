@@ -21,8 +21,10 @@ from tarry._errors import (
     JobNotFound,
     LeaseLost,
     LockTimeout,
+    ResultNotStored,
     ResultTimeout,
     ScheduleNotFound,
+    SoftTimeout,
     StoreUnavailable,
     TarryError,
     TooLarge,
@@ -39,7 +41,7 @@ from tarry._jobs.api.queue import Queue
 from tarry._jobs.api.run import Run, current
 from tarry._jobs.api.task import Task
 from tarry._jobs.features.limits import Limit, Rate
-from tarry._jobs.features.unique import Debounce
+from tarry._jobs.features.unique import Debounce, Unique
 from tarry._jobs.model.control import Abort, Retry, Snooze
 from tarry._jobs.model.injection import Depends
 from tarry._jobs.state.status import JobError, JobStatus, Progress
@@ -83,18 +85,21 @@ __all__ = [
     "Progress",
     "Queue",
     "Rate",
+    "ResultNotStored",
     "ResultTimeout",
     "Retry",
     "Run",
     "ScheduleNotFound",
     "ScheduleStatus",
     "Snooze",
+    "SoftTimeout",
     "State",
     "StoreUnavailable",
     "TarryError",
     "Task",
     "Tick",
     "TooLarge",
+    "Unique",
     "current",
     "retrying",
 ]

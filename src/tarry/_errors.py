@@ -26,7 +26,7 @@ class BrokerUnavailable(StoreUnavailable):
 
 
 class JobNotFound(TarryError, LookupError):
-    """No job has this id: it never existed, or it was pruned."""
+    """No job has this id or key. It never existed, or it was pruned."""
 
 
 class ScheduleNotFound(TarryError, LookupError):
@@ -47,6 +47,17 @@ class JobCancelled(TarryError):
 
 class ResultTimeout(TarryError, TimeoutError):
     """The job had not ended when the wait for its result ran out."""
+
+
+class ResultNotStored(TarryError):
+    """The job succeeded, but what it returned could not be stored. The message says why."""
+
+
+class SoftTimeout(TarryError):
+    """Raised inside a job when its `soft_timeout` has passed, so that it can clean up.
+
+    If the job does not catch it, the attempt fails like any other.
+    """
 
 
 class LeaseLost(TarryError):

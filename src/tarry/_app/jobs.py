@@ -13,6 +13,7 @@ from tarry._jobs.api.enqueue import Chain, Submission, aenqueue, enqueue
 from tarry._jobs.api.job import Job
 from tarry._jobs.api.options import JobOptions, with_options
 from tarry._jobs.api.queue import Queue
+from tarry._jobs.features import keys
 from tarry._jobs.model.call_settings import CallSettings
 from tarry._jobs.state.queues import find_pages, job_filter
 from tarry._jobs.state.status import JobStatus, not_found, status_of
@@ -23,12 +24,28 @@ R = TypeVar("R")
 
 class JobMethods(AppBase):
     def enqueue_many(self, calls: Iterable[Call[R]], *, connection: object = None) -> list[Job[R]]:
-        """Store a job for each call, all or none."""
+        """Store a job for each call, in one atomic step. It is much faster than one at a time.
+
+        Args:
+            calls: Calls from `Task.prepare`.
+            connection: Store them in this open transaction on the store's database.
+
+        Returns:
+            A handle on each job, in the order of the calls.
+
+        Raises:
+            InvalidArgument: An item is not a call of this app.
+            StoreUnavailable: The store did not answer. Either all jobs are stored, or none.
+
+        Example:
+            app.enqueue_many(export.prepare(ward) for ward in wards)
+        """
         return Submission(self._engine, calls, connection).store()
 
     async def aenqueue_many(
         self, calls: Iterable[Call[R]], *, connection: object = None
     ) -> list[Job[R]]:
+        """The async form of `enqueue_many`."""
         return await Submission(self._engine, calls, connection).astore()
 
     def _call(self, name: str, args: Mapping[str, Any] | None, options: JobOptions) -> Call[Any]:
@@ -44,19 +61,43 @@ class JobMethods(AppBase):
     def send(
         self, task: str, args: Mapping[str, Any] | None = None, **options: Unpack[JobOptions]
     ) -> Job[Any]:
-        """Enqueue by name, without importing the task. `args` are by parameter name."""
+        """Enqueue a job by its task's name, without importing the task.
+
+        Args:
+            task: The task's name.
+            args: The arguments, by parameter name. They are checked only if this app has the task.
+            **options: The options of `Task.using`.
+
+        Raises:
+            InvalidArgument: An argument or an option is wrong.
+
+        Example:
+            app.send("billing.charge", {"invoice": 17}, queue="billing")
+        """
         return enqueue(self._call(task, args, options))
 
     async def asend(
         self, task: str, args: Mapping[str, Any] | None = None, **options: Unpack[JobOptions]
     ) -> Job[Any]:
+        """The async form of `send`."""
         return await aenqueue(self._call(task, args, options))
 
     def chain(self, *calls: Call[Any], connection: object = None) -> list[Job[Any]]:
-        """Enqueue calls, all or none, so that each runs after the one before has succeeded."""
+        """Enqueue calls so that each runs after the one before it has succeeded.
+
+        They are stored in one atomic step. If one fails, the later ones are cancelled.
+
+        Args:
+            *calls: Calls from `Task.prepare`.
+            connection: Store them in this open transaction on the store's database.
+
+        Example:
+            app.chain(render.prepare(7), sign.prepare(7), mail.prepare(7))
+        """
         return Chain(self._engine, calls, connection).store()
 
     async def achain(self, *calls: Call[Any], connection: object = None) -> list[Job[Any]]:
+        """The async form of `chain`."""
         return await Chain(self._engine, calls, connection).astore()
 
     def batch(
@@ -68,10 +109,20 @@ class JobMethods(AppBase):
         always: Call[Any] | None = None,
         connection: object = None,
     ) -> Batch:
-        """Enqueue calls as one batch.
+        """Enqueue calls as one batch, whose jobs are counted together.
 
-        `then` runs when all have succeeded, `catch` at the first failure, `always` when all have
-        ended.
+        Args:
+            calls: The members, from `Task.prepare`.
+            then: Runs once, when every member has succeeded.
+            catch: Runs once, when the first member has failed for the last time.
+            always: Runs once, when every member has ended.
+            connection: Store them in this open transaction on the store's database.
+
+        Raises:
+            InvalidArgument: A call is unique, is debounced or has a key.
+
+        Example:
+            app.batch([load.prepare(row) for row in rows], then=report.prepare())
         """
         submission = BatchSubmission(self._engine, calls, then, catch, always, connection)
         submission.store()
@@ -86,27 +137,50 @@ class JobMethods(AppBase):
         always: Call[Any] | None = None,
         connection: object = None,
     ) -> Batch:
+        """The async form of `batch`."""
         submission = BatchSubmission(self._engine, calls, then, catch, always, connection)
         await submission.astore()
         return submission.batch
 
     def find_batch(self, id: str) -> Batch:
-        """Raises `JobNotFound`."""
+        """Return a handle on the batch with this id.
+
+        Raises:
+            JobNotFound: No batch has this id. It may have been pruned.
+        """
         batch = Batch(self._engine, _identifier(id))
         batch.status()
         return batch
 
     async def afind_batch(self, id: str) -> Batch:
+        """The async form of `find_batch`."""
         return await self._core.offload(self.find_batch, id)
 
-    def job(self, id: str) -> Job[Any]:
-        """Raises `JobNotFound`."""
+    def job(self, id: str | None = None, *, key: str | None = None) -> Job[Any]:
+        """Return a handle on a stored job, by its id or by its key.
+
+        Args:
+            id: The job's id, as `Job.id` has it.
+            key: The name that the job was given with `using(key=)`.
+
+        Raises:
+            JobNotFound: No job has this id or key. It may have been pruned.
+            InvalidArgument: Both are given.
+
+        Example:
+            app.job(key="order:17").status()
+        """
+        if key is not None:
+            if id is not None:
+                raise InvalidArgument("give job() either an id or a key, not both")
+            id = keys.job_id(self._core.store, checks.name(key, "key"))
         job: Job[Any] = Job(self._engine, _identifier(id))
         job._row()
         return job
 
-    async def ajob(self, id: str) -> Job[Any]:
-        return await self._core.offload(self.job, id)
+    async def ajob(self, id: str | None = None, *, key: str | None = None) -> Job[Any]:
+        """The async form of `job`."""
+        return await self._core.offload(self.job, id, key=key)
 
     def _pages(self, where: JobFilter) -> Iterator[list[JobStatus]]:
         for page in find_pages(self._engine, where):
@@ -120,7 +194,23 @@ class JobMethods(AppBase):
         task: str | None = None,
         owner: str | int | None = None,
     ) -> Iterator[JobStatus]:
-        """Matching jobs, newest first, read a page at a time as you iterate."""
+        """Iterate over the jobs that match every given filter, newest first.
+
+        The store is read a page at a time, as you iterate.
+
+        Args:
+            state: Only jobs in this state, such as "failed".
+            queue: Only jobs in this queue.
+            task: Only jobs of the task with this name. Its aliases match too.
+            owner: Only jobs of this owner.
+
+        Raises:
+            InvalidArgument: `state` is not a state.
+
+        Example:
+            for status in app.jobs(state="failed"):
+                app.job(status.id).replay()
+        """
         pages = self._pages(job_filter(state, queue, task, owner))
         return (status for page in pages for status in page)
 
@@ -132,19 +222,22 @@ class JobMethods(AppBase):
         task: str | None = None,
         owner: str | int | None = None,
     ) -> AsyncIterator[JobStatus]:
+        """The async form of `jobs`."""
         pages = self._pages(job_filter(state, queue, task, owner))
         while page := await self._core.offload(lambda: next(pages, None)):
             for status in page:
                 yield status
 
     def counts(self) -> dict[str, dict[State, int]]:
-        """The number of jobs in each queue and state. Empty queues and states are left out."""
+        """Return the number of jobs by queue and state. Empty queues and states are left out."""
         return self._core.store.count()
 
     async def acounts(self) -> dict[str, dict[State, int]]:
+        """The async form of `counts`."""
         return await self._core.offload(self.counts)
 
     def queue(self, name: str) -> Queue:
+        """Return a handle on the queue with this name, to pause or resume it."""
         return Queue(self._engine, name)
 
 

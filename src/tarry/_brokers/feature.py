@@ -61,9 +61,9 @@ class PublishedJob(Job[R]):
         if time() - self._sent_at < DEDUP_PERIOD:  # later, it may have run and been pruned
             self._store_early(tx)
 
-    def _entry(self, tx: JobTransaction) -> LoadedJob:
+    def _load(self, tx: JobTransaction) -> LoadedJob:
         self._store_early(tx)
-        return super()._entry(tx)
+        return super()._load(tx)
 
     def _store_early(self, tx: JobTransaction) -> None:
         """Store the job before its message arrives. The message is then dropped as a duplicate."""

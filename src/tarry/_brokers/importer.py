@@ -39,7 +39,9 @@ _PLAIN_METADATA = JobMetadata(min_keep=DEDUP_PERIOD).dump()
 class MessageImporter:
     def __init__(self, engine: Engine, save_file: Callable[[bytes, str], File]) -> None:
         self._engine, self._save_file = engine, save_file
-        self._unreadable = engine.tasks.define(self.unreadable_message, {"name": UNREADABLE})
+        self._unreadable = engine.tasks.define(
+            self.unreadable_message, {"name": UNREADABLE}, internal=True
+        )
 
     def store(self, messages: Sequence[BrokerMessage]) -> list[NewJob]:
         """Durably store a job for each message. Returns the jobs, including duplicates."""

@@ -1,14 +1,16 @@
 """The program that a worker's child process runs."""
 
-import atexit
 import os
 import signal
 import socket
 import sys
+from functools import partial
 from typing import NoReturn
 
+from tarry._core.exit_handlers import run_exit_handlers
 from tarry._loading import load_app
 from tarry._worker import logs, protocol
+from tarry._worker.child.main_thread import MainThreadRunner
 from tarry._worker.child.runner import Runner
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -29,11 +31,19 @@ def main(spec: str, log_style: str, log_level: str, fd: str, slots: str) -> NoRe
     sock.set_inheritable(False)
     app = load_app(spec)
     logs.configure(log_style or None, log_level)
-    runner = Runner(app._engine, int(slots), lambda event: protocol.send(sock, event))
-    runner.start()
-    for command in protocol.receive(sock, protocol.Command):
-        runner.handle_command(command)
-    atexit._run_exitfuncs()  # as on a normal exit, which would wait for any thread that a job left
+    send, commands = partial(protocol.send, sock), protocol.receive(sock, protocol.Command)
+    runner: Runner
+    if slots == "1":
+        runner = MainThreadRunner(app._engine, send)
+        runner.start()
+        runner.serve(commands)
+    else:
+        runner = Runner(app._engine, int(slots), send)
+        runner.start()
+        for command in commands:
+            runner.handle_command(command)
+    runner.run_stop_hooks()
+    run_exit_handlers()  # as on a normal exit, which would wait for any thread that a job left
     sys.stdout.flush()
     os._exit(0)
 

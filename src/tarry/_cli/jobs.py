@@ -157,6 +157,9 @@ def _time(_context: click.Context, _param: click.Parameter, text: str | None) ->
 )
 @click.option("--expires", type=Seconds(), help="Cancel it if it has not started in this long.")
 @click.option("--owner", help="The user who may see the job.")
+@click.option("--key", help="Your own name for the job. The same key again makes no second job.")
+@click.option("--timeout", type=Seconds(), help="Its timeout, instead of the task's own.")
+@click.option("--attempts", type=int, help="Its attempts, instead of the task's own.")
 @json_option
 def enqueue(app: App, task: str, words: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Enqueue a job by its task's name, and print its id."""
@@ -225,13 +228,28 @@ def replay(app: App, where: JobFilter, ids: tuple[str, ...]) -> None:
 @with_app
 @with_filter
 @click.argument("ids", metavar="[ID]...", nargs=-1)
-def cancel(app: App, where: JobFilter, ids: tuple[str, ...]) -> None:
+@click.option("--kill", is_flag=True, help="Also stop sync code, by killing its process.")
+def cancel(app: App, where: JobFilter, ids: tuple[str, ...], kill: bool) -> None:
     """Cancel jobs, including running jobs."""
 
     def act(job: Job[Any]) -> bool:
-        if not (cancelled := job.cancel()) and ids:
+        if not (cancelled := job.cancel(kill=kill)) and ids:
             raise InvalidState(f"job {job.id} has already ended as {job.status().state}")
         return cancelled
 
     unfinished = [state for state in State if state not in FINAL]
     click.echo(f"Cancelled {_apply(app, ids, where, unfinished, act)}.")
+
+
+@click.command("run-now")
+@with_app
+@with_filter
+@click.argument("ids", metavar="[ID]...", nargs=-1)
+def run_now(app: App, where: JobFilter, ids: tuple[str, ...]) -> None:
+    """End the delay of scheduled jobs, or their wait for a retry."""
+
+    def act(job: Job[Any]) -> bool:
+        job.run_now()
+        return True
+
+    click.echo(f"Made {_apply(app, ids, where, [State.SCHEDULED], act)} ready.")

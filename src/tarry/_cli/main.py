@@ -28,6 +28,7 @@ for _command in (
     jobs.enqueue,
     jobs.replay,
     jobs.cancel,
+    jobs.run_now,
     *cron.COMMANDS,
     *cache.COMMANDS,
     *dashboard.COMMANDS,

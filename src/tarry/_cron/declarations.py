@@ -80,7 +80,14 @@ class Declaration:
     def call(self) -> StoredCall:
         call = self._prepare()
         place = call._settings
-        return StoredCall(call._payload, call._metadata, place.priority, place.owner, place.delay)
+        return StoredCall(
+            call._payload,
+            call._metadata,
+            place.priority,
+            place.owner,
+            place.delay,
+            call._min_format,
+        )
 
     def fingerprint(self) -> bytes:
         # Encryption gives different bytes each time. Only the first five, the key's id, repeat.
@@ -121,6 +128,7 @@ def _check_target(engine: Engine, target: Target) -> tuple[str, Callable[[], Cal
     single_use = {
         "at": place.at,
         "after": place.after or None,
+        "key": place.key,
         "connection": place.connection,
         "a datetime for expires": place.expires_at,
     }

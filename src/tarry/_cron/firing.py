@@ -183,6 +183,7 @@ class ScheduleUpdate:
 
         def fill_in(job: LoadedJob) -> None:
             job.row.payload, job.row.metadata = call.payload, call.metadata
+            job.row.min_format = call.min_format
             job.metadata = JobMetadata.load(call.metadata)
             job.metadata.schedule, job.metadata.tick = self._name, tick
 

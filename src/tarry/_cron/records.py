@@ -46,6 +46,7 @@ class StoredCall(msgspec.Struct, frozen=True, omit_defaults=True):
     priority: int = 0
     owner: str | None = None
     delay: float = 0.0
+    min_format: int = 1
 
 
 class HistoryEntry(msgspec.Struct, omit_defaults=True):

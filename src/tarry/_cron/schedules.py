@@ -110,7 +110,7 @@ class Schedules:
                 records.announce(tx, [name])
             return new.put(tx, name, None), tx.now
 
-        stored, now = self._tx(name, decide)
+        stored, now = self._update(name, decide)
         status = self._statuses({name: stored}, now)[0]
         for warning in status.warnings:
             log.warning("Schedule %s (%s): %s", name, status.cron, warning)
@@ -135,7 +135,7 @@ class Schedules:
             self._refuse_if_declared(name, stored, "removed")
             records.delete(tx, stored_name, stored)
 
-        self._tx(name, decide)
+        self._update(name, decide)
 
     async def aremove(self, name: str) -> None:
         """The async form of `remove`."""
@@ -153,7 +153,7 @@ class Schedules:
             stored.paused_at = stored.paused_at or tx.now
             tx.save_record(PREFIX + stored_name, stored)
 
-        self._tx(name, decide)
+        self._update(name, decide)
 
     async def apause(self, name: str) -> None:
         """The async form of `pause`."""
@@ -175,7 +175,7 @@ class Schedules:
                     last = stored.latest_due(tx.now)
                     update.record_gap(stored.next_tick, last, "paused", "the schedule was paused")
 
-        self._tx(name, decide)
+        self._update(name, decide)
 
     async def aresume(self, name: str) -> None:
         """The async form of `resume`."""
@@ -258,7 +258,7 @@ class Schedules:
             raise _not_found(name)
         return self._declared.by_name[name]
 
-    def _tx(self, name: str, decide: Callable[[JobTransaction, str], T]) -> T:
+    def _update(self, name: str, decide: Callable[[JobTransaction, str], T]) -> T:
         stored_name = self._stored_name(name)
 
         def announced(tx: JobTransaction) -> T:

@@ -30,11 +30,11 @@ class Ready(_Message):
 
 
 class Started(_Message):
-    """The clock of a job with a timeout has started."""
+    """Sent just before the code of a job runs, if the job has a timeout or runs alone."""
 
     id: str
     token: str
-    timeout: float  # as the child's code has it, which may be newer than the supervisor's
+    timeout: float | None  # as the child's code has it, which may be newer than the supervisor's
     is_async: bool
 
 

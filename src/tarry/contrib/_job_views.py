@@ -11,6 +11,7 @@ from urllib.parse import quote
 import msgspec
 
 from tarry._app import App
+from tarry._codec import without_mark
 from tarry._core.checks import moment
 from tarry._errors import FileGone, InvalidArgument, JobNotFound, StoreUnavailable
 from tarry._files.file import File
@@ -72,7 +73,7 @@ def status(app: App, job_id: str, owner: Owner, show_result: bool) -> JsonReply:
         progress = Progress(*reached)
         shown["progress"] = msgspec.to_builtins(progress) | {"fraction": progress.fraction}
     if show_result:
-        shown["result"] = msgspec.Raw(app._core.cipher.open(row.result or b"null"))
+        shown["result"] = msgspec.Raw(without_mark(app._core.cipher.open(row.result or b"null")))
     return JsonReply(200, msgspec.json.encode(shown), row.state in FINAL)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Any, cast
 
 from msgspec import Meta, Struct
@@ -43,6 +44,10 @@ class ExpectedState(Struct):
     state: str | None = None
 
 
+class CancelQuery(ExpectedState):
+    kill: bool = False
+
+
 class Jobs(Struct):
     """Pass `next` as `before` until it is null. A search can give a short page before the end."""
 
@@ -67,6 +72,9 @@ class JobRequest(Struct, forbid_unknown_fields=True):
     expires: float | Annotated[datetime, Meta(tz=True)] | None = None
     owner: str | int | None = None
     after: list[str] | None = None
+    key: str | None = None
+    timeout: float | None = None
+    attempts: int | None = None
 
 
 class Enqueued(Struct):
@@ -137,8 +145,8 @@ def enqueue(app: App, body: JobRequest) -> Enqueued:
     field, tasks = "task", app._engine.tasks
     try:
         if checks.name(body.task, "task") not in tasks and tasks:
-            hint = suggestion(body.task, tasks.keys())
-            raise InvalidArgument(f"the app has no task {body.task!r}{hint}")
+            advice = suggestion(body.task, tasks.keys())
+            raise InvalidArgument(f"the app has no task {body.task!r}{advice}")
         tried: dict[str, Any] = {}
         for field, value in options.items():  # add one at a time, to find the wrong one
             tried[field] = value
@@ -186,9 +194,19 @@ def replay_job(app: App, id: str, query: ExpectedState) -> JobStatus:
 
 
 @ROUTES.post("/api/jobs/{id}/cancel")
-def cancel_job(app: App, id: str, query: ExpectedState) -> JobStatus:
-    """Cancel a job that has not ended; with `state`, only if it is in that state."""
-    return _change_one(app, _job_actions.cancel, id, query)
+def cancel_job(app: App, id: str, query: CancelQuery) -> JobStatus:
+    """Cancel a job that has not ended; with `state`, only if it is in that state.
+
+    With `kill`, also stop sync code, by killing its process.
+    """
+    return _change_one(app, partial(_job_actions.cancel, kill=query.kill), id, query)
+
+
+@ROUTES.post("/api/jobs/{id}/run-now")
+def run_job_now(app: App, id: str) -> JobStatus:
+    """End a scheduled job's delay, or its wait for a retry."""
+    app.job(id).run_now()
+    return get_job(app, id)
 
 
 def _change_many(

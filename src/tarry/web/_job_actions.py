@@ -30,11 +30,15 @@ class Changed(msgspec.Struct):
     next: str | None
 
 
-def _tx(engine: Engine, job_id: str, expected: State | None, *, is_replay: bool) -> None:
+def _apply(
+    engine: Engine, job_id: str, expected: State | None, *, is_replay: bool, kill: bool = False
+) -> None:
     def decide(tx: JobTransaction) -> None:
         job = tx.job(job_id)
         if job is None:
             raise not_found(job_id)
+        if job.needs_newer_release:
+            raise InvalidState(f"job {job_id} needs a newer release of tarry: use that one")
         state = job.row.state
         if expected and state is not expected:
             raise InvalidState(f"job {job_id} is {state} now, not {expected}")
@@ -44,19 +48,19 @@ def _tx(engine: Engine, job_id: str, expected: State | None, *, is_replay: bool)
         if is_replay:
             lifecycle.replay(engine, tx, job)
         else:
-            lifecycle.cancel(engine, tx, job, "on request")
+            lifecycle.cancel(engine, tx, job, "on request", kill=kill)
 
     engine.transact(decide, [job_id])
 
 
 def replay(engine: Engine, job_id: str, expected: State | None) -> None:
-    _tx(engine, job_id, expected, is_replay=True)
+    _apply(engine, job_id, expected, is_replay=True)
     if engine.inline:
         engine.inline()
 
 
-def cancel(engine: Engine, job_id: str, expected: State | None) -> None:
-    _tx(engine, job_id, expected, is_replay=False)
+def cancel(engine: Engine, job_id: str, expected: State | None, kill: bool = False) -> None:
+    _apply(engine, job_id, expected, is_replay=False, kill=kill)
 
 
 def in_bulk(engine: Engine, action: JobAction, wanted: JobQuery) -> Changed:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from tarry._app import App
+from tarry._codec import without_mark
 from tarry._codec.file_ids import unescape_keys
 from tarry._errors import DecryptionFailed, InvalidArgument, JobNotFound
 from tarry._jobs.features.batches import BatchMetadata
@@ -39,7 +40,7 @@ def describe(app: App, row: JobRow) -> dict[str, Any]:
     try:
         stored = visible_arguments(engine, row).items()
         arguments = {name: None if value is None else _display(value) for name, value in stored}
-        result = row.result and _display(engine.core.cipher.open(row.result))
+        result = row.result and _display(without_mark(engine.core.cipher.open(row.result)))
     except (DecryptionFailed, InvalidArgument, msgspec.DecodeError) as error:
         unreadable = str(error)
     of_batch = metadata.of(BatchMetadata)

@@ -1,5 +1,6 @@
 """Batches as users see them: many jobs that are counted together, with callbacks at the end."""
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -7,23 +8,35 @@ from typing import Any
 
 import msgspec
 
+from tarry._core.checks import Duration
 from tarry._core.ids import new_id, series
 from tarry._errors import InvalidArgument, JobNotFound
 from tarry._jobs.api.call import Call
 from tarry._jobs.api.enqueue import Submission, add_job
-from tarry._jobs.api.job import Job
+from tarry._jobs.api.job import Job, poll_pauses, result_or_error
 from tarry._jobs.features.batches import WAIT_QUEUE, BatchMetadata, BatchRecord, record_key, update
 from tarry._jobs.features.unique import Deduplication
 from tarry._jobs.state import lifecycle
 from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.status import not_found
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
-from tarry._stores.contract import State
+from tarry._stores.contract import FINAL, State
 
-_CANCEL_AT_ONCE = 1000
+_PAGE = 1000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BatchStatus:
+    """The counts of a batch's members at one moment. Callbacks are not counted.
+
+    Attributes:
+        id: The batch's id.
+        total: The number of members.
+        succeeded: How many have succeeded.
+        failed: How many have failed for the last time.
+        cancelled: How many were cancelled.
+    """
+
     id: str
     total: int
     succeeded: int
@@ -32,14 +45,24 @@ class BatchStatus:
 
     @property
     def pending(self) -> int:
+        """The number of members that have not ended."""
         return self.total - self.succeeded - self.failed - self.cancelled
 
     @property
     def ended(self) -> bool:
+        """Whether every member has ended."""
         return not self.pending
 
 
 class Batch:
+    """A handle on jobs that were enqueued together, from `App.batch` or `App.find_batch`.
+
+    Its methods raise `JobNotFound` once the batch has been pruned, 30 days after it has ended.
+
+    Attributes:
+        id: The batch's id, which `App.find_batch` takes.
+    """
+
     def __init__(self, engine: Engine, batch_id: str) -> None:
         self._engine = engine
         self.id = batch_id
@@ -52,6 +75,7 @@ class Batch:
         return msgspec.json.decode(data, type=BatchRecord)
 
     def status(self) -> BatchStatus:
+        """Read how many members have succeeded, failed and been cancelled."""
         batch = self._record()
         return BatchStatus(
             id=self.id,
@@ -62,28 +86,79 @@ class Batch:
         )
 
     async def astatus(self) -> BatchStatus:
+        """The async form of `status`."""
         return await self._engine.core.offload(self.status)
 
     def jobs(self) -> list[Job[Any]]:
-        """The members, in the order of their calls."""
+        """Return a handle on each member, in the order of the calls."""
         batch = self._record()
         return [Job(self._engine, job_id) for job_id in series(batch.first, batch.total)]
 
     async def ajobs(self) -> list[Job[Any]]:
+        """The async form of `jobs`."""
         return await self._engine.core.offload(self.jobs)
+
+    def results(self, timeout: Duration | None = None) -> list[Any]:
+        """Wait until every member has succeeded, and return the results in the order of the calls.
+
+        Args:
+            timeout: How long to wait. The default is for ever.
+
+        Raises:
+            JobFailed: A member has failed. It does not wait for the others.
+            JobCancelled: A member was cancelled.
+            ResultTimeout: The time ran out. The members go on.
+            ResultNotStored: A member's result could not be stored.
+            JobNotFound: A member has been pruned.
+        """
+        pauses = poll_pauses(f"batch {self.id}", timeout)
+        while (results := self._results()) is None:
+            time.sleep(next(pauses))
+        return results
+
+    async def aresults(self, timeout: Duration | None = None) -> list[Any]:
+        """The async form of `results`."""
+        import asyncio
+
+        pauses = poll_pauses(f"batch {self.id}", timeout)
+        while (results := await self._engine.core.offload(self._results)) is None:
+            await asyncio.sleep(next(pauses))
+        return results
+
+    def _results(self) -> list[Any] | None:
+        """Return None while there is still something to wait for."""
+        status, results, pruned = self.status(), [], None
+        if not (status.ended or status.failed or status.cancelled):
+            return None
+        for ids in self._pages_of_ids():
+            rows = self._engine.core.store.get(ids)
+            for job_id in ids:
+                if job_id not in rows:
+                    pruned = job_id
+                elif rows[job_id].state in FINAL:
+                    results.append(result_or_error(self._engine, rows[job_id]))
+        if pruned:  # raised last, because a member's failure says more
+            raise not_found(pruned)
+        return results if len(results) == status.total else None  # a member may have been replayed
+
+    def _pages_of_ids(self) -> list[list[str]]:
+        batch = self._record()
+        ids = series(batch.first, batch.total)
+        return [ids[i : i + _PAGE] for i in range(0, len(ids), _PAGE)]
 
     def cancel(self) -> int:
         """Cancel the members that have not ended, and return how many there were."""
-        engine, ids = self._engine, [job.id for job in self.jobs()]
+        engine = self._engine
 
         def decide(some: list[str], tx: JobTransaction) -> int:
             jobs = filter(None, map(tx.job, some))
             return sum(lifecycle.cancel(engine, tx, job, "with its batch") for job in jobs)
 
-        parts = (ids[i : i + _CANCEL_AT_ONCE] for i in range(0, len(ids), _CANCEL_AT_ONCE))
+        parts = self._pages_of_ids()
         return sum(engine.transact(partial(decide, p), p, [record_key(self.id)]) for p in parts)
 
     async def acancel(self) -> int:
+        """The async form of `cancel`."""
         return await self._engine.core.offload(self.cancel)
 
     def __repr__(self) -> str:
@@ -110,6 +185,10 @@ class BatchSubmission(Submission):
             if call._task and call._task.settings(Deduplication):
                 raise InvalidArgument(
                     f"{call._name} is unique or debounced, so a batch could not count its job"
+                )
+            if call._settings.key:
+                raise InvalidArgument(
+                    "a call in a batch takes no key=, since it must make a new job"
                 )
         if any(call._settings.after for call in given.values()):
             raise InvalidArgument("a batch's callback comes after the batch, so it takes no after=")

@@ -1,6 +1,6 @@
 """A call: a task with its encoded arguments, which is not stored yet."""
 
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from tarry._jobs.features import file_refs
 from tarry._jobs.model import payload
@@ -8,15 +8,29 @@ from tarry._jobs.model.call_settings import CallSettings
 from tarry._jobs.model.definition import Definition
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.status import arguments_of
 from tarry._stores.contract import NewJob
 
 R = TypeVar("R", covariant=True)
 
 
 class Call(Generic[R]):
-    """A task with its arguments, from `prepare()`. Each time it is enqueued it makes a new job."""
+    """A task with its arguments and options, as `Task.prepare` returns it.
 
-    __slots__ = ("_engine", "_metadata", "_name", "_payload", "_plain", "_settings", "_task")
+    Pass it to `App.enqueue_many`, `App.chain`, `App.batch` or `App.schedule`. Each time it is
+    enqueued, it makes a new job.
+    """
+
+    __slots__ = (
+        "_engine",
+        "_metadata",
+        "_min_format",
+        "_name",
+        "_payload",
+        "_plain",
+        "_settings",
+        "_task",
+    )
 
     def __init__(
         self,
@@ -27,23 +41,47 @@ class Call(Generic[R]):
         settings: CallSettings,
     ) -> None:
         self._engine, self._name, self._task, self._settings = engine, name, task, settings
-        self._payload = payload.pack(engine.core, name, settings.queue, args)
+        self._payload, self._min_format = payload.pack_call(engine.core, name, settings.queue, args)
         self._metadata, self._plain = b"", True  # a plain call is stored by one insert
         expires = settings.expires_in is not None or settings.expires_at is not None
-        if expires or settings.after or (task and task.has_metadata) or file_refs.MARKER in args:
+        if (
+            expires
+            or settings.customized
+            or (task and task.has_metadata)
+            or file_refs.MARKER in args
+        ):
             metadata = JobMetadata(settings.expires_at, settings.expires_in)
+            metadata.timeout, metadata.attempts = settings.timeout, settings.attempts
             if task:
                 metadata.keep, metadata.hidden = task.keep, task.policy.hidden
             for feature in engine.features:
                 feature.describe_call(task, args, settings, metadata)
             self._metadata, needs_hooks = metadata.encode()
             self._plain = not needs_hooks
+            formats = [f.min_format(task, metadata) for f in engine.features] if task else []
+            is_new = settings.key or settings.timeout or settings.attempts
+            self._min_format = max([self._min_format, 2 if is_new else 1, *formats])
+
+    @property
+    def task(self) -> str:
+        """The name of the task that it calls."""
+        return self._name
+
+    @property
+    def queue(self) -> str:
+        """The name of the queue that its job goes to."""
+        return self._settings.queue
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """The arguments that it was given, by name, as the job will receive them."""
+        return arguments_of(self._engine, self._name, self._payload)
 
     def _job(self, job_id: str) -> NewJob:
         settings = self._settings
         return NewJob(
             job_id, self._name, settings.queue, settings.priority, self._payload,
-            settings.owner, self._metadata, settings.delay, settings.at,
+            settings.owner, self._metadata, settings.delay, settings.at, self._min_format,
         )  # fmt: skip
 
     def __repr__(self) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from tarry._core import callables
 from tarry._core.ids import new_id, series
 from tarry._errors import InvalidArgument
 from tarry._jobs.api.call import Call
@@ -32,7 +33,7 @@ def add_job(
         amend(job)
     features = engine.features if amend or not call._plain else ()
     for feature in features:
-        if duplicate := feature.find_duplicate(tx, job, call._task):
+        if duplicate := feature.find_duplicate(tx, job, call._task, call._settings):
             return Job(engine, duplicate, duplicate=True)
     tx.add(job)
     for upstream in call._settings.handles:
@@ -51,6 +52,8 @@ def _broker_for(call: Call[R]) -> BrokerPort[Call[R], Job[R]] | None:
     in_test = engine.inline or engine.core.test_store
     if timed or in_test or settings.connection is not None:
         return None
+    if call._min_format > 1:  # a message cannot carry the mark, and an older worker may receive it
+        return None
     # What a feature reads even in a user's transaction, it cannot do without.
     if any(_reads(engine, [call], Phase.ENQUEUE_IN_USER_TRANSACTION)):
         return None
@@ -68,13 +71,20 @@ def _reads(engine: Engine, calls: Iterable[Call[Any]], phase: Phase) -> tuple[li
     return jobs, records
 
 
+def _announce(call: Call[Any]) -> None:
+    for hook in call._engine.on_enqueue:
+        callables.finish(hook(call), None)
+
+
 def enqueue(call: Call[R]) -> Job[R]:
     engine = call._engine
     if engine.open_transaction and engine.open_transaction() is not None:
         return Submission(engine, (call,), None).store()[0]
     if broker := _broker_for(call):
+        _announce(call)
         return broker.send(call, new_id())
     if call._plain and call._settings.connection is None and not engine.inline:
+        _announce(call)
         job = call._job(new_id())
         insert(engine.core.store, (job,))
         return Job(engine, job.id)
@@ -86,8 +96,10 @@ async def aenqueue(call: Call[R]) -> Job[R]:
 
     engine = call._engine
     if broker := _broker_for(call):
+        _announce(call)
         return await broker.asend(call, new_id())
     if call._plain and call._settings.connection is None and not engine.inline:
+        _announce(call)
         job = call._job(new_id())
         await asyncio.wrap_future(engine.insert_batcher.submit(job))
         return Job(engine, job.id)
@@ -111,6 +123,8 @@ class Submission:
                     raise InvalidArgument("calls enqueued together must share one connection")
                 self.connection = own
             self.plain = self.plain and call._plain
+        for call in self.calls if engine.on_enqueue else ():
+            _announce(call)
         self.ids = series(new_id(len(self.calls)), len(self.calls))
 
     def decide(self, tx: JobTransaction) -> list[Job[Any]]:

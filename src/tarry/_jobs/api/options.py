@@ -14,7 +14,7 @@ from tarry._guards.rules import Backoff, Errors
 from tarry._jobs.api.job import Job
 from tarry._jobs.api.run import Run
 from tarry._jobs.features.limits import Limit, Rate
-from tarry._jobs.features.unique import Debounce
+from tarry._jobs.features.unique import Debounce, Unique
 from tarry._jobs.model import policy
 from tarry._jobs.model.call_settings import CallSettings
 from tarry._jobs.model.policy import owner_name
@@ -26,6 +26,8 @@ Middleware = Callable[[Run], Iterator[Any]]
 
 
 class TaskOptions(TypedDict, total=False):
+    """The options of `App.task`, which describes each of them."""
+
     name: str
     aliases: Sequence[str]
     queue: str
@@ -34,11 +36,15 @@ class TaskOptions(TypedDict, total=False):
     backoff: Backoff
     retry_on: Errors | Callable[[BaseException], bool]
     timeout: Duration | None
+    soft_timeout: Duration | None
+    on_crash: Literal["retry", "fail"]
+    ignore_result: bool
     expires: Duration | None
     isolate: bool
     keep: Duration
     on_failure: Callable[[JobStatus], Any] | None
-    unique: bool | Sequence[str]
+    on_cancel: Callable[[JobStatus], Any] | None
+    unique: bool | Sequence[str] | Unique
     debounce: Duration | Debounce | None
     concurrency: int | Limit | None
     rate: Rate | None
@@ -50,6 +56,8 @@ class TaskOptions(TypedDict, total=False):
 
 
 class JobOptions(TypedDict, total=False):
+    """The options of `Task.using`, which describes each of them."""
+
     queue: str | None
     priority: int | None
     delay: Duration | None
@@ -58,6 +66,9 @@ class JobOptions(TypedDict, total=False):
     owner: str | int | None
     after: Job[object] | str | Iterable[Job[object] | str] | None
     connection: object
+    key: str | None
+    timeout: Duration | None
+    attempts: int | None
 
 
 def with_options(settings: CallSettings, options: JobOptions) -> CallSettings:
@@ -89,6 +100,14 @@ def with_options(settings: CallSettings, options: JobOptions) -> CallSettings:
         new.after, new.handles = _upstream(after)
     if (connection := options.get("connection")) is not None:
         new.connection = connection
+    if (key := options.get("key")) is not None:
+        new.key = checks.name(key, "key")
+    if (timeout := options.get("timeout")) is not None:
+        new.timeout = checks.seconds(timeout, "timeout", zero=False)
+    if (attempts := options.get("attempts")) is not None:
+        new.attempts = checks.whole(attempts, "attempts", 1)
+    new.timed |= delay is not None or at is not None
+    new.customized = bool(new.after or new.key or new.timeout or new.attempts)
     return new
 
 

@@ -1,6 +1,7 @@
 """One attempt at a job, as the job itself sees it."""
 
 import inspect
+import logging
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from datetime import datetime
@@ -14,7 +15,9 @@ from tarry._jobs.features.batches import BatchMetadata
 from tarry._jobs.features.steps import StepMetadata
 from tarry._jobs.features.upstream import UpstreamMetadata
 from tarry._jobs.model.control import Abort
+from tarry._jobs.model.current import CURRENT_RUN
 from tarry._jobs.model.definition import Definition
+from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata, ProgressReport
 from tarry._jobs.state import lifecycle
 from tarry._jobs.state.commit import acommit_in_user_transaction, commit_in_user_transaction
@@ -23,15 +26,24 @@ from tarry._jobs.state.status import not_found, result_of
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import Claimed, State
 
+log = logging.getLogger("tarry")
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
-CURRENT: ContextVar["Run"] = ContextVar("tarry.run")
+CURRENT: ContextVar["Run"] = CURRENT_RUN
 _NO_METADATA = JobMetadata()
 
 
 def current() -> "Run":
-    """The run of the job that this code is part of."""
+    """Return the `Run` of the job that the calling code is part of.
+
+    Raises:
+        InvalidState: The code is not inside a job, for example in a direct call of a task.
+
+    Example:
+        tarry.current().progress(40, 100, "Rendering")
+    """
     try:
         return CURRENT.get()
     except LookupError:
@@ -42,9 +54,14 @@ def current() -> "Run":
 
 
 class Run:
+    """One attempt at a job, as the job's own code sees it. `tarry.current()` returns it."""
+
     # Set on the instance when they change, which keeps the start of a tiny job cheap.
     _cancelled = False
     _completed = False
+    _on_main_thread = False  # of a child process in which it runs alone
+    _job_loop: Callable[[], Any] | None = None  # returns the loop of its worker child
+    _error: BaseException | None = None  # what ended the attempt
     _upstream: list[Any] | None = None
     _stepped: frozenset[str] = frozenset()
 
@@ -61,37 +78,56 @@ class Run:
 
     @property
     def id(self) -> str:
+        """The job's id. It is the same for every attempt."""
         return self._job.id
 
     @property
     def task(self) -> str:
+        """The current name of the job's task."""
         return self._task.name
 
     @property
     def attempt(self) -> int:
-        """1 for the first attempt."""
+        """The number of this attempt, from 1."""
         return self._job.attempt
 
     @property
+    def is_last_attempt(self) -> bool:
+        """Whether an error in this attempt fails the job, because no attempts are left."""
+        return self._job.attempt >= (self._metadata.attempts or self._task.policy.attempts)
+
+    @property
+    def _timeout(self) -> float | None:
+        return self._metadata.timeout or self._task.policy.timeout
+
+    def _retry_in(self, asked: float | None = None) -> float | None:
+        return self._task.policy.retry_in(self.attempt, self._metadata.attempts, asked)
+
+    @property
     def cancelled(self) -> bool:
-        """True once this run should stop: the job was cancelled, or was given to another."""
+        """Whether this run should stop, because the job was cancelled or another worker has it."""
         return self._cancelled
 
     @property
     def tick(self) -> datetime | None:
-        """The time for which a schedule made this job."""
+        """The time for which a schedule made this job, or None if no schedule did."""
         return None if self._metadata.tick is None else checks.moment(self._metadata.tick)
 
     @property
     def batch(self) -> Batch | None:
-        """The batch that this job is a member or a callback of."""
+        """The batch that this job is a member or a callback of, or None."""
         own = self._metadata.of(BatchMetadata)
         batch_id = own.member_of or own.callback_of
         return Batch(self._engine, batch_id) if batch_id else None
 
     @property
     def upstream(self) -> list[Any]:
-        """The results of the jobs in `after`, in that order."""
+        """The results of the jobs in `after`, in that order. The first use reads the store.
+
+        Raises:
+            InvalidState: One of them has been replayed, and has not succeeded again.
+            ResultNotStored: The result of one of them could not be stored.
+        """
         if self._upstream is None:
             own = self._metadata.of(UpstreamMetadata)
             after = [i for i in own.after if i not in own.order_only]
@@ -105,7 +141,16 @@ class Run:
         return self._upstream
 
     def progress(self, done: float, total: float | None = None, message: str = "") -> None:
-        """Say how far the job is. It never waits for the store, so call it as often as you like."""
+        """Report how far the job is. It never waits for the store, so call it as often as you like.
+
+        Args:
+            done: How much work is done, in any unit.
+            total: How much work there is in all, if that is known.
+            message: A short text for the user. It is cut at 1,000 characters.
+
+        Raises:
+            InvalidArgument: `done` or `total` is not a number from 0.
+        """
         self._check_open()
         for name, number in (("done", done), ("total", total or 0)):
             if not isinstance(number, int | float) or not 0 <= number < 2**63:
@@ -117,10 +162,27 @@ class Run:
         )
 
     async def aprogress(self, done: float, total: float | None = None, message: str = "") -> None:
+        """The async form of `progress`."""
         self.progress(done, total, message)
 
     def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call `function` and store its value, or return what an earlier attempt stored."""
+        """Call `function` and store its value. A later attempt gets that value without the call.
+
+        A step that is cut off before its value is stored runs again.
+
+        Args:
+            name: The step's name, which must be unique within the job.
+            function: A sync function. Its return annotation says how to store the value.
+            *args: Passed to `function`.
+            **kwargs: Passed to `function`.
+
+        Raises:
+            Abort: The name was used twice, or the value cannot be stored.
+            LeaseLost: Another worker has the job now.
+
+        Example:
+            pdf = tarry.current().step("render", render, ward)
+        """
         if inspect.iscoroutinefunction(function):
             raise InvalidArgument(f"step {name!r} is async: use `await run.astep(...)`")
         value: T
@@ -128,6 +190,9 @@ class Run:
             value = self._load_step(name, function)
         else:
             value = function(*args, **kwargs)
+            if inspect.iscoroutine(value):  # from a lambda or a wrapper that looked sync
+                value.close()
+                raise InvalidArgument(f"step {name!r} is async: use `await run.astep(...)`")
             self._save_step(name, function, value)
         self._stepped |= {name}
         return value
@@ -143,6 +208,7 @@ class Run:
     async def astep(
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
+        """The async form of `step`. `function` may be sync or async."""
         offload = self._engine.core.offload
         if self._begin_step(name):
             value = await offload(self._load_step, name, function)
@@ -176,13 +242,25 @@ class Run:
         self._engine.transact(lambda tx: steps.save(core, tx, self._own(tx), name, data), [self.id])
 
     def complete(self, *, connection: object, result: object = None) -> None:
-        """Finish the job inside the caller's transaction, so its effects happen exactly once."""
+        """Finish the job inside your own transaction, so its database effects happen exactly once.
+
+        The job has succeeded once you commit. Without a commit, the attempt has failed.
+
+        Args:
+            connection: A connection or session with an open transaction on the store's database.
+            result: The job's result. What the function returns afterwards is ignored.
+
+        Raises:
+            LeaseLost: The job was cancelled, or another worker has it. Roll back.
+            ConfigError: The connection is to another database.
+        """
         commit_in_user_transaction(
             self._engine.core.store, connection, self._completion(result), [self.id]
         )
         self._completed = True
 
     async def acomplete(self, *, connection: object, result: object = None) -> None:
+        """The async form of `complete`, for an async connection."""
         await acommit_in_user_transaction(
             self._engine.core.store, connection, self._completion(result), [self.id]
         )
@@ -190,20 +268,30 @@ class Run:
 
     def _completion(self, result: object) -> Callable[[JobTransaction], None]:
         self._check_open()
-        data = b"null"
-        if result is not None:
-            data = self._task.signature.result.encode(result, self._task.result_label)
+        data, problem = (b"null", None) if result is None else self._encode_result(result)
 
         def decide(tx: JobTransaction) -> None:
             job = self._own(tx)
             if job.metadata.reason:
                 raise LeaseLost(f"job {self.id} was cancelled, so it cannot complete")
             file_refs.attach(tx, job, file_refs.mentioned(data))
-            job.row.result = self._engine.core.cipher.seal(data)
+            job.row.result, job.metadata.result_error = self._engine.core.cipher.seal(data), problem
             lifecycle.set_final_state(self._engine, tx, job, State.SUCCEEDED)
             deferred_hooks.defer(tx, job)
 
         return decide
+
+    def _encode_result(self, value: object) -> tuple[bytes, str | None]:
+        """Return the value as JSON, or else null and the reason. The work is done either way."""
+        task = self._task
+        if task.policy.ignore_result:
+            return b"null", None
+        try:
+            return task.signature.result.encode(value, task.result_label), None
+        except Exception as error:
+            problem = f"its result was not stored: {Failure.of(error, trace=False).message}"
+            log.warning("%s %s succeeded, but %s", task.name, self.id, problem)
+            return b"null", problem
 
     def _own(self, tx: JobTransaction) -> LoadedJob:
         job = tx.job(self.id)

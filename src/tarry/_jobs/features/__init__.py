@@ -3,13 +3,15 @@
 from collections.abc import Callable
 
 from tarry._jobs.features import (
+    at_most_once,
     batches,
     breakers,
+    callbacks,
     deferred_hooks,
     early_pruning,
     file_refs,
+    keys,
     limits,
-    on_failure,
     steps,
     unique,
     unknown_tasks,
@@ -19,17 +21,20 @@ from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.hooks import Feature
 
 # Hooks are called in this order. Limits come after every feature that can make a job wait,
-# because they keep room only for jobs that are ready.
+# because they reserve slots only for jobs that are ready. Features that note a start come after
+# the limits, which can still refuse the job.
 FEATURES: list[Callable[[Engine], Feature]] = [
     breakers.BreakerWaits,
     unknown_tasks.UnknownTasks,
     file_refs.FileReferences,
-    unique.UniqueKeys,
+    keys.JobKeys,
     batches.Batches,
     upstream.UpstreamJobs,
     limits.Limits,
+    unique.UniqueKeys,
+    at_most_once.AtMostOnce,
     steps.Steps,
-    on_failure.FailureCallbacks,
+    callbacks.Callbacks,
     deferred_hooks.DeferredHooks,
     early_pruning.EarlyPruning,
 ]

@@ -35,7 +35,19 @@ _UNBLOCK_AT_ONCE = 1000
 
 @dataclass(frozen=True)
 class Limit:
-    """At most `count` jobs of a task run at once, for each value of the parameter `per`."""
+    """The long form of a task's `concurrency=` option. It holds across all workers.
+
+    Args:
+        count: How many of the task's jobs may run at once.
+        per: A parameter. Each of its values then has a limit of its own.
+
+    Raises:
+        InvalidArgument: `count` is not a whole number of at least 1.
+
+    Example:
+        @app.task(concurrency=tarry.Limit(2, per="tenant"))
+        def sync(tenant: str) -> None: ...
+    """
 
     count: int
     _: KW_ONLY
@@ -47,7 +59,20 @@ class Limit:
 
 @dataclass(frozen=True)
 class Rate:
-    """At most `count` jobs of a task start in any `period`, for each value of `per`."""
+    """A limit on how often a task's jobs start, across all workers. Retries count too.
+
+    Args:
+        count: How many jobs may start in any `period`.
+        period: Seconds or a `timedelta`.
+        per: A parameter. Each of its values then has a rate of its own.
+
+    Raises:
+        InvalidArgument: `count` is not a whole number of at least 1, or `period` is not above 0.
+
+    Example:
+        @app.task(rate=tarry.Rate(100, 60, per="tenant"))
+        def call_partner(tenant: str) -> None: ...
+    """
 
     count: int
     period: Duration

@@ -4,9 +4,11 @@ A record under the call's key holds the id of the job that stands for all such c
 """
 
 import hashlib
-from collections.abc import Mapping
+import logging
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -18,33 +20,81 @@ from tarry._jobs.features.file_refs import FileMetadata
 from tarry._jobs.features.limits import LimitMetadata
 from tarry._jobs.features.upstream import UpstreamMetadata
 from tarry._jobs.model.call_settings import CallSettings
+from tarry._jobs.model.current import CURRENT_RUN
 from tarry._jobs.model.definition import Definition
 from tarry._jobs.model.metadata import FeatureMetadata, JobMetadata
 from tarry._jobs.model.policy import listed
 from tarry._jobs.state import lifecycle
+from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.feature import JobFeature
 from tarry._jobs.state.hooks import Phase
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import FINAL, JobRow, State
 
+log = logging.getLogger("tarry")
+
+
+@dataclass(frozen=True)
+class Unique:
+    """The long form of a task's `unique=` option.
+
+    Args:
+        by: The parameters that make two calls equal. The default is all of them.
+        until: "ended" keeps other jobs out until this one has ended. "started" lets a new job in
+            as soon as this one starts, so that a change during the run is not missed.
+
+    Raises:
+        InvalidArgument: `until` is neither of these.
+
+    Example:
+        @app.task(unique=tarry.Unique(by=["feed"], until="started"))
+        def refresh(feed: str) -> None: ...
+    """
+
+    by: Sequence[str] | None = None
+    _: KW_ONLY
+    until: Literal["ended", "started"] = "ended"
+
+    def __post_init__(self) -> None:
+        if self.until not in ("ended", "started"):
+            raise InvalidArgument(f"until must be 'ended' or 'started', got {self.until!r}")
+
 
 @dataclass(frozen=True)
 class Debounce:
-    """Only the last call of a burst runs, `wait` after it was made, for each value of `per`."""
+    """The long form of a task's `debounce=` option. Of a burst of calls, only the last runs.
+
+    Args:
+        wait: The job runs this long after the last call.
+        per: A parameter. Calls with different values of it do not replace each other.
+        max_wait: The job runs at most this long after the first call, even if calls keep coming.
+
+    Raises:
+        InvalidArgument: `wait` is not above 0, or `max_wait` is shorter than `wait`.
+
+    Example:
+        @app.task(debounce=tarry.Debounce(5, per="doc", max_wait=60))
+        def index(doc: int) -> None: ...
+    """
 
     wait: Duration
     _: KW_ONLY
     per: str | None = None
+    max_wait: Duration | None = None
 
     def __post_init__(self) -> None:
-        checks.seconds(self.wait, "debounce", zero=False)
+        wait = checks.seconds(self.wait, "debounce", zero=False)
+        if self.max_wait is not None and checks.seconds(self.max_wait, "max_wait") < wait:
+            raise InvalidArgument(f"max_wait must be at least the wait of {wait:g} s")
 
 
 class Deduplication(NamedTuple):
     """The settings of a task that is unique or debounced."""
 
     parameters: list[str] | None  # those that make up the key; None for all
-    debounce: float | None  # None if the task is unique
+    debounce: float | None = None  # None if the task is unique
+    max_wait: float = math.inf
+    until_started: bool = False
 
 
 class UniqueMetadata(FeatureMetadata):
@@ -60,6 +110,10 @@ class UniqueKeys(JobFeature):
     options = frozenset({"unique", "debounce"})
     checked_records: Mapping[str, int] = {"unique/": 100}
 
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._warned: set[str] = set()
+
     def configure(self, task: Definition, options: Mapping[str, Any]) -> None:
         unique, debounce = options.get("unique", False), options.get("debounce")
         if unique is not False and debounce is not None:
@@ -71,8 +125,14 @@ class UniqueKeys(JobFeature):
             debounce = debounce if isinstance(debounce, Debounce) else Debounce(debounce)
             per = [] if debounce.per is None else [debounce.per]
             settings = Deduplication(per, checks.seconds(debounce.wait, "debounce"))
+            if debounce.max_wait is not None:
+                settings = settings._replace(max_wait=checks.seconds(debounce.max_wait, "max_wait"))
         elif unique is not False:
-            settings = Deduplication(None if unique is True else listed(unique), None)
+            if not isinstance(unique, Unique):
+                unique = Unique(None if unique is True else unique)
+            by = None if unique.by is None else listed(unique.by)
+            settings = Deduplication(by, until_started=unique.until == "started")
+            task.checked_at_admission |= settings.until_started
         else:
             return
         task.require_parameters(settings.parameters or ())
@@ -94,24 +154,71 @@ class UniqueKeys(JobFeature):
         key = phase is not Phase.ADMIT and metadata.of(UniqueMetadata).key
         return [key] if key else []
 
+    def min_format(self, task: Definition, metadata: JobMetadata) -> int:
+        own = task.settings(Deduplication)
+        return 2 if own and own.until_started else 1
+
     def find_duplicate(
-        self, tx: JobTransaction, job: LoadedJob, task: Definition | None
+        self, tx: JobTransaction, job: LoadedJob, task: Definition | None, settings: CallSettings
     ) -> str | None:
         key = job.metadata.of(UniqueMetadata).key
         if key is None:
             return None
         holder, own = _holder(tx, key, task), task.settings(Deduplication) if task else None
         if own and own.debounce is not None:
-            job.row.state = State.SCHEDULED
-            job.row.run_at = max(job.row.run_at, tx.now + own.debounce)
-            earlier = tx.job(holder) if holder else None
-            if earlier and _can_replace_call(earlier, job):
-                _replace_call(tx, earlier, job)
-                return earlier.row.id
-        elif holder:
+            if self._debounce(
+                tx, job, tx.job(holder) if holder else None, own.debounce, own.max_wait
+            ):
+                return holder
+        elif holder and not self._is_successor(job, holder, settings):
             return holder
         tx.put(key, job.row.id.encode())
         return None
+
+    def _debounce(
+        self,
+        tx: JobTransaction,
+        job: LoadedJob,
+        earlier: LoadedJob | None,
+        wait: float,
+        max_wait: float,
+    ) -> bool:
+        """Set the time of a debounced call. Return whether the earlier job has taken it over."""
+        if earlier and not _can_replace_call(earlier, job):
+            earlier = None
+        first_call_at = earlier.row.enqueued_at if earlier else tx.now
+        delayed_until = job.row.run_at if job.row.state is State.SCHEDULED else 0
+        job.row.run_at = max(delayed_until, min(tx.now + wait, first_call_at + max_wait))
+        job.row.state = State.SCHEDULED if job.row.run_at > tx.now else State.READY
+        if earlier is None:
+            return False
+        if earlier.row.min_format < job.row.min_format:  # a stored job's format cannot change
+            lifecycle.cancel(self._engine, tx, earlier, f"replaced by job {job.row.id}")
+            return False
+        _replace_call(tx, earlier, job)
+        return True
+
+    def _is_successor(self, job: LoadedJob, holder: str, settings: CallSettings) -> bool:
+        """Whether the job that holds the key is enqueueing its own next run."""
+        run = CURRENT_RUN.get(None)
+        if run is None or run.id != holder:
+            return False
+        if not settings.timed and job.row.task not in self._warned:
+            self._warned.add(job.row.task)
+            log.warning(
+                "A unique job of %s enqueued itself, which is a duplicate and does nothing. "
+                'Give the call a delay, or declare the task with tarry.Unique(until="started")',
+                job.row.task,
+            )
+        return settings.timed
+
+    def admit(self, tx: JobTransaction, job: LoadedJob, task: Definition) -> bool:
+        own, stored = task.settings(Deduplication), job.metadata.of(UniqueMetadata)
+        if own and own.until_started and stored.unique:
+            self.on_end(tx, job)
+            stored.unique = None  # so that neither a retry nor a replay takes the key again
+            tx.save(job)
+        return True
 
     def on_end(self, tx: JobTransaction, job: LoadedJob) -> None:
         key = job.metadata.of(UniqueMetadata).key
@@ -153,7 +260,6 @@ def _can_replace_call(earlier: LoadedJob, job: LoadedJob) -> bool:
         and old.token is None
         and not earlier.metadata.blocked_by
         and (old.queue, old.priority, old.owner) == (new.queue, new.priority, new.owner)
-        and old.min_format == new.min_format
         and earlier.metadata.of(UpstreamMetadata).after == job.metadata.of(UpstreamMetadata).after
     )
 

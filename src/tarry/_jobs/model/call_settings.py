@@ -19,6 +19,11 @@ class CallSettings(msgspec.Struct):
     owner: str | None = None
     after: tuple[str, ...] = ()
     connection: object = None
+    key: str | None = None
+    timeout: float | None = None
+    attempts: int | None = None
+    timed: bool = False  # `delay` or `at` was given, even if that time has already come
+    customized: bool = False  # one of `after`, `key`, `timeout` and `attempts` was given
     handles: tuple[Any, ...] = ()  # the `Job` objects among those given as `after`
 
     @classmethod

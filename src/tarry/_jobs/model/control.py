@@ -6,7 +6,17 @@ from tarry._guards.rules import JobSignal
 
 
 class Retry(JobSignal):
-    """Use up this attempt, and run again after `delay`, or after the task's backoff."""
+    """Raise this in a job to fail the attempt and run again, whatever `retry_on` says.
+
+    It uses an attempt. After the last one, the job fails.
+
+    Args:
+        message: Stored as the attempt's error, together with the error that caused it.
+        delay: How long to wait. The default is the task's backoff.
+
+    Example:
+        raise tarry.Retry(delay=30) from error
+    """
 
     def __init__(self, message: str = "", *, delay: Duration | None = None) -> None:
         if not isinstance(message, str):
@@ -16,7 +26,15 @@ class Retry(JobSignal):
 
 
 class Snooze(JobSignal):
-    """Run again after `delay`, without using an attempt or recording an error."""
+    """Raise this in a job to run it again later. It uses no attempt and stores no error.
+
+    Args:
+        delay: How long to wait, in seconds or as a `timedelta`.
+
+    Example:
+        if not report_is_ready():
+            raise tarry.Snooze(60)
+    """
 
     def __init__(self, delay: Duration) -> None:
         super().__init__(delay)
@@ -24,4 +42,8 @@ class Snooze(JobSignal):
 
 
 class Abort(JobSignal):
-    """Fail now, whatever attempts are left."""
+    """Raise this in a job to fail it now, even if attempts are left. It can still be replayed.
+
+    Example:
+        raise tarry.Abort("the card was declined")
+    """

@@ -28,8 +28,9 @@ class Definition:
         self.result_label = f"{function.__name__}(): the result"
         self.require_parameters(name for name in policy.hidden if name != ALL_ARGUMENTS)
         # A thread cannot be stopped, so a timeout needs a process that can be killed.
-        self.isolated = policy.isolate or (policy.timeout is not None and not self.is_async)
-        self.wrapped = bool(policy.middleware or policy.breaker or policy.timeout)
+        timed = bool(policy.timeout or policy.soft_timeout)
+        self.isolated = policy.isolate or (timed and not self.is_async)
+        self.wrapped = bool(policy.middleware or policy.breaker or timed)
         self.keep = None if policy.keep == KEEP else policy.keep
 
         # A feature may switch these on in `Feature.configure`.

@@ -42,6 +42,10 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
     blocked_by: str | None = field(name="parked", default=None)
     # It ended in a user's transaction, and the features have not been told yet.
     hooks_deferred: bool = field(name="unsettled", default=False)
+    key: str | None = None  # the user's own name for the job
+    timeout: float | None = None  # given for this job, in place of its task's
+    attempts: int | None = None  # the same
+    result_error: str | None = None  # why its result could not be stored
     schedule: str | None = None  # the schedule that made it
     tick: float | None = None
 
@@ -97,7 +101,12 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
 
     def _needs_hooks(self, others: dict[str, Any]) -> bool:
         return bool(
-            others or self.reason or self.hooks_deferred or self.schedule or self.blocked_by
+            others
+            or self.key
+            or self.reason
+            or self.hooks_deferred
+            or self.schedule
+            or self.blocked_by
         )
 
     def _feature_fields(self) -> dict[str, Any]:

@@ -20,10 +20,6 @@ class Payload(msgspec.Struct, gc=False):
 _decode = msgspec.json.Decoder(Payload).decode
 
 
-def pack(core: Core, task: str, queue: str, args: bytes) -> bytes:
-    return pack_call(core, task, queue, args)[0]
-
-
 def pack_call(core: Core, task: str, queue: str, args: bytes) -> tuple[bytes, int]:
     """Return the payload, and the `min_format` that its values need."""
     min_format = 2 if needs_format_2(args) else 1

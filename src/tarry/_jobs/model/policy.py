@@ -19,7 +19,8 @@ KEEP_FAILED = 30 * 24 * 3600.0
 
 OPTIONS = frozenset({
     "name", "aliases", "queue", "priority", "attempts", "backoff", "retry_on", "timeout", "expires",
-    "isolate", "keep", "breaker", "middleware", "missing", "via", "hide_args",
+    "isolate", "keep", "breaker", "middleware", "missing", "via", "hide_args", "soft_timeout",
+    "ignore_result",
 })  # fmt: skip
 
 
@@ -32,6 +33,8 @@ class Policy:
         self._backoff = waits(options.get("backoff", _doubling))
         self.retries = matcher(options.get("retry_on", BaseException), "retry_on")
         self.timeout = _optional(options.get("timeout"), "timeout")
+        self.soft_timeout = _optional(options.get("soft_timeout"), "soft_timeout")
+        self.ignore_result = bool(options.get("ignore_result"))
         self.expires = _optional(options.get("expires"), "expires")
         self.isolate = bool(options.get("isolate"))
         self.keep = checks.seconds(options.get("keep", KEEP), "keep")
@@ -42,6 +45,11 @@ class Policy:
         hide = options.get("hide_args", False)
         self.hidden = [ALL_ARGUMENTS] * hide if isinstance(hide, bool) else listed(hide)
 
+        if self.soft_timeout and self.timeout and self.soft_timeout >= self.timeout:
+            raise InvalidArgument(
+                f"soft_timeout ({self.soft_timeout:g} s) must be shorter than timeout "
+                f"({self.timeout:g} s), or the job would have no time to clean up"
+            )
         if not isinstance(self.breaker, Breaker | None):
             raise InvalidArgument(f"breaker must come from app.breaker(), got {self.breaker!r}")
         if self.missing not in ("fail", "skip"):
@@ -49,9 +57,14 @@ class Policy:
         if self.via not in ("store", "broker"):
             raise InvalidArgument(f"via must be 'store' or 'broker', got {self.via!r}")
 
-    def retry_in(self, attempt: int, asked: float | None = None) -> float | None:
-        """The wait after this attempt has failed, or None if it was the last."""
-        if attempt >= self.attempts:
+    def retry_in(
+        self, attempt: int, attempts: int | None, asked: float | None = None
+    ) -> float | None:
+        """Return the wait after this attempt has failed, or None if it was the last.
+
+        `attempts` is the job's own number of attempts, if it has one.
+        """
+        if attempt >= (attempts or self.attempts):
             return None
         if asked is not None:
             return asked

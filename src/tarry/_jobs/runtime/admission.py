@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tarry._jobs.features import unknown_tasks
+from tarry._jobs.model.definition import Definition
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.runtime.outcome import MAX_CRASHES
@@ -28,6 +29,15 @@ class Admitted(NamedTuple):
     locked: list[Claimed]  # not decided, because a user's transaction holds something
 
 
+def needs_own_process(task: Definition, metadata: JobMetadata) -> bool:
+    """A thread cannot be stopped, so a sync job with a timeout needs a process to kill."""
+    return task.isolated or (metadata.timeout is not None and not task.is_async)
+
+
+def _runs_apart(task: Definition, metadata: JobMetadata) -> bool:
+    return metadata.crash_suspect or needs_own_process(task, metadata)
+
+
 def waits_for_process(engine: Engine, claimed: Sequence[Claimed]) -> dict[str, Claimed]:
     """Return the jobs that must not be admitted until a process is free for them."""
     tasks = map(engine.tasks.runnable, {job.task for job in claimed})
@@ -40,8 +50,7 @@ def waits_for_process(engine: Engine, claimed: Sequence[Claimed]) -> dict[str, C
     return {
         job.id: job
         for job in (claimed if late else ())
-        if (task := late.get(job.task))
-        and (task.isolated or JobMetadata.load(job.metadata).crash_suspect)
+        if (task := late.get(job.task)) and _runs_apart(task, JobMetadata.load(job.metadata))
     }
 
 
@@ -60,7 +69,7 @@ def admit(
         if task is None or task.checked_at_admission or (metadata and _needs_check(metadata)):
             checked.append(job)
             records[job.id] = engine.records_read(metadata, Phase.ADMIT) if metadata else []
-        elif task.isolated or (metadata and metadata.crash_suspect):
+        elif task.isolated or (metadata and _runs_apart(task, metadata)):
             isolated.append(job)
         else:
             shared.append(job)
@@ -70,10 +79,9 @@ def admit(
     passed: dict[str, LoadedJob] = {}
 
     def decide(some: Sequence[Claimed], tx: JobTransaction) -> dict[str, LoadedJob]:
-        more, quarantine_is_free = (
-            {},
-            may_quarantine and not any(j.metadata.quarantined for j in passed.values()),
-        )
+        more: dict[str, LoadedJob] = {}
+        taken = any(job.metadata.quarantined for job in passed.values())
+        quarantine_is_free = may_quarantine and not taken
         for claim in some:
             job = tx.job(claim.id)
             if job and job.held_by(token) and _may_start(engine, tx, job, quarantine_is_free):
@@ -88,14 +96,11 @@ def admit(
     locked = split_around_locks(checked, check).locked
     quarantined = None
     for job in checked:
-        if entry := passed.get(job.id):
-            job.metadata = entry.row.metadata
-            (
-                isolated
-                if entry.metadata.crash_suspect or engine.tasks[job.task].isolated
-                else shared
-            ).append(job)
-            quarantined = job.id if entry.metadata.quarantined else quarantined
+        if loaded := passed.get(job.id):
+            job.metadata = loaded.row.metadata
+            apart = _runs_apart(engine.tasks[job.task], loaded.metadata)
+            (isolated if apart else shared).append(job)
+            quarantined = job.id if loaded.metadata.quarantined else quarantined
     order = {job.id: place for place, job in enumerate(claimed)}
     shared.sort(key=lambda job: order[job.id])
     return Admitted(shared, isolated, quarantined, locked)

@@ -13,6 +13,8 @@ from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import JobRow, State, Success
 
+_STOPPED = Failure("Crashed", "its worker was stopped while it ran")
+
 
 def finish(engine: Engine, successes: Sequence[Success]) -> list[Outcome]:
     """Store plain successes by the fast path. Return those that need `record` after all."""
@@ -56,11 +58,13 @@ def record(
 
 def _apply(engine: Engine, tx: JobTransaction, job: LoadedJob, outcome: Outcome) -> None:
     kind, failure, delay = outcome.kind, outcome.failure, outcome.delay
-    if kind is OutcomeKind.SUCCEEDED:
-        try:
-            file_refs.attach(tx, job, outcome.files)
-        except FileGone as error:
-            kind, failure = OutcomeKind.FAILED, Failure.of(error, trace=False)
+    cut_off = outcome.cut_off or kind in (OutcomeKind.SUSPECTED, OutcomeKind.CRASHED)
+    if (
+        cut_off
+        and not job.metadata.reason
+        and lifecycle.fail_if_cut_off(engine, tx, job, failure or _STOPPED)
+    ):
+        return
     if kind is OutcomeKind.TIMED_OUT:
         breakers.count_timeout(engine, tx, job)
     if outcome.crash_group:
@@ -70,7 +74,12 @@ def _apply(engine: Engine, tx: JobTransaction, job: LoadedJob, outcome: Outcome)
             feature.on_unstarted(tx, job)
     match kind:
         case OutcomeKind.SUCCEEDED:
-            job.row.result = outcome.result
+            job.row.result, job.metadata.result_error = outcome.result, outcome.result_error
+            try:
+                file_refs.attach(tx, job, outcome.files)
+            except FileGone as error:
+                job.row.result = engine.core.cipher.seal(b"null")
+                job.metadata.result_error = f"its result was not stored: {error}"
             lifecycle.finalize(engine, tx, job, State.SUCCEEDED)
         case OutcomeKind.FAILED | OutcomeKind.TIMED_OUT | OutcomeKind.COMPLETED:
             lifecycle.add_error(tx, job, failure or ROLLED_BACK)

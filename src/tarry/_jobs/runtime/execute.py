@@ -1,13 +1,17 @@
 """Running one job's code, and turning whatever happens into an outcome."""
 
 import asyncio
+import logging
+import re
 import threading
 from contextlib import AsyncExitStack, ExitStack, contextmanager
+from types import CoroutineType
 from typing import Any
 
 import msgspec
 
 from tarry._codec import MissingReference
+from tarry._core import callables
 from tarry._errors import DecryptionFailed, InvalidArgument, TooLarge
 from tarry._jobs.api.run import CURRENT, Run
 from tarry._jobs.features import file_refs
@@ -15,11 +19,20 @@ from tarry._jobs.model import payload
 from tarry._jobs.model.control import Abort, Retry, Snooze
 from tarry._jobs.model.definition import Definition
 from tarry._jobs.model.failure import Failure
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.runtime import soft_timeout
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
 from tarry._stores.contract import Claimed, Success
 
+log = logging.getLogger("tarry")
+
 _DECODE_ERRORS = (InvalidArgument, TooLarge, DecryptionFailed, MissingReference)
-_DECODE_ERROR_MARK = "_tarry_hopeless"
+_DECODE_ERROR_MARK = "_tarry_decode_error"
+_WRONG_LOOP = re.compile("attached to a different loop|bound to a different event loop")
+_WRONG_LOOP_ADVICE = (
+    ". Async jobs run on an event loop of their own. Open the connection in @app.on_start, "
+    'or share your loop with `async with app.worker(loop="current")`'
+)
 
 
 def execute(run: Run) -> Success | Outcome:
@@ -36,10 +49,14 @@ def execute(run: Run) -> Success | Outcome:
                 args, kwargs = _decode(task, encoded)
                 if task.policy.breaker:
                     stack.enter_context(task.policy.breaker)
-                value = task.call(*args, **kwargs)
+                if task.policy.soft_timeout and run._on_main_thread:
+                    stack.enter_context(soft_timeout.on_main_thread(task.policy.soft_timeout))
+                value = callables.finish(task.call(*args, **kwargs), run._job_loop)
         else:
             args, kwargs = _decode(task, _enter_context(run))
             value = task.call(*args, **kwargs)
+            if type(value) is CoroutineType:  # from a lambda or a wrapper that looked sync
+                value = callables.finish(value, run._job_loop)
     except BaseException as error:
         return _raised(run, error)
     return _returned(run, value)
@@ -50,7 +67,7 @@ async def aexecute(run: Run) -> Success | Outcome:
     CURRENT.set(run)
     task, carried, value, timer = run._task, run._engine.core.carried, None, None
     try:
-        if task.wrapped or run._engine.middleware or carried.scope:
+        if task.wrapped or run._engine.middleware or carried.scope or run._metadata.timeout:
             async with AsyncExitStack() as stack:
                 if carried.scope:
                     await stack.enter_async_context(carried.scope())
@@ -59,16 +76,18 @@ async def aexecute(run: Run) -> Success | Outcome:
                 args, kwargs = await _adecode(task, encoded)
                 if task.policy.breaker:
                     await stack.enter_async_context(task.policy.breaker)
-                timer = await stack.enter_async_context(asyncio.timeout(task.policy.timeout))
-                value = await task.call(*args, **kwargs)
+                timer = await stack.enter_async_context(asyncio.timeout(run._timeout))
+                call = task.call(*args, **kwargs)
+                soft = task.policy.soft_timeout
+                value = await (soft_timeout.in_task(call, soft) if soft else call)
         else:
             args, kwargs = await _adecode(task, await _aenter_context(run))
             value = await task.call(*args, **kwargs)
     except BaseException as error:
         if timer and timer.expired():
-            return timed_out(
-                task, run._job, run._token, task.policy.timeout or 0, Failure.of(error).traceback
-            )
+            trace = Failure.of(error).traceback
+            outcome = timed_out(task, run._job, run._token, run._timeout or 0, trace)
+            return _tell_listeners(run, error, outcome)
         return _raised(run, error)
     return _returned(run, value)
 
@@ -77,15 +96,14 @@ def timed_out(
     task: Definition, job: Claimed, token: str, timeout: float, traceback: str = ""
 ) -> Outcome:
     failure = Failure("TimeoutError", f"stopped after {timeout:g} s", traceback)
-    return Outcome(job.id, token, OutcomeKind.TIMED_OUT, failure, task.policy.retry_in(job.attempt))
+    delay = task.policy.retry_in(job.attempt, JobMetadata.load(job.metadata).attempts)
+    return Outcome(job.id, token, OutcomeKind.TIMED_OUT, failure, delay)
 
 
 def unexpected(run: Run, error: BaseException) -> Outcome:
     """The outcome when `execute` itself raised. Without one, the job would stay running."""
     failure = Failure(type(error).__name__, "raised while tarry read the outcome of the job")
-    return Outcome(
-        run.id, run._token, OutcomeKind.FAILED, failure, run._task.policy.retry_in(run.attempt)
-    )
+    return Outcome(run.id, run._token, OutcomeKind.FAILED, failure, run._retry_in())
 
 
 def _mark_decode_error(error: Exception) -> None:
@@ -146,34 +164,43 @@ def _enter_middleware(run: Run, stack: ExitStack | AsyncExitStack) -> None:
         except RuntimeError as error:
             if not isinstance(error.__context__, StopIteration):
                 raise
-            name = getattr(middleware, "__name__", middleware)
+            name = callables.short_name(middleware)
             raise Abort(f"middleware {name} did not yield, so the job did not run") from None
 
 
 def _returned(run: Run, value: object) -> Success | Outcome:
     task, job_id, token = run._task, run._job.id, run._token
     if run._completed:
-        return Outcome(
-            job_id, token, OutcomeKind.COMPLETED, delay=task.policy.retry_in(run.attempt)
-        )
-    try:
-        data = task.signature.result.encode(value, task.result_label)
-    except Exception as error:
-        return Outcome(job_id, token, OutcomeKind.FAILED, Failure.of(error))
+        return Outcome(job_id, token, OutcomeKind.COMPLETED, delay=run._retry_in())
+    data, problem = run._encode_result(value)
     sealed = run._engine.core.cipher.seal(data)
-    if file_refs.MARKER in data or (run._job.metadata and run._metadata.needs_hooks):
-        return Outcome(
-            job_id, token, OutcomeKind.SUCCEEDED, result=sealed, files=file_refs.mentioned(data)
-        )
+    if problem or file_refs.MARKER in data or (run._job.metadata and run._metadata.needs_hooks):
+        files, kind = file_refs.mentioned(data), OutcomeKind.SUCCEEDED
+        return Outcome(job_id, token, kind, result=sealed, files=files, result_error=problem)
     return Success(job_id, token, sealed, max(task.policy.keep, run._metadata.min_keep))
 
 
 def _raised(run: Run, error: BaseException) -> Outcome:
-    policy, job_id, token = run._task.policy, run._job.id, run._token
-    if isinstance(error, KeyboardInterrupt) and threading.current_thread() is _MAIN:
+    in_test = threading.current_thread() is _MAIN and not run._on_main_thread
+    if isinstance(error, KeyboardInterrupt) and in_test:
         raise error  # Ctrl-C in a test that runs jobs inline
+    return _tell_listeners(run, error, _outcome_of(run, error))
+
+
+def _tell_listeners(run: Run, error: BaseException, outcome: Outcome) -> Outcome:
+    run._error = error
+    for listener in run._engine.outcome_listeners:
+        try:
+            listener(run, outcome)
+        except Exception:
+            log.exception("Could not report the error of job %s", run.id)
+    return outcome
+
+
+def _outcome_of(run: Run, error: BaseException) -> Outcome:
+    policy, job_id, token = run._task.policy, run._job.id, run._token
     if isinstance(error, asyncio.CancelledError) and run.cancelled:
-        return Outcome(job_id, token, OutcomeKind.RELEASED)
+        return Outcome(job_id, token, OutcomeKind.RELEASED, cut_off=True)
     if isinstance(error, Snooze):
         return Outcome(job_id, token, OutcomeKind.RELEASED, delay=error.delay)
     if policy.breaker and policy.breaker._refused(error):
@@ -189,8 +216,11 @@ def _raised(run: Run, error: BaseException) -> Outcome:
     except BaseException as broken:
         error, again = broken, True
     asked = getattr(error, "delay", None) if isinstance(error, Retry) else None
-    delay = policy.retry_in(run.attempt, asked) if again else None
-    return Outcome(job_id, token, OutcomeKind.FAILED, Failure.of(error), delay)
+    delay = run._retry_in(asked) if again else None
+    failure = Failure.of(error)
+    if isinstance(error, RuntimeError) and _WRONG_LOOP.search(failure.message):
+        failure.message += _WRONG_LOOP_ADVICE
+    return Outcome(job_id, token, OutcomeKind.FAILED, failure, delay)
 
 
 _MAIN = threading.main_thread()

@@ -35,6 +35,8 @@ class Outcome(msgspec.Struct, array_like=True):
     breaker: str | None = None  # released because this breaker refused it
     never_started: bool = False  # released after it was admitted, and before its code ran
     crash_group: int | None = None  # its shared child died, so it becomes a suspect
+    cut_off: bool = False  # released because its worker stopped while it ran
+    result_error: str | None = None  # why its result could not be stored
 
     @classmethod
     def unstarted(cls, job_id: str, token: str) -> "Outcome":

@@ -28,6 +28,10 @@ class Engine:
         self.tasks = TaskRegistry(core.codec, self.features)
         self.middleware: list[Callable[..., Iterator[Any]]] = []
         self.on_start: list[Callable[[], Any]] = []
+        self.on_stop: list[Callable[[], Any]] = []
+        self.on_enqueue: list[Callable[[Any], object]] = []  # each takes a Call
+        # Each takes a Run and its Outcome. Called inside the job after an attempt that raised.
+        self.outcome_listeners: list[Callable[[Any, Any], None]] = []
         self.timers = Timers(core, lambda: self.clock.now())
         self.insert_batcher = InsertBatcher(core)
         self.repairs = 0  # made by this process

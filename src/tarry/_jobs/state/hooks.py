@@ -45,6 +45,10 @@ class Feature:
     ) -> None:
         """Write this feature's fields for a new call. It is not called for a plain call."""
 
+    def min_format(self, task: Definition, metadata: JobMetadata) -> int:
+        """Return the oldest store format whose workers run this call correctly."""
+        return 1
+
     def records_read(self, metadata: JobMetadata, phase: Phase) -> list[str]:
         """Name the records that the hooks will read for this job. That saves a round trip."""
         return []
@@ -54,7 +58,7 @@ class Feature:
         return []
 
     def find_duplicate(
-        self, tx: JobTransaction, job: LoadedJob, task: Definition | None
+        self, tx: JobTransaction, job: LoadedJob, task: Definition | None, settings: CallSettings
     ) -> str | None:
         """Return the id of a stored job that stands for this new one, which is then dropped."""
         return None
@@ -73,6 +77,10 @@ class Feature:
 
     def on_unstarted(self, tx: JobTransaction, job: LoadedJob) -> None:
         """An admitted job goes back to its queue, and its code has not run."""
+
+    def may_run_again(self, job: LoadedJob) -> bool:
+        """A crash, a lost lease or a shutdown has cut the run off. Return False to fail the job."""
+        return True
 
     def on_release(self, tx: JobTransaction, job: LoadedJob) -> None:
         """The job stops running, or is cancelled before it runs. Free what it holds."""

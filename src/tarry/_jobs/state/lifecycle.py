@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from tarry._core.alerting import post_alert
+from tarry._errors import InvalidState
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.policy import KEEP, KEEP_FAILED
 from tarry._jobs.state.engine import Engine
@@ -20,6 +21,7 @@ MOVES = {
     State.CANCELLED: {State.READY},
 }
 
+KILL = "kill/"  # in the key of an interrupt, before the job's id
 MAX_ERRORS = 100
 _TRACEBACKS = 20
 _NEVER = 1e18
@@ -60,6 +62,15 @@ def end_wait(tx: JobTransaction, job: LoadedJob) -> None:
     delayed = job.row.run_at > job.row.enqueued_at
     job.row.run_at = max(job.row.run_at, tx.now) if delayed else tx.now
     make_ready(tx, job)
+
+
+def run_now(tx: JobTransaction, job: LoadedJob) -> None:
+    """End the delay or the backoff of a scheduled job."""
+    if job.row.state is State.SCHEDULED:
+        job.row.queued_at = tx.now
+        move(tx, job, State.READY)
+    elif job.row.state is not State.READY:  # its time may have come a moment ago
+        raise InvalidState(f"job {job.row.id} is {job.row.state}, so it has no delay to end")
 
 
 def expiry(job: LoadedJob) -> float | None:
@@ -103,6 +114,15 @@ def requeue(
     make_ready(tx, job)
 
 
+def fail_if_cut_off(engine: Engine, tx: JobTransaction, job: LoadedJob, failure: Failure) -> bool:
+    """Fail a job whose run was cut off, if it must not run again. Return whether it has ended."""
+    if all(feature.may_run_again(job) for feature in engine.features):
+        return False
+    add_error(tx, job, failure)
+    finalize(engine, tx, job, State.FAILED)
+    return True
+
+
 def finalize(engine: Engine, tx: JobTransaction, job: LoadedJob, state: State) -> None:
     """End the job and tell the features. If it was asked to cancel, it ends as cancelled."""
     if job.metadata.reason:
@@ -119,13 +139,18 @@ def finalize(engine: Engine, tx: JobTransaction, job: LoadedJob, state: State) -
 
 def set_final_state(engine: Engine, tx: JobTransaction, job: LoadedJob, state: State) -> None:
     """End the job without telling the features."""
+    move(tx, job, state)
+    job.row.finished_at, job.row.delete_at = tx.now, tx.now + keep_for(engine, job)
+
+
+def keep_for(engine: Engine, job: LoadedJob) -> float:
+    """Return for how long a job is kept after it has ended."""
     task = engine.tasks.get(job.row.task)
     own = task.keep if task else job.metadata.keep
     keep = max(KEEP if own is None else own, job.metadata.min_keep)
-    if state is State.FAILED or job.metadata.revivable:
-        keep = max(keep, KEEP_FAILED)
-    job.row.finished_at, job.row.delete_at = tx.now, tx.now + keep
-    move(tx, job, state)
+    return (
+        max(keep, KEEP_FAILED) if job.row.state is State.FAILED or job.metadata.revivable else keep
+    )
 
 
 def release_resources(engine: Engine, tx: JobTransaction, job: LoadedJob) -> None:
@@ -144,7 +169,9 @@ def run_deferred_hooks(engine: Engine, tx: JobTransaction, job: LoadedJob) -> No
         tx.save(job)
 
 
-def cancel(engine: Engine, tx: JobTransaction, job: LoadedJob, reason: str) -> bool:
+def cancel(
+    engine: Engine, tx: JobTransaction, job: LoadedJob, reason: str, *, kill: bool = False
+) -> bool:
     """Cancel the job, and return False if it had already ended.
 
     A running job stays running until its run is over, so that a replay cannot overlap that run.
@@ -153,7 +180,7 @@ def cancel(engine: Engine, tx: JobTransaction, job: LoadedJob, reason: str) -> b
         return False
     job.metadata.reason = job.metadata.reason or reason
     if job.row.state is State.RUNNING:
-        interrupt(tx, job)
+        interrupt(tx, job, kill=kill)
         tx.save(job)
     else:
         finalize(engine, tx, job, State.CANCELLED)
@@ -165,10 +192,10 @@ def interrupts(worker: str) -> str:
     return f"interrupt/{worker}/"
 
 
-def interrupt(tx: JobTransaction, job: LoadedJob) -> None:
-    """Ask the worker that has this job to stop it."""
+def interrupt(tx: JobTransaction, job: LoadedJob, *, kill: bool = False) -> None:
+    """Ask the worker that has this job to stop it. With `kill`, even by killing its process."""
     token = job.row.token or ""
-    tx.put(interrupts(worker_of(token)) + job.row.id, token.encode(), tx.now + 3600)
+    tx.put(interrupts(worker_of(token)) + KILL * kill + job.row.id, token.encode(), tx.now + 3600)
     tx.notifications.add(INTERRUPT)
 
 
@@ -180,7 +207,7 @@ def replay(engine: Engine, tx: JobTransaction, job: LoadedJob) -> None:
     row, metadata, was = job.row, job.metadata, replace(job.row)
     row.attempt, row.queued_at = 0, tx.now
     row.token = row.started_at = row.finished_at = row.result = None
-    metadata.progress = metadata.reason = metadata.expires_in = None
+    metadata.progress = metadata.result_error = metadata.reason = metadata.expires_in = None
     metadata.expires_at = _NEVER  # someone wants it now, so the task's `expires` no longer applies
     metadata.crash_suspect = metadata.revivable = False
     metadata.crash_group, metadata.crashes, metadata.lease_expirations = 1, 0, 0

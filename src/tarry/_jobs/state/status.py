@@ -1,15 +1,19 @@
 """A job as users see it at one moment."""
 
 import contextlib
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache, partial
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from tarry._codec import without_mark
 from tarry._core.checks import moment
-from tarry._errors import DecryptionFailed, JobNotFound, TarryError
+from tarry._errors import DecryptionFailed, InvalidState, JobNotFound, ResultNotStored, TarryError
 from tarry._jobs.model import payload
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.model.policy import ALL_ARGUMENTS
@@ -20,18 +24,36 @@ from tarry._stores.contract import FINAL, JobRow, State
 
 @dataclass(frozen=True, slots=True)
 class Progress:
+    """How far a job is, as it last reported with `Run.progress`.
+
+    Attributes:
+        done: How much work is done, in a unit that the job chooses.
+        total: How much work there is in all, or None if the job did not say.
+        message: A short text for the user.
+    """
+
     done: float
     total: float | None
     message: str
 
     @property
     def fraction(self) -> float | None:
-        """From 0 to 1, or None without a total."""
+        """The part that is done, from 0 to 1, or None without a total."""
         return min(self.done / self.total, 1.0) if self.total else None
 
 
 @dataclass(frozen=True, slots=True)
 class JobError:
+    """The error that ended one attempt at a job.
+
+    Attributes:
+        attempt: The number of the attempt, from 1.
+        type: The name of the exception's class, or "Crashed".
+        message: The exception's text.
+        traceback: The traceback as text. Only the last 20 errors of a job keep theirs.
+        at: When the error was stored.
+    """
+
     attempt: int
     type: str
     message: str
@@ -39,8 +61,36 @@ class JobError:
     at: datetime
 
 
+class _HasArguments:
+    # Not a field of the dataclass, so that neither its repr nor its JSON shows the arguments.
+    __slots__ = ("_load_args",)
+    _load_args: Callable[[], dict[str, Any]]
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
-class JobStatus:
+class JobStatus(_HasArguments):
+    """A job at one moment. It does not change: call `Job.status` again for a newer one.
+
+    Attributes:
+        id: The job's id.
+        task: The task's name at the time of the enqueue.
+        queue: The queue's name.
+        state: Where the job is in its life.
+        attempt: How many attempts it has used, including one that is running.
+        progress: Its latest report, if it made one.
+        result: What it returned, once it has succeeded. None if that cannot be read.
+        errors: The errors of its last 100 attempts, oldest first.
+        owner: The user who may see the job.
+        enqueued_at: When it was stored.
+        started_at: When its latest attempt was claimed.
+        finished_at: When it ended.
+        priority: Higher numbers run first.
+        run_at: While it is scheduled, when it becomes ready.
+        worker: The worker of its latest attempt.
+        reason: What it waits for, why it was cancelled, or why its result was not stored.
+        key: The name that the caller gave it with `using(key=)`.
+    """
+
     id: str
     task: str
     queue: str
@@ -54,13 +104,30 @@ class JobStatus:
     started_at: datetime | None
     finished_at: datetime | None
     priority: int
-    run_at: datetime | None  # while scheduled
-    worker: str | None  # of the latest attempt
-    reason: str | None  # what it waits for, or why it is cancelled
+    run_at: datetime | None
+    worker: str | None
+    reason: str | None
+    key: str | None = None
 
     @property
     def ended(self) -> bool:
+        """Whether the job has succeeded, has failed or was cancelled."""
         return self.state in FINAL
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """The arguments that the job was given, by name. They are decoded on first use.
+
+        For a status from `App.jobs`, that reads the store. Hidden arguments are included.
+
+        Raises:
+            JobNotFound: The job was pruned before they were read.
+            InvalidArgument: They no longer fit the task's parameters.
+            InvalidState: This status is a copy, such as an unpickled one.
+        """
+        if not hasattr(self, "_load_args"):
+            raise InvalidState("a copy of a status has no arguments: use app.job(id).status()")
+        return self._load_args()
 
 
 def not_found(job_id: str) -> JobNotFound:
@@ -76,11 +143,12 @@ def read_row(engine: Engine, job_id: str) -> JobRow:
 
 def status_of(engine: Engine, row: JobRow) -> JobStatus:
     metadata = JobMetadata.load(row.metadata)
+    reason = metadata.reason or metadata.result_error
     try:
         result = result_of(engine, row)
     except TarryError:  # a listing must not fail for one job; Job.result() says what is wrong
         result = None
-    return JobStatus(
+    status = JobStatus(
         id=row.id,
         task=row.task,
         queue=row.queue,
@@ -99,8 +167,26 @@ def status_of(engine: Engine, row: JobRow) -> JobStatus:
         priority=row.priority,
         run_at=moment(row.run_at) if row.state is State.SCHEDULED else None,
         worker=worker_of(row.token) if row.token else None,
-        reason=_waits_for(engine, row.wait_queue) if row.wait_queue else metadata.reason,
+        reason=_waits_for(engine, row.wait_queue) if row.wait_queue else reason,
+        key=metadata.key,
     )
+    object.__setattr__(status, "_load_args", cache(partial(_read_arguments, engine, row)))
+    return status
+
+
+def _read_arguments(engine: Engine, row: JobRow) -> dict[str, Any]:
+    stored = row.payload or read_row(engine, row.id).payload  # a listing has no payloads
+    return arguments_of(engine, row.task, stored)
+
+
+def arguments_of(engine: Engine, task_name: str, stored: bytes) -> dict[str, Any]:
+    """Decode a payload's arguments: by the task's annotations if this process knows the task."""
+    args = bytes(payload.unpack(engine.core, stored).args)
+    if task := engine.tasks.get(task_name):
+        positional, named = task.signature.decode(args)
+        return inspect.signature(task.function).bind_partial(*positional, **named).arguments
+    values: dict[str, Any] = engine.core.codec.value(Any).decode(args, f"{task_name}()")
+    return values
 
 
 def _waits_for(engine: Engine, wait_queue: str) -> str:
@@ -113,7 +199,9 @@ def plain_status(engine: Engine, row: JobRow) -> dict[str, Any]:
     """The status, ready to encode as JSON, with the result in its stored form."""
     data: dict[str, Any] = msgspec.to_builtins(status_of(engine, replace(row, result=None)))
     with contextlib.suppress(DecryptionFailed):
-        data["result"] = row.result and msgspec.Raw(engine.core.cipher.open(row.result))
+        data["result"] = row.result and msgspec.Raw(
+            without_mark(engine.core.cipher.open(row.result))
+        )
     return data
 
 
@@ -121,7 +209,7 @@ def visible_arguments(engine: Engine, row: JobRow) -> dict[str, msgspec.Raw | No
     """The stored arguments, as an operator may see them. Those that the task hides are None."""
     task = engine.tasks.get(row.task)
     hidden = {*JobMetadata.load(row.metadata).hidden, *(task.policy.hidden if task else ())}
-    args = payload.unpack(engine.core, row.payload).args
+    args = without_mark(bytes(payload.unpack(engine.core, row.payload).args))
     return {
         name: None if hidden & {name, ALL_ARGUMENTS} else value
         for name, value in msgspec.json.decode(args, type=dict[str, msgspec.Raw]).items()
@@ -129,11 +217,15 @@ def visible_arguments(engine: Engine, row: JobRow) -> dict[str, msgspec.Raw | No
 
 
 def result_of(engine: Engine, row: JobRow) -> Any:
-    """Of the annotated type if this process knows the task, else as plain JSON."""
+    """Decode a job's result: by the task's annotation if this process knows the task."""
     if row.result is None:
         return None
     data = engine.core.cipher.open(row.result)
+    if data == b"null" and row.metadata and (why := JobMetadata.load(row.metadata).result_error):
+        raise ResultNotStored(f"job {row.id} ({row.task}) succeeded, but {why}")
     task = engine.tasks.get(row.task)
-    if task is None or data == b"null":
-        return msgspec.json.decode(data)
+    if data == b"null":
+        return None
+    if task is None:
+        return engine.core.codec.value(Any).decode(data, f"{row.task}(): the result")
     return task.signature.result.decode(data, task.result_label)

@@ -10,12 +10,12 @@ import inspect
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextvars import Context
 from functools import cached_property
 from queue import SimpleQueue
 from time import monotonic, sleep
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tarry._jobs.api.run import Run
 from tarry._jobs.model.metadata import ProgressReport
@@ -36,7 +36,18 @@ _PROGRESS_EVERY = 0.1
 
 
 class Runner:
-    def __init__(self, engine: Engine, slots: int, send: Callable[[Event], None]) -> None:
+    """Async jobs run on `loop`, or without one on a loop that it starts on first use."""
+
+    runs_alone = False
+
+    def __init__(
+        self,
+        engine: Engine,
+        slots: int,
+        send: Callable[[Event], None],
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        self._given_loop = loop
         self._engine, self._slots, self._send = engine, slots, send
         self._lock = threading.Lock()
         self._sending = threading.Lock()
@@ -54,16 +65,32 @@ class Runner:
 
     def start(self) -> None:
         for hook in self._engine.on_start:
-            if inspect.iscoroutinefunction(hook):
-                asyncio.run_coroutine_threadsafe(hook(), self._loop).result()
-            else:
-                hook()
+            self._call_hook(hook)
         threading.Thread(target=self._report_regularly, name="tarry reports", daemon=True).start()
         self._send(Ready(list(self._engine.tasks)))
 
+    def _call_hook(self, hook: Callable[[], Any]) -> None:
+        if inspect.iscoroutine(result := hook()):
+            self._run_on_loop(result)
+
+    def _run_on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
+    def run_stop_hooks(self) -> None:
+        for hook in self._engine.on_stop:
+            try:
+                self._call_hook(hook)
+            except Exception:
+                log.exception("An on_stop hook raised an error")
+
     @cached_property
-    def _loop(self) -> JobLoop:
-        return JobLoop.started()
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return self._given_loop or JobLoop.started()
+
+    def _running_loop(self) -> asyncio.AbstractEventLoop:
+        """Return the loop, for a sync job that has a coroutine to run."""
+        with self._lock:
+            return self._loop
 
     def handle_command(self, command: Command) -> None:
         if isinstance(command, Start):
@@ -115,9 +142,11 @@ class Runner:
                 self._flush()
                 return None
         run = self._runs[job.id, token] = Run(self._engine, job, token, self._note_progress)
-        if run._task.policy.timeout is not None:
+        run._job_loop = self._running_loop
+        if run._task.policy.timeout or run._metadata.timeout or self.runs_alone:
+            run._on_main_thread = self.runs_alone
             with self._sending:  # now, since the job may never let another thread run
-                self._send(Started(job.id, token, run._task.policy.timeout, run._task.is_async))
+                self._send(Started(job.id, token, run._timeout, run._task.is_async))
         return run
 
     def _continue(self, run: Run | None) -> None:
@@ -151,12 +180,15 @@ class Runner:
 
     def _thread(self) -> None:
         while run := self._for_threads.get():
-            while run and not run._task.is_async:
-                self._done(run, _execute(run))
-                run = self._next()
-            with self._lock:
-                self._idle_threads += 1
-            self._continue(run)
+            self._run_sync_jobs(run)
+
+    def _run_sync_jobs(self, run: Run | None) -> None:
+        while run and not run._task.is_async:
+            self._done(run, _execute(run))
+            run = self._next()
+        with self._lock:
+            self._idle_threads += 1
+        self._continue(run)
 
     def _start_task(self, run: Run) -> None:
         # The loop holds the task until its first step, and from then on `_tasks` does.
@@ -169,7 +201,8 @@ class Runner:
         stopped = run._cancelled or (
             type(outcome) is Outcome and outcome.kind is OutcomeKind.TIMED_OUT
         )
-        self._loop.end_programs(run, kill=stopped)
+        if isinstance(self._loop, JobLoop):
+            self._loop.end_programs(run, kill=stopped)
         self._done(run, outcome)
         following = self._next()
         if following and following._task.is_async:
@@ -230,8 +263,9 @@ class Runner:
             self._interrupt(run)
         for _ in range(self._threads):
             self._for_threads.put(None)
-        if "_loop" in self.__dict__:
-            self._loop.finish()
+        self.run_stop_hooks()
+        if isinstance(loop := vars(self).get("_loop"), JobLoop):
+            loop.finish()
 
 
 def _execute(run: Run) -> Success | Outcome:

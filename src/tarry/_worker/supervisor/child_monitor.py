@@ -31,6 +31,7 @@ class ChildMonitor:
         self._engine, self._settings, self._spawn = engine, settings, spawn
         self._clock = engine.clock
         self._failed_starts, self._spawn_at = 0, 0.0
+        self._warned_of_memory = False
         self.children: list[Child] = []
         self.closed = False
         self.broken: str | None = None  # why children cannot start
@@ -63,6 +64,7 @@ class ChildMonitor:
 
     def on_ready(self, child: Child, ready: Ready) -> None:
         child.ready, child.used_at, self._failed_starts = True, self._clock.now(), 0
+        self._set_memory_limit(child)
         tasks = self._engine.tasks
         missing = tasks.keys() - ready.tasks if child.killable else set()
         if new := missing - tasks.missing_in_children:
@@ -72,20 +74,34 @@ class ChildMonitor:
             )  # fmt: skip
         tasks.missing_in_children = missing
 
+    def _set_memory_limit(self, child: Child) -> None:
+        child.memory_limit = limit = self._settings.max_memory << 20
+        if limit and (used := child.memory()) > limit:  # its replacement would be just as large
+            child.memory_limit += used
+            if not self._warned_of_memory:
+                self._warned_of_memory = True
+                log.warning(
+                    "A child uses %d MiB before its first job, which is above --max-memory %d. "
+                    "It is kept until it has grown by another %d MiB. Raise --max-memory",
+                    used >> 20, limit >> 20, limit >> 20,
+                )  # fmt: skip
+
     def on_started(self, child: Child, started: Started) -> None:
-        if child.killable and (key := (started.id, started.token)) in child.jobs:
+        child.started = key = started.id, started.token
+        if child.killable and started.timeout and key in child.jobs:
             at = self._clock.now() + started.timeout + _TO_YIELD * started.is_async
             child.deadlines.setdefault(key, Deadline(at, started.timeout))
 
-    def on_interrupt(self, child: Child, key: RunKey) -> None:
-        """A job that has a process to itself is killed if it does not stop when asked."""
+    def on_interrupt(self, child: Child, key: RunKey, kill: bool) -> None:
+        """If the job does not stop, its process is killed. A shared one only with `kill`."""
         deadline = Deadline(self._clock.now() + _TO_YIELD, None)
-        if child.role is Role.ISOLATED and deadline.at <= child.deadlines.get(key, deadline).at:
+        may_kill = child.killable and (kill or child.role is Role.ISOLATED)
+        if may_kill and deadline.at <= child.deadlines.get(key, deadline).at:
             child.deadlines[key] = deadline
 
     def on_jobs_ended(self, child: Child) -> bool:
         """Return whether the child has grown too large, and so must be replaced."""
-        now, limit = self._clock.now(), self._settings.max_memory << 20
+        now, limit = self._clock.now(), child.memory_limit
         child.used_at = now
         child.deadlines = {key: d for key, d in child.deadlines.items() if key in child.jobs}
         if limit and not child.retiring and now >= child.check_memory_at:
@@ -112,8 +128,13 @@ class ChildMonitor:
             outcome = timed_out(self._engine.tasks[job.task], job, token, deadline.timeout)
             outcome.crash_group = None if isolated else 1  # so its retry kills no other job
             return outcome
-        if (deadline and not deadline.timeout) or (self.closed and killed_at is not None):
-            return Outcome(job.id, token, OutcomeKind.RELEASED)
+        if isolated and child.started != (job.id, token):
+            return Outcome.unstarted(job.id, token)
+        # If it was killed to stop a cancelled job, none of its jobs is a crash suspect.
+        stops = [d.at for d in child.deadlines.values() if d.timeout is None]
+        on_purpose = killed_at is not None and (self.closed or any(at <= killed_at for at in stops))
+        if on_purpose or (deadline and not deadline.timeout):
+            return Outcome(job.id, token, OutcomeKind.RELEASED, cut_off=True)
         if isolated:
             failure = Failure("Crashed", f"its process {how}")
             return Outcome(job.id, token, OutcomeKind.CRASHED, failure)

@@ -1,5 +1,6 @@
 """A child as the supervisor holds it: a process of its own, or threads in this one."""
 
+import asyncio
 import contextlib
 import signal
 import socket
@@ -21,7 +22,7 @@ from tarry._worker.platform.posix import GroupKiller, kill_group, kill_tree
 from tarry._worker.protocol import Command, Event
 from tarry._worker.supervisor.prefetch import Claim
 
-_TO_EXIT = 3.0
+_TO_EXIT = 5.0  # for the on_stop hooks
 
 OnEvent = Callable[["Child", Event], None]
 OnExit = Callable[["Child", str], None]
@@ -48,6 +49,8 @@ class Child(ABC):
         self.crash_group = 0  # of the suspects that it holds, if it holds any
         self.jobs: dict[RunKey, tuple[Claimed, Claim]] = {}
         self.deadlines: dict[RunKey, Deadline] = {}
+        self.started: RunKey | None = None  # the latest job that it reported as started
+        self.memory_limit = 0  # in bytes; 0 for none
         self.ready = False
         self.retiring = False  # gets no more jobs
         self.killed_at: float | None = None
@@ -169,11 +172,17 @@ class ChildThreads(Child):
     killable = False
 
     def __init__(
-        self, engine: Engine, role: Role, slots: int, on_event: OnEvent, on_exit: OnExit
+        self,
+        engine: Engine,
+        loop: asyncio.AbstractEventLoop | None,
+        role: Role,
+        slots: int,
+        on_event: OnEvent,
+        on_exit: OnExit,
     ) -> None:
         super().__init__(role, engine.clock)
         self._on_exit = on_exit
-        self._runner = Runner(engine, slots, lambda event: on_event(self, event))
+        self._runner = Runner(engine, slots, lambda event: on_event(self, event), loop)
         self._runner.start()
 
     def send(self, command: Command) -> None:

@@ -38,7 +38,7 @@ class Completer:
         self._backlog = self._bytes = 0
         self.has_work: Callable[[], None] = lambda: None
         self.has_locked: Callable[[], None] = lambda: None
-        self.has_room: Callable[[], None] = lambda: None
+        self.has_capacity: Callable[[], None] = lambda: None
 
     def is_idle(self) -> bool:
         return not (self._backlog or self._locked)
@@ -103,7 +103,7 @@ class Completer:
             self._outcomes += again
             self._backlog -= len(others) - len(again)
             more = self._backlog > len(again) or self._progress
-        self.has_room()
+        self.has_capacity()
         return 0 if more else 0.05 if again else 1
 
     def add_locked(self, batch: list[Outcome]) -> None:

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tarry._jobs.model.metadata import JobMetadata
-from tarry._jobs.runtime.admission import Admitted
+from tarry._jobs.runtime.admission import Admitted, needs_own_process
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind, RunKey
 from tarry._jobs.state.engine import Engine
 from tarry._stores.contract import Claimed
 from tarry._worker.logs import SuccessLog
-from tarry._worker.protocol import Event, Interrupt, Report, Start, Started
+from tarry._worker.protocol import Event, Interrupt, Ready, Report, Start, Started
 from tarry._worker.settings import WorkerSettings
 from tarry._worker.supervisor import placement
 from tarry._worker.supervisor.child_monitor import ChildMonitor
@@ -45,7 +45,7 @@ class ChildPool:
         self._prefetcher = Prefetcher(settings.slots, order, engine.clock)
         self._successes = SuccessLog()
         self._quarantined: RunKey | None = None
-        self.has_room: Callable[[], None] = lambda: None
+        self.has_capacity: Callable[[], None] = lambda: None
         self.needs_supervision: Callable[[], None] = lambda: None
 
     @property
@@ -117,9 +117,9 @@ class ChildPool:
             child.send(Start(claim.token, jobs))
 
     def _unplaced_item(self, job: Claimed, claim: Claim, admitted: bool = True) -> Unplaced:
-        isolated = self._engine.tasks[job.task].isolated
-        crash_group = 0 if isolated else JobMetadata.load(job.metadata).crash_group
-        return Unplaced(job, claim, crash_group, admitted)
+        metadata = JobMetadata.load(job.metadata)
+        isolated = needs_own_process(self._engine.tasks[job.task], metadata)
+        return Unplaced(job, claim, 0 if isolated else metadata.crash_group, admitted)
 
     def _note_quarantine(self, admitted: Admitted, claim: Claim) -> None:
         if admitted.quarantined:
@@ -162,13 +162,17 @@ class ChildPool:
             if isinstance(event, Report):
                 self._take_report(child, event)
             else:
-                if isinstance(event, Started):
-                    self._monitor.on_started(child, event)
-                else:
-                    self._monitor.on_ready(child, event)
-                self.needs_supervision()
+                self._take_start(child, event)
             self._place_unplaced()
-        self.has_room()
+        self.has_capacity()
+
+    def _take_start(self, child: Child, event: Ready | Started) -> None:
+        if isinstance(event, Ready):
+            self._monitor.on_ready(child, event)
+        else:
+            self._monitor.on_started(child, event)
+        if isinstance(event, Ready) or event.timeout:
+            self.needs_supervision()
 
     def _take_report(self, child: Child, report: Report) -> None:
         if child not in self._children:  # threads that outlived their worker
@@ -200,7 +204,7 @@ class ChildPool:
             self._complete([(j, c, judge(child, j, c.token, how)) for j, c in child.jobs.values()])
             self._place_unplaced()
         self.needs_supervision()
-        self.has_room()
+        self.has_capacity()
 
     def _complete(self, ended: list[tuple[Claimed, Claim, Outcome]]) -> None:
         self._completer.add((), [outcome for _, _, outcome in ended], ())
@@ -219,7 +223,7 @@ class ChildPool:
 
     # Stopping jobs and children
 
-    def interrupt(self, key: RunKey) -> bool:
+    def interrupt(self, key: RunKey, kill: bool) -> bool:
         """Ask a job to stop, and return whether it is still here."""
         with self._lock:
             for item in self._unplaced:
@@ -230,7 +234,7 @@ class ChildPool:
             child = next((c for c in self._children if key in c.jobs), None)
             if child is None:
                 return False
-            self._monitor.on_interrupt(child, key)
+            self._monitor.on_interrupt(child, key, kill)
         child.send(Interrupt(*key))
         return True
 

@@ -8,6 +8,7 @@ from functools import partial
 from tarry._core.alerting import post_alert
 from tarry._core.paging import job_pages
 from tarry._jobs.model import worker_record
+from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.worker_record import PREFIX, WorkerRecord
 from tarry._jobs.runtime.outcome import RunKey
 from tarry._jobs.state import lifecycle
@@ -20,6 +21,7 @@ from tarry._worker.supervisor.heartbeat import Heartbeat
 log = logging.getLogger("tarry")
 
 _SWEEP_AT_LEAST_EVERY = 10.0
+_LOST = Failure("Crashed", "its worker stopped reporting while it ran")
 
 
 class Rescuer:
@@ -75,7 +77,8 @@ class Rescuer:
                     job.metadata.lease_expirations += 1
                     job.metadata.crashes += job.metadata.quarantined
                     lifecycle.interrupt(tx, job)  # in case the worker was only cut off
-                    lifecycle.requeue(self._engine, tx, job)
+                    if not lifecycle.fail_if_cut_off(self._engine, tx, job, _LOST):
+                        lifecycle.requeue(self._engine, tx, job)
                     taken += 1
             return taken
 

@@ -1,5 +1,6 @@
 """Starts a worker's threads and children, and stops them in the order that loses nothing."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
@@ -35,8 +36,9 @@ _PRUNE_EVERY = 5.0
 class Supervisor:
     """It runs no job code, so no job can delay its heartbeat.
 
-    `command` starts a child process. With None, the children are threads. A test can pass its own
-    `spawn` and `periodic`, and set the engine's clock, to drive the worker step by step.
+    `command` starts a child process. With None, the children are threads, and async jobs run on
+    `loop` if one is given. A test can pass its own `spawn` and `periodic`, and set the engine's
+    clock, to drive the worker step by step.
     """
 
     def __init__(
@@ -45,6 +47,7 @@ class Supervisor:
         settings: WorkerSettings,
         command: Sequence[str] | None,
         *,
+        loop: asyncio.AbstractEventLoop | None = None,
         spawn: Spawn | None = None,
         periodic: Callable[
             [MaintenanceTask, MonotonicClock, Callable[[], float]], Periodic
@@ -64,7 +67,12 @@ class Supervisor:
         self._completer = completer = Completer(engine)
         self.meter = meter = Meter(store)
         self._pool = pool = ChildPool(
-            engine, settings, completer, meter, spawn or partial(ChildThreads, engine), bool(spawn)
+            engine,
+            settings,
+            completer,
+            meter,
+            spawn or partial(ChildThreads, engine, loop),
+            bool(spawn),
         )
         self._claimer = claimer = Claimer(engine, settings, heartbeat, pool, completer, meter)
         self._info = info = WorkerInfo(heartbeat.id, settings.queues, settings.lease, settings.cron)
@@ -93,7 +101,9 @@ class Supervisor:
         self._maintenance = list(map(repeat, maintenance))
         self._unlisten: list[Callable[[], None]] = []
 
-        claimer.wake = pool.has_room = completer.has_room = heartbeat.renewed = self._claiming.wake
+        claimer.wake = pool.has_capacity = completer.has_capacity = heartbeat.renewed = (
+            self._claiming.wake
+        )
         completer.has_work, pool.needs_supervision = self._recording.wake, self._supervising.wake
         completer.has_locked = retrying.wake
         heartbeat.running = lambda: pool.held
@@ -143,11 +153,12 @@ class Supervisor:
 
     def _interrupt(self) -> float:
         if self._pool.held:
-            done = [
-                record.key
-                for record in records(self._store, lifecycle.interrupts(self.id))
-                if not self._pool.interrupt((record.key.rpartition("/")[2], record.value.decode()))
-            ]
+            prefix, done = lifecycle.interrupts(self.id), []
+            for record in records(self._store, prefix):
+                kill = record.key.startswith(prefix + lifecycle.KILL)
+                run = record.key.rpartition("/")[2], record.value.decode()
+                if not self._pool.interrupt(run, kill):
+                    done.append(record.key)
             if done and not self._claimer.claiming:  # or the job may be on its way to a child
                 self._store.transact(lambda tx: tx.deletes.update(done))
         return 0.5
@@ -168,12 +179,12 @@ class Supervisor:
     def faults(self) -> list[str]:
         """Return what is wrong with this worker. Its threads keep working while it is busy."""
         limit = max(self._settings.lease, 2.0)
-        watched = [self._heartbeating, self._supervising]
-        watched += [] if self._heartbeat.record.stopping else [self._claiming]
-        watched += [] if self._completer.is_idle() else [self._recording]
+        required = [self._heartbeating, self._supervising]
+        required += [] if self._heartbeat.record.stopping else [self._claiming]
+        required += [] if self._completer.is_idle() else [self._recording]
         faults = [
             f"{periodic.task.name} has stalled for {stalled:.0f} s"
-            for periodic in watched
+            for periodic in required
             if (stalled := self._clock.now() - periodic.succeeded_at) > limit
         ]
         return faults + ([self._pool.broken] if self._pool.broken else [])

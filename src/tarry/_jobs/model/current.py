@@ -1,0 +1,6 @@
+"""The run that the calling code is part of. `tarry._jobs.api.run` gives it its type."""
+
+from contextvars import ContextVar
+from typing import Any
+
+CURRENT_RUN: ContextVar[Any] = ContextVar("tarry.run")
