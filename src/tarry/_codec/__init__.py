@@ -7,6 +7,7 @@ from tarry._codec.file_ids import FILE_KEY, file_ids
 from tarry._codec.format_mark import needs_format_2, without_mark
 from tarry._codec.nodes import MAX_BYTES, MAX_DEPTH
 from tarry._codec.signature import Signature
+from tarry._codec.untyped import Extension
 from tarry._codec.values import ValueCodec
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "MAX_BYTES",
     "MAX_DEPTH",
     "Codec",
+    "Extension",
     "MissingReference",
     "Signature",
     "ValueCodec",

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar, get_args, get_origin
 
-from tarry._codec.nodes import UnsupportedType
+from tarry._codec.class_names import package_of
+from tarry._codec.nodes import Unresolved
 
 
 class AnnotationScope(NamedTuple):
@@ -22,10 +23,19 @@ class AnnotationScope(NamedTuple):
             return Any
         holder: Any = SimpleNamespace(__annotations__={"it": annotation})
         try:
-            hints = typing.get_type_hints(holder, self.globals, self.locals, include_extras=True)
+            annotations = typing.get_type_hints(
+                holder, self.globals, self.locals, include_extras=True
+            )
         except Exception as error:
-            raise _unresolved(f"the annotation {annotation!r}", error) from None
-        return hints["it"]
+            raise Unresolved(
+                f"has the annotation {annotation!r}, which cannot be resolved ({error}); "
+                "define or import it at module level, outside `if TYPE_CHECKING`"
+            ) from None
+        return annotations["it"]
+
+    def packages(self) -> set[str]:
+        """The top-level package of the function, or nothing if there is no function."""
+        return {package_of(name)} if (name := self.globals.get("__name__")) else set()
 
     def inside(self, cls: type) -> "AnnotationScope":
         outer = self.locals if "<locals>" in cls.__qualname__ else {}
@@ -34,11 +44,7 @@ class AnnotationScope(NamedTuple):
         return AnnotationScope(module, outer | nested | _type_parameters(cls) | {cls.__name__: cls})
 
 
-def _unresolved(what: str, error: Exception) -> UnsupportedType:
-    return UnsupportedType(
-        f"has {what}, which cannot be resolved ({error}); "
-        "define or import it at module level, outside `if TYPE_CHECKING`"
-    )
+Resolve = Callable[[Any, AnnotationScope], Any]
 
 
 def _type_parameters(owner: Any) -> dict[str, Any]:
@@ -88,12 +94,31 @@ def substitute(annotation: Any, variables: Mapping[Any, Any]) -> Any:
     return annotation
 
 
-def field_hints(cls: type, arguments: tuple[Any, ...], scope: AnnotationScope) -> dict[str, Any]:
+def _each_annotation(cls: type, scope: AnnotationScope, resolve: Resolve) -> dict[str, Any]:
+    found = {}
+    for base in reversed(cls.__mro__):
+        inside = AnnotationScope(scope.inside(base).globals, scope.locals)
+        for name, annotation in _own_annotations(base).items():
+            found[name] = resolve(annotation, inside)
+    return found
+
+
+def _own_annotations(cls: type) -> dict[str, Any]:
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format, get_annotations
+
+        return get_annotations(cls, format=Format.FORWARDREF)
+    return inspect.get_annotations(cls)
+
+
+def field_annotations(
+    cls: type, arguments: tuple[Any, ...], scope: AnnotationScope, resolve: Resolve
+) -> dict[str, Any]:
     """A class's annotations, with the type variables of it and its bases filled in."""
     try:
-        hints = typing.get_type_hints(cls, localns=scope.locals, include_extras=True)
-    except Exception as error:
-        raise _unresolved(f"the type {cls.__name__} with an annotation", error) from None
+        annotations = typing.get_type_hints(cls, localns=scope.locals, include_extras=True)
+    except Exception:  # one annotation that cannot be resolved must not hide the others
+        annotations = _each_annotation(cls, scope, resolve)
     variables: dict[Any, dict[Any, Any]] = {}
 
     def bind(owner: Any, given: tuple[Any, ...]) -> None:
@@ -105,10 +130,10 @@ def field_hints(cls: type, arguments: tuple[Any, ...], scope: AnnotationScope) -
 
     bind(cls, arguments)
     if not any(variables.values()):
-        return hints
+        return annotations
     # A TypedDict copies its bases' annotations, so there the most distant base defines them.
     owners = list(variables)[::-1] if issubclass(cls, dict) else cls.__mro__
-    for name, hint in hints.items():
-        owner = next(owner for owner in owners if name in inspect.get_annotations(owner))
-        hints[name] = substitute(hint, variables.get(owner, {}))
-    return hints
+    for name, annotation in annotations.items():
+        owner = next(owner for owner in owners if name in _own_annotations(owner))
+        annotations[name] = substitute(annotation, variables.get(owner, {}))
+    return annotations

@@ -81,8 +81,10 @@ class Parameters:
                 if name in self.skip or name.removeprefix(ESCAPE) in self.skip:
                     raise self._error(f"{name!r} is supplied when the job runs; leave it out")
                 if name not in self.stored and not self.extra:
-                    hint = suggestion(name, self.stored) or f"; it takes ({', '.join(self.names)})"
-                    raise self._error(f"there is no parameter {describe(name)}{hint}")
+                    advice = (
+                        suggestion(name, self.stored) or f"; it takes ({', '.join(self.names)})"
+                    )
+                    raise self._error(f"there is no parameter {describe(name)}{advice}")
         if not values.keys() >= self.required:
             missing = [repr(it) for it in self.names if it in self.required and it not in values]
             verb = "is" if len(missing) == 1 else "are"

@@ -13,14 +13,23 @@ from uuid import UUID
 import msgspec
 
 from tarry._codec import models
-from tarry._codec.annotations import AnnotationScope, field_hints, signature_of, substitute
-from tarry._codec.containers import JSON, CollectionNode, DictNode, TupleNode
+from tarry._codec.annotations import AnnotationScope, field_annotations, signature_of, substitute
+from tarry._codec.containers import CollectionNode, DictNode, TupleNode
 from tarry._codec.custom import CustomNode, FileNode, ReferenceNode, Registration
-from tarry._codec.nodes import Node, UnsupportedType, Walk
-from tarry._codec.records import RecordNode, record_for
+from tarry._codec.nodes import Node, Unresolved, UnsupportedType, Walk
+from tarry._codec.records import AttrsNode, RecordNode, is_attrs, record_for
 from tarry._codec.registry import Registrations
-from tarry._codec.scalars import NONE, SCALARS, STR, ChoiceNode, enum_node
+from tarry._codec.scalars import (
+    ADDRESSES,
+    AWARE_DATETIME,
+    NONE,
+    SCALARS,
+    STR,
+    ChoiceNode,
+    enum_node,
+)
 from tarry._codec.unions import AliasNode, ConstrainedNode, UnionNode
+from tarry._codec.untyped import Extension, UntypedNode
 
 _QUALIFIERS = ("Final", "NotRequired", "ReadOnly", "Required")
 _ITEMS: dict[Any, tuple[type, ...]] = {
@@ -48,9 +57,20 @@ def _any_id() -> Node:
 class Compiler:
     """Use a compiler once and in one thread. Then no other code sees an unfinished node."""
 
-    def __init__(self, registry: Registrations, untyped: Node = JSON) -> None:
-        self.registry, self.untyped = registry, untyped
+    def __init__(
+        self, registry: Registrations, untyped: Node, extension: Extension | None = None
+    ) -> None:
+        self.registry, self.untyped, self.extension = registry, untyped, extension
         self.seen: dict[Any, Node] = {}
+        self.needs_format_2 = False  # the first release refuses one of the annotations
+
+    def resolve(self, annotation: Any, scope: AnnotationScope) -> Any:
+        """An annotation that cannot be resolved counts as absent."""
+        try:
+            return scope.resolve(annotation)
+        except Unresolved:
+            self.needs_format_2 = True
+            return Any
 
     def compile(self, annotation: Any, scope: AnnotationScope) -> Node:
         origin: Any = get_origin(annotation) or annotation
@@ -73,10 +93,10 @@ class Compiler:
             return self.compile(annotation.__supertype__, scope)
         if isinstance(annotation, TypeVar):
             choices = annotation.__constraints__ or [annotation.__bound__ or Any]
-            return self._union([scope.resolve(choice) for choice in choices], scope)
+            return self._union([self.resolve(choice, scope) for choice in choices], scope)
         if isinstance(annotation, str | ForwardRef):
             text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
-            return self._alias((text, id(scope.globals)), text, scope.resolve(text), scope)
+            return self._alias((text, id(scope.globals)), text, self.resolve(text, scope), scope)
         if type(origin).__name__ == "TypeAliasType":
             return self._named_alias(origin, arguments, scope)
         if getattr(origin, "_name", None) in _QUALIFIERS:
@@ -90,6 +110,8 @@ class Compiler:
         )
 
     def _class(self, annotation: Any, cls: type, scope: AnnotationScope) -> Node | None:
+        if self.extension and (node := self.extension.node_for(cls)):
+            return node
         for base in cls.__mro__:
             found = self.registry.get(base)
             if found and (found.is_reference or base is cls):
@@ -118,13 +140,20 @@ class Compiler:
             return TupleNode([self.compile(argument, scope) for argument in arguments])
         if cls in (dict, abc.Mapping, abc.MutableMapping):
             key, item = (self.compile(argument, scope) for argument in arguments or (Any, Any))
-            return DictNode(STR if key is self.untyped else key, item, cls)
+            return (
+                DictNode(STR, item, cls, key) if key is self.untyped else DictNode(key, item, cls)
+            )
         if record := models.model_for(cls) if models.is_model(cls) else record_for(cls):
             return self._record(record, arguments, scope)
+        if cls.__module__.startswith("pydantic") and cls.__name__ == "AwareDatetime":
+            return self.compile(datetime, scope) if datetime in self.registry else AWARE_DATETIME
         if cls.__module__.startswith("pydantic") and cls.__name__ in models.CONSTRAINT_TYPES:
             return self.compile(models.CONSTRAINT_TYPES[cls.__name__], scope)
         if hasattr(cls, "__get_pydantic_core_schema__"):
             return models.adapt(annotation)
+        if cls in ADDRESSES or is_attrs(cls):
+            self.needs_format_2 = True
+            return ADDRESSES.get(cls) or self._record(AttrsNode(cls), arguments, scope)
         return None
 
     def _record(
@@ -136,17 +165,36 @@ class Compiler:
         self.seen[key] = record
         scope = outer.inside(record.cls)
 
+        is_model = isinstance(record, models.ModelNode)
+
         def compile_field(name: str, annotation: Any) -> Node:
-            before = dict(self.seen)
             try:
-                return self.compile(annotation, scope)
+                return (self._model_field if is_model else self.compile)(annotation, scope)
             except UnsupportedType as problem:
-                self.seen = before  # the caller may continue, and must not get unfinished nodes
                 raise UnsupportedType(f"has a field {record.name}.{name} that {problem}") from None
 
-        is_model = isinstance(record, models.ModelNode)
-        record.define({} if is_model else field_hints(record.cls, arguments, scope), compile_field)
+        record.untyped = self.untyped
+        annotations = (
+            {} if is_model else field_annotations(record.cls, arguments, scope, self.resolve)
+        )
+        record.define(annotations, compile_field)
         return record
+
+    def _model_field(self, annotation: Any, scope: AnnotationScope) -> Node:
+        """Leave to pydantic each annotation that format 1 does not know, as format 1 does."""
+        seen, needed = dict(self.seen), self.needs_format_2
+        self.needs_format_2 = False
+        try:
+            node = self.compile(annotation, scope)
+            adapted = models.adapt(annotation) if self.needs_format_2 else None
+        except UnsupportedType:
+            if (adapted := models.adapt(annotation)) is None:
+                raise
+        if adapted is None:
+            self.needs_format_2 |= needed
+            return node
+        self.seen, self.needs_format_2 = seen, needed  # without the nodes that are unfinished
+        return adapted
 
     def _registered(self, cls: type, registration: Registration) -> Node:
         kind = FileNode if registration.is_file else CustomNode
@@ -157,11 +205,15 @@ class Compiler:
         except (ValueError, TypeError, StopIteration):  # builtins have no signature
             stored_form = Any
         else:
-            stored_form = registration.scope.resolve(first.annotation)
+            stored_form = self.resolve(first.annotation, registration.scope)
         if stored_form is cls:
-            node.stored_form = self._built_in(cls, cls, registration.scope) or JSON
+            needed = self.needs_format_2
+            built_in = self._built_in(cls, cls, registration.scope)
+            if cls in ADDRESSES or is_attrs(cls):  # format 1 stores their dumps as plain JSON
+                built_in, self.needs_format_2 = None, needed
+            node.stored_form = built_in or self.untyped
         elif stored_form is Any or stored_form is object:
-            node.stored_form = _any_id() if registration.is_reference else JSON
+            node.stored_form = _any_id() if registration.is_reference else self.untyped
         else:
             node.stored_form = self.compile(stored_form, registration.scope)
         return node
@@ -169,14 +221,13 @@ class Compiler:
     def _named_alias(self, alias: Any, arguments: tuple[Any, ...], scope: AnnotationScope) -> Node:
         try:
             value = alias.__value__
-        except NameError as error:
-            raise UnsupportedType(
-                f"has the type {alias}, which cannot be resolved ({error})"
-            ) from None
+        except NameError:
+            self.needs_format_2 = True
+            return self.untyped
         module = getattr(sys.modules.get(alias.__module__), "__dict__", scope.globals)
         inner = AnnotationScope(module, {alias.__name__: alias})
         variables = dict(zip(alias.__type_params__, arguments, strict=False))
-        value = substitute(inner.resolve(value), variables)
+        value = substitute(self.resolve(value, inner), variables)
         return self._alias((alias, repr(arguments)), alias.__name__, value, inner)
 
     def _alias(self, key: Any, name: str, value: Any, scope: AnnotationScope) -> Node:
@@ -206,6 +257,22 @@ class Compiler:
             for value in values
         ]
         return ChoiceNode("Literal", options)
+
+
+def compiler_for(
+    registry: Registrations,
+    scope: AnnotationScope,
+    packages: abc.Collection[str],
+    extension: Extension | None = None,
+) -> Compiler:
+    """A compiler for the annotations of one function. See `UntypedNode` for `packages`."""
+
+    def compile_class(cls: type) -> Node:
+        return Compiler(registry, untyped, extension).compile(cls, scope)
+
+    local_classes = [it for it in scope.locals.values() if isinstance(it, type)]
+    untyped = UntypedNode(registry, extension, packages, local_classes, compile_class)
+    return Compiler(registry, untyped, extension)
 
 
 def _full_name(annotation: Any) -> str:

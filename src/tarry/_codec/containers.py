@@ -1,17 +1,18 @@
 """Nodes for lists, tuples, sets, dicts and plain JSON."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from types import NoneType
 from typing import Any
 
 import msgspec
 
-from tarry._codec.nodes import JSON_KINDS, Mismatch, Node, Walk, describe, with_article
+from tarry._codec.nodes import JSON_KINDS, Mismatch, Node, Walk, describe, tag_of, with_article
 from tarry._codec.scalars import FLOAT, INT, MAX_DIGITS, STR
 
 sorted_json = msgspec.json.Encoder(order="sorted").encode
+PAIRS = "pairs"  # the tag of a dict that cannot be a JSON object
 _INTEGER = re.compile(rf"0|-?[1-9][0-9]{{0,{MAX_DIGITS}}}")
 
 
@@ -30,7 +31,7 @@ class CollectionNode(Node):
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if not self.accepts(value):
-            raise self.wrong_value(value)
+            return self.dump_other(value, walk, depth)
         depth = walk.enter(len(value), depth)
         dump = self.item.dump
         data: list[Any] = []
@@ -46,7 +47,7 @@ class CollectionNode(Node):
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
         if type(data) is not list:
-            raise self.wrong_data(data)
+            return self.load_other(data, walk, depth)
         depth = walk.enter(len(data), depth)
         load = self.item.load
         items: list[Any] = []
@@ -75,12 +76,12 @@ class TupleNode(Node):
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if not isinstance(value, tuple):
-            raise self.wrong_value(value)
+            return self.dump_other(value, walk, depth)
         return self._each("dump", value, walk, depth)
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
         if type(data) is not list:
-            raise self.wrong_data(data)
+            return self.load_other(data, walk, depth)
         return tuple(self._each("load", data, walk, depth))
 
     def _each(self, action: str, items: Sequence[Any], walk: Walk, depth: int) -> list[Any]:
@@ -98,12 +99,17 @@ class TupleNode(Node):
 
 
 class DictNode(Node):
-    """An object if its keys dump as all strings or all integers, else an array of pairs."""
+    """An object if its keys dump as all strings or all integers, else an array of pairs.
+
+    `any_key` is given for keys with no annotation. It is used once a key is not a string.
+    """
 
     name = "dict"
 
-    def __init__(self, key: Node, item: Node, accepted: type = dict) -> None:
-        self.key, self.item = key, item
+    def __init__(
+        self, key: Node, item: Node, accepted: type = dict, any_key: Node | None = None
+    ) -> None:
+        self.key, self.item, self.any_key = key, item, any_key
         self.types, self.expected = (accepted,), with_article(accepted.__name__)
         self.plain = key is STR and item.plain
         self.native = key in (STR, INT) and item.native
@@ -118,15 +124,18 @@ class DictNode(Node):
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if not self.accepts(value):
-            raise self.wrong_value(value)
+            return self.dump_other(value, walk, depth)
         depth = walk.enter(len(value), depth)
         # A multi-dict's items() leave values out.
         if type(value) is not dict and isinstance(value, dict) and dict(value.items()) != value:
             raise self.wrong_value(value)
+        key_node = self.key
+        if walk.extended and self.any_key and not self.fit_an_object(value):
+            key_node = self.any_key
         pairs = []
         for key, item in value.items():
             try:
-                name = self.key.dump(key, walk, depth)
+                name = key_node.dump(key, walk, depth)
             except Mismatch as problem:
                 raise Mismatch(f"has a key that {problem.message}") from None
             try:
@@ -136,23 +145,36 @@ class DictNode(Node):
                 raise
         if self._paired:
             return sorted(pairs, key=sorted_json) if walk.canonical else pairs
-        data = {str(name): item for name, item in pairs}
-        if len(data) != len(pairs):
-            raise Mismatch("has two keys that are the same in JSON")
-        return data
+        if not walk.tags or (
+            key_node is self.key and all(type(it) in (str, int) for it, _ in pairs)
+        ):
+            data = {str(name): item for name, item in pairs}
+            if len(data) != len(pairs):
+                raise Mismatch("has two keys that are the same in JSON")
+            if not walk.tags or tag_of(data) is None:
+                return data
+        return walk.tagged(PAIRS, sorted(pairs, key=sorted_json) if walk.canonical else pairs)
+
+    def fit_an_object(self, keys: Any) -> bool:
+        return all(type(key) is str for key in keys)
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
-        if type(data) is not (list if self._paired else dict):
+        key_node, paired = self.key, self._paired
+        if walk.tags and tag_of(data) == PAIRS:
+            data, key_node, paired = data["value"], self.any_key or self.key, True
+        elif walk.tags and tag_of(data) is not None:
             raise self.wrong_data(data)
-        if self._paired and any(type(pair) is not list or len(pair) != 2 for pair in data):
+        if type(data) is not (list if paired else dict):
+            raise self.wrong_data(data)
+        if paired and any(type(pair) is not list or len(pair) != 2 for pair in data):
             raise Mismatch("must be an array of [key, value] pairs")
         depth = walk.enter(len(data), depth)
-        numbered = self.key.kinds == {int}
+        numbered = not paired and key_node.kinds == {int}
         value = {}
         for name, item in data.items() if isinstance(data, dict) else data:
             try:
                 number = numbered and _INTEGER.fullmatch(name)
-                key = self.key.load(int(name) if number else name, walk, depth)
+                key = key_node.load(int(name) if number else name, walk, depth)
             except Mismatch as problem:
                 raise Mismatch(f"has a key that {problem.message}") from None
             try:
@@ -170,7 +192,7 @@ class DictNode(Node):
 
 
 class JsonNode(Node):
-    """A value with no annotation. It accepts only the exact JSON classes, which decode as equal."""
+    """Accepts only the exact JSON classes, which decode as equal."""
 
     name, expected, types = "json", "plain JSON", tuple(JSON_KINDS)
     verbatim = frozenset({NoneType, bool, int, str})
@@ -178,7 +200,7 @@ class JsonNode(Node):
     _kinds = frozenset(JSON_KINDS)
 
     def __init__(self) -> None:
-        self.parts: Mapping[type, Node] = {
+        self.parts: dict[type, Node] = {
             int: INT,
             str: STR,
             float: FLOAT,
@@ -191,16 +213,14 @@ class JsonNode(Node):
             return node.dump(value, walk, depth)
         if value is None or type(value) is bool:
             return value
-        raise Mismatch(
-            f"must be plain JSON, got {describe(value)}; annotate it with its type to store it"
-        )
+        return self.dump_other(value, walk, depth)
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
         if type(data) is list or type(data) is dict:
             depth = walk.enter(len(data), depth)
             for item in data.values() if isinstance(data, dict) else data:
                 if type(item) is list or type(item) is dict:
-                    self.load(item, walk, depth)
+                    JsonNode.load(self, item, walk, depth)
         return data
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tarry._codec.annotations import AnnotationScope
 from tarry._codec.containers import sorted_json
-from tarry._codec.nodes import Mismatch, Node, Placeholder, Walk, with_article
+from tarry._codec.nodes import Mismatch, Node, Placeholder, Walk, tag_of, with_article
 from tarry._errors import TarryError
 
 
@@ -40,7 +40,7 @@ class RegisteredNode(Node):
         if type(value) is Placeholder and value.node is self:
             return self.stored_form.dump(value.content, walk, depth)
         if not isinstance(value, self.cls):
-            raise self.wrong_value(value)
+            return self.dump_other(value, walk, depth)
         try:
             content = self.registration.dump(value)
         except Exception as error:
@@ -56,13 +56,21 @@ class RegisteredNode(Node):
                 "(the type is that of load's parameter)"
             ) from None
 
+    def untagged(self, data: Any, walk: Walk) -> Any:
+        """Remove the tag that a writer without this annotation added."""
+        return (
+            data["value"]
+            if walk.tags and ":" in (tag := tag_of(data) or "") and self.is_own_tag(tag)
+            else data
+        )
+
 
 class CustomNode(RegisteredNode):
     def dump_content(self, value: Any, content: Any, walk: Walk, depth: int) -> Any:
         data = super().dump_content(value, content, walk, depth)
         comparable = self.cls.__eq__ is not object.__eq__  # type: ignore[comparison-overlap]
         if not walk.canonical and (comparable or type(value) is not self.cls):
-            test_walk = Walk()
+            test_walk = walk.trial()
             back = self.load(data, test_walk, depth)
             same = _equal(back, value) if comparable else type(back) is type(value)
             if not same and not test_walk.pending:
@@ -71,7 +79,7 @@ class CustomNode(RegisteredNode):
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
         pending = len(walk.pending)
-        content = self.stored_form.load(data, walk, depth)
+        content = self.stored_form.load(self.untagged(data, walk), walk, depth)
         if len(walk.pending) > pending:
             return Placeholder(self, content)
         try:
@@ -120,6 +128,7 @@ class ReferenceNode(RegisteredNode):
         return super().dump_content(value, content, walk, depth)
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        data = self.untagged(data, walk)
         id_ = self.stored_form.load(data, walk, depth)
         key = (self, sorted_json(data))
         if walk.loaded is not None and key in walk.loaded:

@@ -10,9 +10,9 @@ take the tags of format 2 for plain dicts.
 
 import msgspec
 
-_ON_ARGUMENTS = b'{"$format":2e999'
-_ON_VALUE = b'[{"$format":2e999},'
-_MARKS = (_ON_ARGUMENTS, _ON_VALUE)
+_ARGUMENTS_MARK = b'{"$format":2e999'
+VALUE_MARK = b'[{"$format":2e999},'
+_MARKS = (_ARGUMENTS_MARK, VALUE_MARK)
 
 
 def needs_format_2(encoded: bytes) -> bool:
@@ -21,18 +21,18 @@ def needs_format_2(encoded: bytes) -> bool:
 
 
 def mark_arguments(encoded: bytes) -> bytes:
-    return _ON_ARGUMENTS + (b"}" if encoded == b"{}" else b"," + encoded[1:])
+    return _ARGUMENTS_MARK + (b"}" if encoded == b"{}" else b"," + encoded[1:])
 
 
 def mark_value(encoded: bytes) -> bytes:
-    return _ON_VALUE + encoded + b"]"
+    return VALUE_MARK + encoded + b"]"
 
 
 def without_mark(encoded: bytes | msgspec.Raw) -> bytes:
     """Return JSON that any parser reads, for display. The codec needs the mark to decode."""
     encoded = bytes(encoded)
-    if encoded.startswith(_ON_VALUE):
-        return encoded[len(_ON_VALUE) : -1]
-    if encoded.startswith(_ON_ARGUMENTS):
-        return b"{" + encoded[len(_ON_ARGUMENTS) :].removeprefix(b",")
+    if encoded.startswith(VALUE_MARK):
+        return encoded[len(VALUE_MARK) : -1]
+    if encoded.startswith(_ARGUMENTS_MARK):
+        return b"{" + encoded[len(_ARGUMENTS_MARK) :].removeprefix(b",")
     return encoded

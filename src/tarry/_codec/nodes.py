@@ -10,6 +10,7 @@ from types import NoneType
 from typing import Any
 from uuid import UUID
 
+from tarry._codec.stand_ins import plain_value
 from tarry._errors import InvalidArgument, TarryError, TooLarge
 
 MAX_BYTES = 1024 * 1024
@@ -24,11 +25,16 @@ JSON_KINDS: dict[type, str] = {
     list: "an array",
     dict: "an object",
 }
+TAG = "$type"
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep, or contains itself"
 
 
 class UnsupportedType(Exception):
     """An annotation cannot be compiled. The text is the end of a sentence: "has the type ..."."""
+
+
+class Unresolved(UnsupportedType):
+    """An annotation uses a name that does not exist when the program runs."""
 
 
 class ValueProblem(Exception):
@@ -49,6 +55,8 @@ class ValueProblem(Exception):
 class Mismatch(ValueProblem):
     """The value does not fit this node, though it may fit another member of a union."""
 
+    tried_untyped = False  # it cannot be stored without its annotation either
+
 
 class LimitExceeded(ValueProblem):
     """The value is past a limit."""
@@ -63,19 +71,15 @@ def too_big(limit: int) -> LimitExceeded:
 
 
 class Walk:
-    """The state of one pass over a value."""
+    """The state of one pass over a value.
 
-    __slots__ = (
-        "bytes_left",
-        "canonical",
-        "file_ids",
-        "lenient",
-        "limit",
-        "loaded",
-        "pending",
-        "subject",
-        "union_budget",
-    )
+    A first pass follows the rules of format 1, so a value that fits them keeps its bytes and its
+    keys. Only a value that it refuses gets a second pass, which is `extended`.
+    """
+
+    extended = False  # accept what format 1 refuses
+    tags = False  # an object with the keys "$type" and "value" is a tag, wherever it is
+    new_forms = 0  # how many parts of the JSON need format 2
 
     def __init__(self, limit: int = 2**62, *, canonical: bool = False, lenient: bool = False):
         self.limit = limit
@@ -89,6 +93,30 @@ class Walk:
         self.pending: list[Any] = []  # the references that are not loaded yet
         self.file_ids: list[str] = []  # of the `File` values in the value
         self.loaded: dict[Any, Any] | None = None
+
+    def extend(self, *, tags: bool = True) -> "Walk":
+        self.extended, self.tags = True, tags
+        return self
+
+    def trial(self, *, canonical: bool = False) -> "Walk":
+        """A separate walk with the same rules, to check that a value would come back."""
+        walk = Walk(canonical=canonical)
+        walk.extended, walk.tags = self.extended, self.tags
+        return walk
+
+    def tagged(self, tag: str, data: Any) -> dict[str, Any]:
+        """Wrap `data` in a tag that only format 2 reads."""
+        self.new_forms += 1
+        self.count_bytes(len(tag))
+        return {TAG: tag, "value": data}
+
+    def undo(self, bytes_left: int, files: int, new_forms: int) -> None:
+        """Undo a failed try. Recursive types can need very many tries, so their total is limited."""
+        del self.file_ids[files:]
+        self.union_budget -= bytes_left - self.bytes_left
+        self.bytes_left, self.new_forms = bytes_left, new_forms
+        if self.union_budget < 0:
+            raise LimitExceeded("takes too many tries to match to the members of its union")
 
     def count_bytes(self, size: int) -> None:
         self.bytes_left -= size
@@ -142,6 +170,29 @@ class Node:
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
         raise NotImplementedError
 
+    def convert(self, value: Any) -> Any:
+        """Return an equal value of this node's type, or `value` itself if there is none."""
+        return value
+
+    def dump_other(self, value: Any, walk: Walk, depth: int) -> Any:
+        """Dump a value of another class than this node's, if it converts without loss."""
+        if walk.extended and (
+            (other := plain_value(value)) is not value
+            or (other := self.convert(value)) is not value
+        ):
+            return self.dump(other, walk, depth)
+        raise self.wrong_value(value)
+
+    def load_other(self, data: Any, walk: Walk, depth: int) -> Any:
+        """Load a value that a writer without this annotation tagged with this node's type."""
+        if walk.tags and self.is_own_tag(tag_of(data)):
+            return self.load(data["value"], walk, depth)
+        raise self.wrong_data(data)
+
+    def is_own_tag(self, tag: str | None) -> bool:
+        name = self.name.partition("[")[0]
+        return tag is not None and (tag == name or tag.endswith((f":{name}", f".{name}")))
+
     def wrong_value(self, value: Any) -> Mismatch:
         return Mismatch(f"must be {self.expected}, got {describe(value)}")
 
@@ -151,8 +202,17 @@ class Node:
         return Mismatch(f"must be {self.expected}, got {JSON_KINDS[type(data)]}")
 
 
+def tag_of(data: Any) -> str | None:
+    """The name in `{"$type": name, "value": ...}`, or None if `data` has another shape."""
+    if type(data) is dict and len(data) == 2 and "value" in data:
+        return tag if type(tag := data.get(TAG)) is str else None
+    return None
+
+
 def describe(value: Any) -> str:
     """Describe a value briefly. It avoids `repr`, which can be huge, slow or private."""
+    if type(value) is not value.__class__:  # a proxy, which `isinstance` takes for its target
+        return with_article(type(value).__name__)
     if isinstance(value, str | bytes):
         return repr(value[:40]) + "..." if len(value) > 40 else repr(value)
     if isinstance(value, int) and value.bit_length() > 128:

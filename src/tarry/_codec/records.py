@@ -2,7 +2,8 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NotRequired, Required, get_origin
 
 import msgspec
@@ -15,8 +16,12 @@ from tarry._codec.nodes import (
     Walk,
     describe,
     suggestion,
+    tag_of,
     with_article,
 )
+from tarry._codec.scalars import STR
+from tarry._codec.stand_ins import plain_value
+from tarry._codec.unions import with_default
 
 # Compiles the annotation of the field with this name.
 CompileField = Callable[[str, Any], Node]
@@ -34,13 +39,14 @@ class RecordNode(Node):
     _kinds = frozenset({dict})
     # Building one runs the user's code, which might change or refuse what it is given.
     runs_user_code = False
+    untyped: Node  # for parts that have no annotation; set before `define`
 
     def __init__(self, cls: Any) -> None:
         self.cls, self.types = cls, (cls,)
         self.name, self.expected = cls.__name__, with_article(cls.__name__)
         self.fields: dict[str, RecordField] = {}  # by stored name
 
-    def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
+    def define(self, annotations: dict[str, Any], compile_field: CompileField) -> None:
         raise NotImplementedError
 
     def parts(self, value: Any, walk: Walk) -> dict[str, Any]:
@@ -72,20 +78,24 @@ class RecordNode(Node):
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if type(value) is Placeholder and value.node is self:
             return self.dump_parts(value.content, walk, depth)
+        if walk.extended and type(value) is not self.cls:
+            value = plain_value(value)
         parts = self.parts(value, walk)
         data = self.dump_parts(parts, walk, depth)
+        if walk.tags and tag_of(data) is not None:  # its fields look like a tag
+            data = walk.tagged(self.name, data)
         if self.runs_user_code and not walk.canonical:
-            self.verify(value, parts, data, depth)
+            self.verify(value, parts, data, walk, depth)
         return data
 
-    def verify(self, value: Any, parts: dict[str, Any], data: Any, depth: int) -> None:
-        test_walk = Walk()
+    def verify(self, value: Any, parts: dict[str, Any], data: Any, walk: Walk, depth: int) -> None:
+        test_walk = walk.trial()
         back = self.load(data, test_walk, depth)
         if test_walk.pending:
             return
         after = self.parts(back, test_walk)
         for field in self.fields.values():
-            if field.name in parts and not _same(field, parts, after, depth):
+            if field.name in parts and not _same(field, parts, after, walk, depth):
                 raise Mismatch(
                     f"would not come back equal: {self.name} changes it each time one is made",
                     f".{field.name}",
@@ -105,6 +115,26 @@ class RecordNode(Node):
                 raise Mismatch(f"lacks the field {name!r}")
         return data
 
+    def dump_extra(self, parts: dict[str, Any], walk: Walk, depth: int) -> dict[str, Any]:
+        """Dump the parts that the class does not declare."""
+        depth, data = walk.enter(len(parts), depth), {}
+        for name, part in parts.items():
+            if name not in self.fields:
+                try:
+                    data[STR.dump(name, walk, depth)] = self.untyped.dump(part, walk, depth)
+                except Mismatch as problem:
+                    problem.at(f"[{describe(name)}]")
+                    raise
+        return data
+
+    def load_extra(self, data: dict[str, Any], walk: Walk, depth: int) -> dict[str, Any]:
+        depth = walk.enter(len(data), depth)
+        return {
+            name: self.untyped.load(part, walk, depth)
+            for name, part in data.items()
+            if name not in self.fields
+        }
+
     def load_parts(self, data: dict[str, Any], walk: Walk, depth: int) -> dict[str, Any]:
         depth = walk.enter(len(data), depth)
         if not walk.lenient and not data.keys() <= self.fields.keys():
@@ -122,6 +152,13 @@ class RecordNode(Node):
         return parts
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        if walk.tags and (tag := tag_of(data)) is not None:
+            if not self.is_own_tag(tag):
+                raise Mismatch(f"must be {self.expected}, got a value of the type {tag[:200]!r}")
+            data = data["value"]
+        return self.load_fields(data, walk, depth)
+
+    def load_fields(self, data: Any, walk: Walk, depth: int) -> Any:
         if type(data) is not dict:
             raise self.wrong_data(data)
         pending = len(walk.pending)
@@ -145,25 +182,28 @@ class RecordNode(Node):
         )
 
 
-def _same(field: RecordField, before: dict[str, Any], after: dict[str, Any], depth: int) -> bool:
+def _same(
+    field: RecordField, before: dict[str, Any], after: dict[str, Any], walk: Walk, depth: int
+) -> bool:
     """Compared as JSON, because a field's class need not define equality."""
     if field.name not in after:
         return False
     one, other = (
-        field.node.dump(parts[field.name], Walk(canonical=True), depth) for parts in (before, after)
+        field.node.dump(parts[field.name], walk.trial(canonical=True), depth)
+        for parts in (before, after)
     )
     return bool(one == other)
 
 
 class DataclassNode(RecordNode):
-    def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
+    def define(self, annotations: dict[str, Any], compile_field: CompileField) -> None:
         self.declared = dataclasses.fields(self.cls)
         for field in self.declared:
             required = field.init and field.default is field.default_factory is dataclasses.MISSING
-            node = compile_field(field.name, hints[field.name])
+            node = with_default(compile_field(field.name, annotations[field.name]), field.default)
             self.fields[field.name] = RecordField(field.name, node, required)
-        for name, hint in hints.items():
-            if isinstance(hint, dataclasses.InitVar) and not hasattr(self.cls, name):
+        for name, annotation in annotations.items():
+            if isinstance(annotation, dataclasses.InitVar) and not hasattr(self.cls, name):
                 raise UnsupportedType(
                     f"has the type {self.name}, whose InitVar {name!r} is not kept; "
                     f"give it a default or register app.codec({self.name}, dump=..., load=...)"
@@ -199,13 +239,13 @@ class DataclassNode(RecordNode):
 
 
 class StructNode(RecordNode):
-    def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
+    def define(self, annotations: dict[str, Any], compile_field: CompileField) -> None:
         names, config = self.cls.__struct_fields__, self.cls.__struct_config__
         defaults = self.cls.__struct_defaults__
         defaults = (msgspec.NODEFAULT,) * (len(names) - len(defaults)) + defaults
         stored_names = self.cls.__struct_encode_fields__
         for name, stored, default in zip(names, stored_names, defaults, strict=True):
-            node = compile_field(name, hints[name])
+            node = with_default(compile_field(name, annotations[name]), default)
             self.fields[stored] = RecordField(name, node, default is msgspec.NODEFAULT)
         self.tag_field, self.tag = config.tag_field, config.tag
         self.runs_user_code = hasattr(self.cls, "__post_init__")
@@ -226,40 +266,107 @@ class StructNode(RecordNode):
 class NamedTupleNode(RecordNode):
     """A named tuple. Storing its names lets fields be added and reordered."""
 
-    def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
+    def define(self, annotations: dict[str, Any], compile_field: CompileField) -> None:
         for name in self.cls._fields:
-            node = compile_field(name, hints.get(name, Any))
+            node = compile_field(name, annotations.get(name, Any))
+            node = with_default(node, self.cls._field_defaults.get(name, ...))
             self.fields[name] = RecordField(name, node, name not in self.cls._field_defaults)
 
-    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+    def load_fields(self, data: Any, walk: Walk, depth: int) -> Any:
         if type(data) is list and len(data) <= len(self.fields):
             data = dict(zip(self.fields, data, strict=False))
-        return super().load(data, walk, depth)
+        return super().load_fields(data, walk, depth)
 
 
 class TypedDictNode(RecordNode):
-    """A TypedDict."""
+    """A TypedDict. Keys that it does not declare are stored like values with no annotation."""
 
     def __init__(self, cls: Any) -> None:
         super().__init__(cls)
         self.types = (dict,)
 
-    def define(self, hints: dict[str, Any], compile_field: CompileField) -> None:
-        for name, hint in hints.items():
+    def define(self, annotations: dict[str, Any], compile_field: CompileField) -> None:
+        for name, annotation in annotations.items():
             # __required_keys__ misses these markers in string annotations.
-            marker: Any = get_origin(hint)
+            marker: Any = get_origin(annotation)
             required = marker is Required or (
                 marker is not NotRequired and name in self.cls.__required_keys__
             )
-            self.fields[name] = RecordField(name, compile_field(name, hint), required)
+            self.fields[name] = RecordField(name, compile_field(name, annotation), required)
 
     def parts(self, value: Any, walk: Walk) -> dict[str, Any]:
         if not isinstance(value, dict):
             raise self.wrong_value(value)
+        self._check_unknown(value, walk)
+        return value
+
+    def _check_unknown(self, value: dict[Any, Any], walk: Walk) -> None:
         for name in value:
             if name not in self.fields:
+                # An unknown key beside a missing one is probably a misspelling.
+                if walk.extended and all(
+                    it.name in value for it in self.fields.values() if it.required
+                ):
+                    return
                 raise self.unknown(name)
+
+    def dump_parts(self, parts: dict[str, Any], walk: Walk, depth: int) -> dict[str, Any]:
+        data = super().dump_parts(parts, walk, depth)
+        if len(data) < len(parts):
+            walk.new_forms += 1
+            data |= self.dump_extra(parts, walk, depth)
+        return data
+
+    def load_parts(self, data: dict[str, Any], walk: Walk, depth: int) -> dict[str, Any]:
+        if not walk.extended or data.keys() <= self.fields.keys():
+            return super().load_parts(data, walk, depth)
+        self._check_unknown(data, walk)
+        walk.new_forms += 1
+        declared = {name: part for name, part in data.items() if name in self.fields}
+        return super().load_parts(declared, walk, depth) | self.load_extra(data, walk, depth)
+
+
+class AttrsNode(RecordNode):
+    """A class made by attrs. It needs no import of attrs, which the application may not have."""
+
+    runs_user_code = True
+
+    def define(self, annotations: dict[str, Any], compile_field: CompileField) -> None:
+        self.declared = self.cls.__attrs_attrs__
+        nothing = sys.modules["attr"].NOTHING
+        for field in self.declared:
+            node = compile_field(field.name, annotations.get(field.name) or field.type or Any)
+            required = field.init and field.default is nothing
+            self.fields[field.name] = RecordField(
+                field.name, with_default(node, field.default), required
+            )
+        self.aliases = {field.name: field.alias for field in self.declared if field.init}
+        self.converted = {field.name for field in self.declared if field.converter}
+        self.own_init = hasattr(self.cls, "__attrs_init__")
+
+    def build(self, parts: dict[str, Any]) -> Any:
+        arguments = {self.aliases[name]: it for name, it in parts.items() if name in self.aliases}
+        try:
+            value = self.cls.__new__(self.cls)
+            (value.__attrs_init__ if self.own_init else value.__init__)(**arguments)
+        except Exception:
+            # A converter need not accept its own result.
+            if not self.converted or parts.keys() != self.fields.keys():
+                raise
+            self._set(value, parts, parts.keys())
+            sys.modules["attr"].validate(value)
+        else:
+            self._set(value, parts, self.converted | (parts.keys() - self.aliases.keys()))
         return value
+
+    def _set(self, value: Any, parts: dict[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            if name in parts:
+                object.__setattr__(value, name, parts[name])
+
+
+def is_attrs(cls: type) -> bool:
+    return hasattr(cls, "__attrs_attrs__")
 
 
 def record_for(cls: type) -> RecordNode | None:

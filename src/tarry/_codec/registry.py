@@ -17,6 +17,8 @@ Registrations = Mapping[type, Registration]
 class TypeRegistry:
     def __init__(self) -> None:
         self._registered: dict[type, Registration] = {}
+        # Of all the app's functions, for a value that belongs to no one function.
+        self.packages: set[str] = set()
         # Each change makes a new view. Compiled nodes that hold an older view are out of date.
         self.registry = MappingProxyType(self._registered)
 

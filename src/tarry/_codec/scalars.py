@@ -1,6 +1,7 @@
 """Nodes for values that have no parts."""
 
 import enum
+import ipaddress
 import math
 import pathlib
 import re
@@ -22,12 +23,15 @@ from tarry._codec.nodes import (
     Walk,
     describe,
     join_with_or,
+    tag_of,
     with_article,
 )
 
 # Python and msgspec both stop converting between text and int at 4,300 digits.
 MAX_DIGITS = 4200
 _INT_BOUND = 10**MAX_DIGITS
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_DECIMAL_NOT_FINITE = re.compile(r"-?(Infinity|s?NaN[0-9]*)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ZONE_NAME = re.compile(r"[\w+-]{1,40}(/[\w+-]{1,40}){0,3}", re.ASCII)
 
@@ -43,20 +47,20 @@ class ExactNode(Node):
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if type(value) not in self.verbatim:
-            raise self.wrong_value(value)
+            return self.dump_other(value, walk, depth)
         return value
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
         if type(data) not in self.verbatim:
-            raise self.wrong_data(data)
+            return self.load_other(data, walk, depth)
         return data
 
 
 class IntNode(ExactNode):
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if type(value) is not int:
-            if not isinstance(value, int) or isinstance(value, bool):
-                raise self.wrong_value(value)
+            if not issubclass(type(value), int) or type(value) is bool:
+                return self.dump_other(value, walk, depth)
             value = int.__index__(value)
         if value.bit_length() > 64:
             if abs(value) >= _INT_BOUND:
@@ -64,12 +68,18 @@ class IntNode(ExactNode):
             walk.count_bytes(value.bit_length() // 4)
         return value
 
+    def convert(self, value: Any) -> Any:
+        whole = isinstance(value, float) and value.is_integer()
+        if isinstance(value, Decimal) and value.is_finite() and value.adjusted() < MAX_DIGITS:
+            whole = value == value.to_integral_value()
+        return int(value) if whole else value
+
 
 class StrNode(ExactNode):
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if type(value) is not str:
-            if not isinstance(value, str):
-                raise self.wrong_value(value)
+            if not issubclass(type(value), str):
+                return self.dump_other(value, walk, depth)
             value = str.__str__(value)
         walk.count_bytes(len(value))
         if not value.isascii() and (found := _SURROGATE.search(value)):
@@ -89,9 +99,11 @@ class FloatNode(Node):
         if isinstance(value, float):
             number = float(value)
             if not math.isfinite(number):
-                raise Mismatch(f"must be a finite number, got {number}")
+                if not walk.extended:
+                    raise Mismatch(f"must be a finite number, got {number}")
+                return walk.tagged(self.name, str(Decimal(number)).replace("-NaN", "NaN"))
         elif not isinstance(value, int) or isinstance(value, bool):
-            raise self.wrong_value(value)
+            return self.dump_other(value, walk, depth)
         elif value.bit_length() > 1023 or (number := float(value)) != value:
             raise Mismatch(f"must be a float, got {describe(value)}, which no float equals")
         return int(number) if walk.canonical and number.is_integer() else number
@@ -99,7 +111,18 @@ class FloatNode(Node):
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
         if type(data) is float or (type(data) is int and data.bit_length() <= 1023):
             return float(data)
-        raise self.wrong_data(data)
+        if walk.tags and tag_of(data) == self.name and type(text := data["value"]) is str:
+            if text in _NOT_FINITE:
+                return _NOT_FINITE[text]
+        return self.load_other(data, walk, depth)
+
+    def convert(self, value: Any) -> Any:
+        exact = (
+            isinstance(value, Decimal)
+            and value.is_finite()
+            and Decimal.from_float(float(value)) == value
+        )
+        return float(value) if exact else value
 
 
 NONE = ExactNode(NoneType, "None", "None")
@@ -141,11 +164,11 @@ class TextNode(Node):
                     return STR.dump(text, walk, depth)
             except (TypeError, ValueError):
                 pass
-        raise self.wrong_value(value)
+        return self.dump_other(value, walk, depth)
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
         if type(data) is not str:
-            raise self.wrong_data(data)
+            return self.load_other(data, walk, depth)
         try:
             return self.read(data)
         except (ValueError, ArithmeticError, msgspec.ValidationError):
@@ -158,12 +181,19 @@ class BytesNode(TextNode):
             walk.count_bytes(len(value))  # type: ignore[arg-type]
         return super().dump(value, walk, depth)
 
+    def convert(self, value: Any) -> Any:
+        other = type(value) in (bytes, bytearray)
+        return self.types[0](value) if other else value
+
 
 class DecimalNode(TextNode):
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if isinstance(value, Decimal):
             if not value.is_finite():
-                raise Mismatch(f"must be a finite number, got {value}")
+                if not walk.extended:
+                    raise Mismatch(f"must be a finite number, got {value}")
+                walk.new_forms += 1
+                return STR.dump(Decimal.__str__(value), walk, depth)
             if walk.canonical:
                 # Decimal.normalize() would round to the precision of the thread's context.
                 mantissa, _, exponent = f"{value:e}".partition("e")
@@ -172,12 +202,52 @@ class DecimalNode(TextNode):
         return super().dump(value, walk, depth)
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        if walk.tags and type(data) is str and _DECIMAL_NOT_FINITE.fullmatch(data):
+            return Decimal(data)
         if type(data) not in (int, float):
             return super().load(data, walk, depth)
         value = Decimal(repr(data))
         if type(data) is float and len(value.as_tuple().digits) > 15:
             raise Mismatch("has more digits than a JSON number keeps; write it as a string")
         return value
+
+    def convert(self, value: Any) -> Any:
+        if isinstance(value, int) and type(value) is not bool and abs(value) < _INT_BOUND:
+            return Decimal(value)
+        # 0.1 is refused: the float is not the number that its digits show.
+        if isinstance(value, float) and Decimal(float.__repr__(value)) == Decimal.from_float(value):
+            return Decimal.from_float(value)
+        return value
+
+
+class DatetimeNode(TextNode):
+    """Also takes naive datetimes, which format 1 refuses."""
+
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        if walk.extended and isinstance(value, datetime) and value.tzinfo is None:
+            text = value.isoformat()
+            if type(value) is datetime or _read_naive(text) == value:
+                walk.new_forms += 1
+                return STR.dump(text, walk, depth)
+            raise self.wrong_value(value)
+        if type(value) is datetime:
+            return STR.dump(_write_datetime(value), walk, depth)
+        return super().dump(value, walk, depth)
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        if walk.extended and type(data) is str and (value := _read_naive(data)):
+            walk.new_forms += 1
+            return value
+        return TextNode.load(self, data, walk, depth)
+
+
+def _read_naive(text: str) -> datetime | None:
+    try:
+        value = datetime.fromisoformat(text.upper())
+    except ValueError:
+        return None
+    has_time = len(text) > len("2030-01-31")
+    return value if value.tzinfo is None and has_time else None
 
 
 def _read_decimal(text: str) -> Decimal:
@@ -262,11 +332,22 @@ class ChoiceNode(Node):
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if not self.accepts(value):
-            raise self.wrong_value(value)
+            return self.dump_other(value, walk, depth)
         return self.forms[type(value), value]
+
+    def convert(self, value: Any) -> Any:
+        """A member of a `StrEnum` or an `IntEnum` equals its value."""
+        if isinstance(value, str | int) and type(value) is not bool:
+            options = (
+                it for cls, it in self.forms if issubclass(cls, str | int) and cls is not bool
+            )
+            return next((option for option in options if option == value), value)
+        return value
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
         if type(data) not in self._kinds or (type(data), data) not in self.values:
+            if walk.tags and self.is_own_tag(tag_of(data)):
+                return self.load_other(data, walk, depth)
             raise Mismatch(f"must be {self.stored}")
         return self.values[type(data), data]
 
@@ -281,10 +362,18 @@ class EnumNode(Node):
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         if not isinstance(value, self.cls):
-            raise self.wrong_value(value)
+            return self.dump_other(value, walk, depth)
         return value._value_
 
+    def convert(self, value: Any) -> Any:
+        """A field with Django's choices holds the value, which equals the member."""
+        if type(value) in self._kinds:
+            return next((it for it in self.cls.__members__.values() if it == value), value)
+        return value
+
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        if walk.tags and self.is_own_tag(tag_of(data)):
+            return self.load_other(data, walk, depth)
         try:
             if type(data) in self._kinds:
                 return self.cls(data)
@@ -304,6 +393,9 @@ def enum_node(cls: type[enum.Enum]) -> Node:
     return ChoiceNode(cls.__name__, [(member, member.name) for member in members])
 
 
+_DATETIME_EXAMPLE = "2030-01-31T09:00:00+07:00"
+AWARE_DATETIME = TextNode(datetime, _DATETIME_EXAMPLE, _write_datetime, _read_datetime)
+
 SCALARS: dict[Any, Node] = {
     NoneType: NONE,
     bool: BOOL,
@@ -313,7 +405,7 @@ SCALARS: dict[Any, Node] = {
     bytes: BytesNode(bytes, "YmFzZTY0"),
     bytearray: BytesNode(bytearray, "YmFzZTY0"),
     date: TextNode(date, "2030-01-31", date.isoformat),
-    datetime: TextNode(datetime, "2030-01-31T09:00:00+07:00", _write_datetime, _read_datetime),
+    datetime: DatetimeNode(datetime, _DATETIME_EXAMPLE, _write_datetime, _read_datetime),
     time: TextNode(time, "09:00:00", _write_time, time.fromisoformat),
     timedelta: TextNode(timedelta, "PT90S"),
     Decimal: DecimalNode(Decimal, "19.99", str, _read_decimal),
@@ -330,3 +422,16 @@ for _path in (
     pathlib.PureWindowsPath,
 ):
     SCALARS[_path] = TextNode(_path, "reports/a.pdf", str, _path)
+
+# Format 1 has these only in pydantic's models.
+ADDRESSES: dict[Any, Node] = {
+    cls: TextNode(cls, example, str, cls)
+    for cls, example in (
+        (ipaddress.IPv4Address, "192.0.2.1"),
+        (ipaddress.IPv4Network, "192.0.2.0/24"),
+        (ipaddress.IPv4Interface, "192.0.2.1/24"),
+        (ipaddress.IPv6Address, "2001:db8::1"),
+        (ipaddress.IPv6Network, "2001:db8::/32"),
+        (ipaddress.IPv6Interface, "2001:db8::1/32"),
+    )
+}

@@ -9,25 +9,28 @@ import msgspec
 
 from tarry._codec.annotations import scope_of, signature_of
 from tarry._codec.binding import Arguments, Parameters
-from tarry._codec.compiler import Compiler
+from tarry._codec.compiler import compiler_for
 from tarry._codec.containers import CollectionNode, sorted_json
 from tarry._codec.custom import afetch, fetch
 from tarry._codec.file_ids import escape_non_files
+from tarry._codec.format_mark import mark_arguments, needs_format_2, without_mark
 from tarry._codec.nodes import (
     JSON_KINDS,
     MAX_BYTES,
     Node,
-    UnsupportedType,
+    Unresolved,
     Walk,
     suggestion,
     too_big,
 )
 from tarry._codec.registry import Registrations, TypeRegistry
 from tarry._codec.scalars import STR
+from tarry._codec.unions import with_default
 from tarry._codec.values import (
     SHORT_JSON,
     ValueCodec,
     compile_for,
+    equals_default,
     from_json,
     parse,
     run_node,
@@ -37,8 +40,11 @@ from tarry._errors import ConfigError, InvalidArgument, TooLarge
 
 
 class _CompiledSignature:
-    def __init__(self, registry: Registrations, nodes: dict[str, Node], extra: Node | None) -> None:
+    def __init__(
+        self, registry: Registrations, nodes: dict[str, Node], extra: Node | None, marked: bool
+    ) -> None:
         self.registry, self.nodes, self.extra = registry, nodes, extra
+        self.marked = marked  # the first release cannot run the function, whatever its arguments
         self.verbatim = {name: node.verbatim for name, node in nodes.items()}
 
     def node(self, name: str) -> Node:
@@ -64,21 +70,24 @@ class Signature:
         self._types, self._name = types, name
         self._signature = signature_of(function)
         self._scope = scope_of(function)
+        types.packages |= self._scope.packages()
         self._parameters = Parameters(self._signature, name, skip)
         self._compiled: _CompiledSignature | None = None
         self.names: tuple[str, ...] = self._parameters.names
 
     @cached_property
     def result(self) -> ValueCodec:
-        return ValueCodec(self._types, self._signature.return_annotation, self._scope)
+        return ValueCodec(
+            self._types, self._signature.return_annotation, self._scope, is_result=True
+        )
 
     def annotation(self, name: str) -> Any:
         """The parameter's resolved annotation, or Any if it has none."""
         self._require(name)
         try:
             return self._scope.resolve(self._signature.parameters[name].annotation)
-        except UnsupportedType as problem:
-            raise ConfigError(f"{self._subject(name)} {problem}") from None
+        except Unresolved:
+            return Any
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         compiled = self._compiled
@@ -88,15 +97,27 @@ class Signature:
         if compiled.is_verbatim(values):
             try:
                 if len(data := to_json(values)) <= SHORT_JSON:
-                    return data
+                    return mark_arguments(data) if compiled.marked else data
             except ValueError:
                 pass  # the nodes say what is wrong, and where
-        walk = Walk(MAX_BYTES)
+        return self._dump(compiled, values)
+
+    def _dump(self, compiled: _CompiledSignature, values: dict[str, Any]) -> bytes:
+        if not compiled.marked:
+            try:
+                return self._dump_with(compiled, values, Walk(MAX_BYTES))
+            except InvalidArgument:
+                pass
+        return self._dump_with(compiled, values, Walk(MAX_BYTES).extend())
+
+    def _dump_with(self, compiled: _CompiledSignature, values: dict[str, Any], walk: Walk) -> bytes:
+        parts = {}
         for name, value in values.items():
-            if name not in compiled.nodes:
-                run_node(STR.dump, name, walk, f"{self._name}(): the name of an argument")
-            values[name] = run_node(compiled.node(name).dump, value, walk, self._subject(name))
-        return encode_object(values, f"{self._name}()", walk)
+            if (node := compiled.nodes.get(name)) is None:
+                name = run_node(STR.dump, name, walk, f"{self._name}(): the name of an argument")
+                node = compiled.node(name)
+            parts[name] = run_node(node.dump, value, walk, self._subject(name))
+        return encode_object(parts, f"{self._name}()", walk, compiled.marked)
 
     def decode(self, data: bytes | msgspec.Raw) -> Arguments:
         """Return the arguments for a call. They are keywords wherever the function allows."""
@@ -135,7 +156,9 @@ class Signature:
         """
         if len(data) > MAX_BYTES:
             raise too_big(MAX_BYTES).error(f"{self._name}(): the JSON of the arguments")
-        _, walk = self._load(data)
+        values, walk = self._load(data)
+        if (compiled := self._compile()).marked or (walk and walk.extended):
+            return self._dump(compiled, values)
         real_ids = set(walk.file_ids if walk else ())
         # Another program may have written a file with spaces or escapes, which `file_ids` misses.
         return escape_non_files(to_json(from_json(data)) if real_ids else data, real_ids)
@@ -146,43 +169,67 @@ class Signature:
         values, _ = self._load(data)
         for name in names or ():
             self._require(name)
-        walk, parts = Walk(canonical=True), {}
+        walk, parts, keyed = Walk(canonical=True), {}, {}
         for name, value in (parameters.defaults | values).items():
             if names is None or (name if name in compiled.nodes else parameters.extra) in names:
+                node = compiled.node(name)
                 try:
-                    parts[name] = run_node(
-                        compiled.node(name).dump, value, walk, self._subject(name)
-                    )
+                    parts[name] = run_node(node.dump, value, walk, self._subject(name))
                 except (InvalidArgument, TooLarge):
-                    # A default that cannot be encoded is left out. No caller can pass it.
-                    if name in values:
-                        raise
-        return sorted_json(parts)
+                    # A default that format 1 refuses is left out, whether it was passed or not.
+                    default = parameters.defaults.get(name, inspect.Parameter.empty)
+                    if equals_default(node, value, default):
+                        continue
+                keyed[name] = value
+        if len(keyed) == len(parts):
+            return sorted_json(parts)
+        walk = Walk(canonical=True).extend()
+        for name, value in keyed.items():
+            parts[name] = run_node(compiled.node(name).dump, value, walk, self._subject(name))
+        return mark_arguments(sorted_json(parts))
 
     def _load(
         self, data: bytes | msgspec.Raw, loaded: dict[Any, Any] | None = None
     ) -> tuple[dict[str, Any], Walk | None]:
         compiled = self._compile()
-        values = parse(data, f"{self._name}(): the text of the arguments")
+        data = bytes(data)
+        marked = needs_format_2(data)
+        values = parse(
+            without_mark(data) if marked else data, f"{self._name}(): the text of the arguments"
+        )
         if type(values) is not dict:
             raise InvalidArgument(
                 f"{self._name}(): the arguments must be a JSON object by parameter name, "
                 f"got {JSON_KINDS[type(values)]}"
             )
         self._parameters.check(values)
-        if compiled.is_verbatim(values):
-            return values, None
-        walk = Walk()
-        walk.loaded = loaded
-        walk.union_budget = 32 * len(data) + 10_000
-        for name, item in values.items():
+        if not marked:
+            if compiled.is_verbatim(values):
+                return values, None
+            try:
+                return self._load_with(compiled, values, Walk(), len(data), loaded)
+            except InvalidArgument:
+                pass  # another program may have written a value of format 2, with no mark
+        return self._load_with(compiled, values, Walk().extend(tags=marked), len(data), loaded)
+
+    def _load_with(
+        self,
+        compiled: _CompiledSignature,
+        items: dict[str, Any],
+        walk: Walk,
+        size: int,
+        loaded: dict[Any, Any] | None,
+    ) -> tuple[dict[str, Any], Walk]:
+        walk.loaded, walk.union_budget, values = loaded, 32 * size + 10_000, {}
+        for name, item in items.items():
             values[name] = run_node(compiled.node(name).load, item, walk, self._subject(name))
         return values, walk
 
     def _compile(self) -> _CompiledSignature:
         compiled, registry = self._compiled, self._types.registry
         if compiled is None or compiled.registry is not registry:
-            compiler, nodes, extra = Compiler(registry), dict[str, Node](), None
+            compiler = compiler_for(registry, self._scope, self._scope.packages())
+            nodes, extra = dict[str, Node](), None
             for name in self.names:
                 parameter = self._signature.parameters[name]
                 node = compile_for(self._subject(name), parameter.annotation, self._scope, compiler)
@@ -191,8 +238,9 @@ class Signature:
                 elif parameter.kind is inspect.Parameter.VAR_POSITIONAL:
                     nodes[name] = CollectionNode(tuple, node)
                 else:
-                    nodes[name] = node
-            compiled = self._compiled = _CompiledSignature(registry, nodes, extra)
+                    nodes[name] = with_default(node, parameter.default)
+            marked = compiler.needs_format_2 or self.result.annotation_needs_format_2()
+            compiled = self._compiled = _CompiledSignature(registry, nodes, extra, marked)
         return compiled
 
     def _subject(self, name: str) -> str:
@@ -205,9 +253,11 @@ class Signature:
             )
 
 
-def encode_object(parts: dict[str, Any], owner: str, walk: Walk) -> bytes:
+def encode_object(parts: dict[str, Any], owner: str, walk: Walk, marked: bool = False) -> bytes:
     """The JSON of dumped arguments. If it is too large, the error names the largest argument."""
     data = escape_non_files(to_json(parts), set(walk.file_ids))
+    if marked or walk.new_forms:
+        data = mark_arguments(data)
     if len(data) > MAX_BYTES:
         largest = max(parts, key=lambda name: len(to_json(parts[name])))
         raise too_big(MAX_BYTES).error(f"{owner}: {largest[:100]!r}")

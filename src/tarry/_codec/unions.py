@@ -2,22 +2,23 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from types import NoneType
 from typing import Annotated, Any
 
 import msgspec
 
 from tarry._codec.nodes import (
     JSON_KINDS,
-    LimitExceeded,
+    TAG,
     Mismatch,
     Node,
     Placeholder,
     Walk,
     join_with_or,
+    tag_of,
 )
 from tarry._codec.scalars import FLOAT, NONE
-
-TAG = "$type"
+from tarry._codec.stand_ins import plain_value
 
 
 class UnionNode(Node):
@@ -55,35 +56,85 @@ class UnionNode(Node):
     def accepts(self, value: Any) -> bool:
         return any(node.accepts(value) for node in self.members)
 
-    def _tagged(self, data: Any) -> Node | None:
-        if self.plain or type(data) is not dict or len(data) != 2 or "value" not in data:
+    def _tagged(self, data: Any, walk: Walk) -> Node | None:
+        if type(data) is not dict or (self.plain and not walk.tags):
             return None
-        return self.named.get(tag) if type(tag := data.get(TAG)) is str else None
+        return self.named.get(tag_of(data) or "")
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         nodes = [node for node in self.members if node.accepts(value)]
         if len(nodes) > 1:
             cls = type(value)
             nodes.sort(key=lambda n: (cls not in n.types, not n.plain, n is FLOAT, self.tags[n]))
+        if walk.extended:
+            return self._dump_extended(nodes, value, walk, depth)
+        return self._dump_first(nodes, value, walk, depth)
+
+    def _dump_extended(self, nodes: list[Node], value: Any, walk: Walk, depth: int) -> Any:
+        """Prefer a member that takes the value as it is to one that converts it."""
+        if len(nodes) > 1:
+            walk.extended = False
+            try:
+                return self._dump_first(nodes, value, walk, depth)
+            except Mismatch:
+                pass
+            finally:
+                walk.extended = True
+        if nodes:
+            if self._takes_any and self.named["json"] not in nodes:
+                nodes = [*nodes, self.named["json"]]
+            return self._dump_first(nodes, value, walk, depth)
+        if not self._takes_any and (plain := plain_value(value)) is not value:
+            return self.dump(plain, walk, depth)
+        try:
+            return self._dump_first(self._converting, value, walk, depth)
+        except Mismatch as problem:
+            if problem.path or self._takes_any:
+                raise
+        raise self.wrong_value(value)
+
+    @cached_property
+    def _converting(self) -> list[Node]:
+        """The members, in the order in which to try a value that is of none of their classes."""
+        return sorted(self.members, key=lambda node: (node.name != "json", self.tags[node]))
+
+    @property
+    def _takes_any(self) -> bool:
+        return "json" in self.named
+
+    def _dump_first(self, nodes: list[Node], value: Any, walk: Walk, depth: int) -> Any:
         problems = []
         for node in nodes:
-            bytes_left, files = walk.bytes_left, len(walk.file_ids)
+            bytes_left, files, new_forms = walk.bytes_left, len(walk.file_ids), walk.new_forms
             try:
                 data = node.dump(value, walk, depth)
             except Mismatch as problem:
                 problems.append(problem)
-                _undo(walk, bytes_left, files)
+                walk.undo(bytes_left, files, new_forms)
                 continue
+            if walk.new_forms > new_forms:
+                if node is FLOAT and self._tagged(data, walk) is node:
+                    return data  # NaN and infinity already have the tag that they would get
+                kind = type(data)
+                if kind not in node.kinds or any(
+                    other is not node and kind in other.kinds for other in self.untagged
+                ):
+                    return walk.tagged(self.tags[node], data)
             shared = node not in self.untagged and len(self._by_kind[type(data)]) > 1
-            if shared or self._tagged(data):
+            if shared or (type(data) is dict and self._tagged(data, walk)):
                 return {TAG: self.tags[node], "value": data}
             return data
         raise _deepest(problems) if problems else self.wrong_value(value)
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
-        if tagged := self._tagged(data):
-            return tagged.load(data["value"], walk, depth)
+        if tagged := self._tagged(data, walk):
+            return tagged.load(
+                data if tagged is FLOAT and walk.tags else data["value"], walk, depth
+            )
         nodes = self._by_kind[type(data)]
+        if walk.tags and (tag := tag_of(data)) and not self._takes_any:
+            # A writer without this annotation tags a value with the full name of its class.
+            nodes = [node for node in self.members if node.is_own_tag(tag)] or nodes
         if len(nodes) == 1:
             return nodes[0].load(data, walk, depth)
         problems, fits = [], {}
@@ -94,7 +145,7 @@ class UnionNode(Node):
             except Mismatch as problem:
                 problems.append(problem)
                 del walk.pending[pending:]
-                _undo(walk, bytes_left, files)
+                walk.undo(bytes_left, files, walk.new_forms)
                 continue
             if node in self.untagged:
                 break
@@ -107,15 +158,6 @@ class UnionNode(Node):
             )
         deepest = _deepest(problems)
         raise deepest if deepest.path else self.wrong_data(data)
-
-
-def _undo(walk: Walk, bytes_left: int, files: int) -> None:
-    """Undo a failed try. Recursive unions can need very many tries, so their total is limited."""
-    del walk.file_ids[files:]
-    walk.union_budget -= bytes_left - walk.bytes_left
-    walk.bytes_left = bytes_left
-    if walk.union_budget < 0:
-        raise LimitExceeded("takes too many tries to match to the members of its union")
 
 
 def _deepest(problems: Sequence[Mismatch]) -> Mismatch:
@@ -144,6 +186,32 @@ class AliasNode(Node):
         return self.target.load(data, walk, depth)
 
 
+class NoneDefaultNode(AliasNode):
+    """`name: str = None`, where the default allows a value that the annotation does not."""
+
+    def __init__(self, target: Node) -> None:
+        self.target = target
+        self.name, self.expected, self.types = target.name, target.expected, target.types
+        self.verbatim, self.native = target.verbatim, target.native
+
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        if value is None and walk.extended and NoneType not in self.kinds:
+            walk.new_forms += 1
+            return None
+        return self.target.dump(value, walk, depth)
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        if data is None and walk.extended and NoneType not in self.kinds:
+            walk.new_forms += 1
+            return None
+        return self.target.load(data, walk, depth)
+
+
+def with_default(node: Node, default: Any) -> Node:
+    """The node for a parameter or field that has this default."""
+    return NoneDefaultNode(node) if default is None and NoneType not in node.verbatim else node
+
+
 class ConstrainedNode(AliasNode):
     """`Annotated[T, msgspec.Meta(...)]`."""
 
@@ -154,7 +222,7 @@ class ConstrainedNode(AliasNode):
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
         data = self.target.dump(value, walk, depth)
-        self._check(value)
+        self._check(self.target.convert(plain_value(value)) if walk.extended else value)
         return data
 
     def load(self, data: Any, walk: Walk, depth: int) -> Any:

@@ -1,15 +1,17 @@
 """One value of one annotated type, to bytes and back."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import msgspec
 
 from tarry._codec.annotations import AnnotationScope
-from tarry._codec.compiler import Compiler
+from tarry._codec.compiler import Compiler, compiler_for
 from tarry._codec.containers import sorted_json
 from tarry._codec.custom import afetch, fetch
 from tarry._codec.file_ids import FILE_KEY, escape_non_files
+from tarry._codec.format_mark import VALUE_MARK, mark_value, without_mark
 from tarry._codec.nodes import (
     MAX_BYTES,
     TOO_DEEP,
@@ -20,6 +22,8 @@ from tarry._codec.nodes import (
     too_big,
 )
 from tarry._codec.registry import Registrations, TypeRegistry
+from tarry._codec.unions import with_default
+from tarry._codec.untyped import Extension
 from tarry._errors import ConfigError, InvalidArgument, TarryError, TooLarge
 
 to_json = msgspec.json.Encoder().encode
@@ -27,6 +31,8 @@ from_json = msgspec.json.Decoder().decode
 
 # JSON of this length cannot hold an int with too many digits. So it needs no check for one.
 SHORT_JSON = 4096
+
+_REFUSED: Any = object()
 
 
 def parse(data: bytes | msgspec.Raw, subject: str) -> Any:
@@ -56,47 +62,106 @@ def run_node(step: Callable[[Any, Walk, int], Any], item: Any, walk: Walk, subje
 
 def compile_for(subject: str, annotation: Any, scope: AnnotationScope, compiler: Compiler) -> Node:
     try:
-        return compiler.compile(scope.resolve(annotation), scope)
+        return compiler.compile(compiler.resolve(annotation, scope), scope)
     except UnsupportedType as problem:
         raise ConfigError(f"{subject} {problem}") from None
+
+
+def extended_key(node: Node, value: Any, subject: str) -> bytes:
+    """The key of a value that format 1 refuses. Its mark keeps it apart from all keys of format 1."""
+    walk = Walk(MAX_BYTES, canonical=True).extend()
+    key = sorted_json(run_node(node.dump, value, walk, subject))
+    return mark_value(key) if walk.new_forms else key
+
+
+def equals_default(node: Node, value: Any, default: Any) -> bool:
+    """For a value that format 1 refuses. Its keys leave such a default out, and must stay so."""
+    if value is default or default is inspect.Parameter.empty:
+        return value is default
+    try:
+        return extended_key(node, value, "") == extended_key(node, default, "")
+    except (InvalidArgument, TooLarge):
+        return False
 
 
 class _CompiledValue(NamedTuple):
     registry: Registrations
     node: Node
     native: Callable[[bytes], Any] | None
+    needs_format_2: bool
 
 
 class ValueCodec:
-    """`what` starts each error message, as in "export(): the result"."""
+    """`what` starts each error message, as in "export(): the result".
 
-    def __init__(self, types: TypeRegistry, annotation: Any, scope: AnnotationScope) -> None:
+    Args:
+        default: The default, if the value is an argument.
+        is_result: Treat an unsupported annotation as absent, because the work is already done.
+        packages: Those whose classes need no annotation. By default, the package of `scope`.
+    """
+
+    def __init__(
+        self,
+        types: TypeRegistry,
+        annotation: Any,
+        scope: AnnotationScope,
+        extension: Extension | None = None,
+        *,
+        default: Any = inspect.Parameter.empty,
+        is_result: bool = False,
+        packages: Collection[str] | None = None,
+    ) -> None:
         self._types, self._annotation, self._scope = types, annotation, scope
+        self._extension, self._default, self._is_result = extension, default, is_result
+        self._packages = packages or scope.packages() or types.packages
+        types.packages |= scope.packages()
         self._compiled: _CompiledValue | None = None
 
     def _compile(self, what: str) -> _CompiledValue:
         compiled, registry = self._compiled, self._types.registry
         if compiled is None or compiled.registry is not registry:
-            node = compile_for(what, self._annotation, self._scope, Compiler(registry))
+            compiler = compiler_for(registry, self._scope, self._packages, self._extension)
             try:
-                annotation = self._scope.resolve(self._annotation)
-                native = msgspec.json.Decoder(annotation).decode if node.native else None
-            except (TypeError, NameError):  # msgspec does not support every form of annotation
-                native = None
-            compiled = self._compiled = _CompiledValue(registry, node, native)
+                node = compile_for(what, self._annotation, self._scope, compiler)
+            except ConfigError:
+                if not self._is_result:
+                    raise
+                node, compiler.needs_format_2 = compiler.untyped, True
+            native = self._native() if node.native and not compiler.needs_format_2 else None
+            compiled = self._compiled = _CompiledValue(
+                registry, with_default(node, self._default), native, compiler.needs_format_2
+            )
         return compiled
 
+    def _native(self) -> Callable[[bytes], Any] | None:
+        try:
+            return msgspec.json.Decoder(self._scope.resolve(self._annotation)).decode
+        except (TypeError, NameError):  # msgspec does not support every form of annotation
+            return None
+
+    def annotation_needs_format_2(self) -> bool:
+        """Whether the first release refuses the annotation, whatever the value is."""
+        return self._compile("").needs_format_2
+
     def encode(self, value: Any, what: str, limit: int = MAX_BYTES) -> bytes:
-        node = self._compile(what).node
+        _, node, _, marked = self._compile(what)
         if value is None and type(None) in node.verbatim:
             return b"null"
         walk = Walk(limit)
-        data = to_json(run_node(node.dump, value, walk, what))
+        try:
+            dumped = _REFUSED if marked else node.dump(value, walk, 0)
+        except (ValueProblem, RecursionError):
+            dumped = _REFUSED  # if it is past a limit, the second pass reports that
+        if dumped is _REFUSED:
+            walk = Walk(limit).extend()
+            dumped = run_node(node.dump, value, walk, what)
+            marked = marked or walk.new_forms > 0
+        data = to_json(dumped)
         if FILE_KEY in data:
             data = escape_non_files(data, set(walk.file_ids))
         if len(data) > limit:
             raise too_big(limit).error(what)
-        return data
+        return mark_value(data) if marked else data
 
     def decode(self, data: bytes, what: str) -> Any:
         value, walk = self._load(data, what, None)
@@ -111,14 +176,23 @@ class ValueCodec:
     def _load(
         self, data: bytes, what: str, loaded: dict[Any, Any] | None
     ) -> tuple[Any, Walk | None]:
-        _, node, native = self._compile(what)
-        if native:
+        _, node, native, _ = self._compile(what)
+        marked = data.startswith(VALUE_MARK)
+        if native and not marked:
             try:
                 return native(data), None
             except (msgspec.DecodeError, ValueError, TypeError, RecursionError):
                 pass  # the node says what is wrong, without showing the value
-        walk = Walk(lenient=True)
+        if not marked:
+            walk = Walk(lenient=True)
+            walk.loaded = loaded
+            try:
+                return run_node(node.load, parse(data, what), walk, what), walk
+            except InvalidArgument:
+                pass  # another program may have written a value of format 2, with no mark
+        walk = Walk(lenient=True).extend(tags=marked)
         walk.loaded = loaded
+        data = without_mark(data) if marked else data
         return run_node(node.load, parse(data, what), walk, what), walk
 
     def key(self, value: Any, what: str) -> bytes:
@@ -127,5 +201,20 @@ class ValueCodec:
         True and 1 count as different, because a function can tell them apart. So does one
         instant in two time zones.
         """
-        walk = Walk(MAX_BYTES, canonical=True)
-        return sorted_json(run_node(self._compile(what).node.dump, value, walk, what))
+        node = self._compile(what).node
+        try:
+            return sorted_json(node.dump(value, Walk(MAX_BYTES, canonical=True), 0))
+        except (ValueProblem, RecursionError):
+            pass
+        return extended_key(node, value, what)
+
+    def argument_key(self, value: Any, what: str) -> bytes | None:
+        """Like `key`, but None for a default that format 1 refuses, such as a sentinel."""
+        node = self._compile(what).node
+        try:
+            return sorted_json(node.dump(value, Walk(MAX_BYTES, canonical=True), 0))
+        except (ValueProblem, RecursionError):
+            pass
+        return (
+            None if equals_default(node, value, self._default) else extended_key(node, value, what)
+        )
