@@ -94,6 +94,8 @@ def test_a_model_is_validated_without_showing_the_value():
 def test_private_attributes_are_not_dropped_silently():
     booking = Booking()
     booking._note = "a"
+    assert through(Booking, booking)._note == "a"
+    booking._note = object()
     with pytest.raises(InvalidArgument, match="private attributes"):
         through(Booking, booking)
 

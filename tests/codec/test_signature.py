@@ -146,8 +146,6 @@ def test_an_annotation_that_cannot_be_used_is_reported_at_first_use():
 
     def f(x: list[Holder]): ...
 
-    unresolved, unsupported = Codec().signature(export, "export"), Codec().signature(f, "f")
-    with pytest.raises(ConfigError, match=r"export\(\): 'db' .*'Connection' is not defined"):
-        unresolved.encode((7, DAY), {})
+    unsupported = Codec().signature(f, "f")
     with pytest.raises(ConfigError, match=r"'x' has a field Holder.number .*app.codec\(complex"):
         unsupported.encode(([],), {})

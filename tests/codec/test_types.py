@@ -119,22 +119,21 @@ def test_an_equal_value_of_a_related_type_comes_back_as_the_annotated_one(
         (date, "31/02/2026", "must be a date, got '31/02/2026'"),
         (date, REPEATED, "must be a date, got the datetime"),
         (datetime, DAY, "must be a datetime, got the date"),
-        (datetime, datetime(2030, 1, 1), "must have a time zone"),
         (time, time(9, tzinfo=NEW_YORK), "is a time whose zone has no fixed offset"),
         (int, True, "must be an int, got True"),
-        (int, 1.0, "must be an int, got 1.0"),
+        (int, 1.5, "must be an int, got 1.5"),
         (int | None, "1", "must be an int or None, got '1'"),
         (bool, 1, "must be a bool"),
         (float, 2**53 + 1, "must be a float, got 9007199254740993, which no float equals"),
-        (float, float("nan"), "must be a finite number"),
-        (Decimal, Decimal("Infinity"), "must be a finite number"),
         (Decimal, 0.1, "must be a Decimal"),
         (str, "a\ud800", "is not valid Unicode"),
         (Path, Path("\udcff"), "is not valid Unicode"),
-        (Any, {"a": [float("inf")]}, "at ['a'][0] must be a finite number"),
-        (Any, (1,), "must be plain JSON, got a tuple"),
-        (Any, s.Size.SMALL, "must be plain JSON"),
-        (Any, {1: 1}, "has a key that must be a str"),
+        (dict[str, int], {1: 1}, "has a key that must be a str"),
+        (Any, {"a": [1j]}, "at ['a'][0] is a complex, which tarry cannot store: register"),
+        (Any, range(2), "is a range, which tarry cannot store: convert it to a list"),
+        (Decimal, True, "must be a Decimal, got True"),
+        (float, Decimal("0.1"), "must be a float"),
+        (str, None, "must be a str, got None"),
         (s.Colour, "red", "must be a Colour"),
         (Literal[1], True, "must be 1, got True"),
         (list[int], (1,), "must be a list"),
@@ -160,6 +159,8 @@ def test_a_value_that_would_not_come_back_is_refused(annotation, value, message)
     [
         (datetime, '"2030-01-01T00:00:00.000Z"', datetime(2030, 1, 1, tzinfo=UTC)),
         (datetime, '"2027-11-07T06:30:00Z[America/New_York]"', REPEATED),
+        (datetime, '"2030-01-01T09:00:00"', datetime(2030, 1, 1, 9)),
+        (date | datetime, '"2030-01-31"', DAY),
         (Decimal, "19.99", Decimal("19.99")),
         (Decimal | None, "5", Decimal(5)),
         (float, "1", 1.0),
@@ -178,7 +179,7 @@ def test_json_from_another_language_decodes(annotation, text, value):
     [
         (int, "4711", "must be an int, got a string"),
         (date, "4711", "must be a date, written like '2030-01-31'"),
-        (datetime, "4711-01-01T00:00:00", "with a UTC offset"),
+        (datetime, "4711-01-01", "must be a datetime"),
         (datetime, "2030-01-01T00:00:00Z[Mars/4711]", "time zone that this host does not know"),
         (Decimal, "NaN", "must be a Decimal"),
         (Decimal, 0.4711471147114711, "write it as a string"),
@@ -306,9 +307,7 @@ def test_an_argument_sent_by_name_decodes_by_its_annotation(annotation, value):
     assert repr(taking(annotation).decode(data)[1]["x"]) == repr(value)
 
 
-@pytest.mark.parametrize(
-    "value", [object(), 1j, float("nan"), datetime(2030, 1, 1), {1: 1, "1": 2}, cycle()]
-)
+@pytest.mark.parametrize("value", [object(), 1j, {1j: 1}, cycle()])
 def test_an_argument_that_cannot_be_sent_by_name_is_refused(value):
     with pytest.raises((InvalidArgument, TooLarge), match=r"^f\(\): 'x' "):
         encode_by_value({"x": [value]}, "f()")

@@ -34,8 +34,9 @@ class AnnotationScope(NamedTuple):
         return annotations["it"]
 
     def packages(self) -> set[str]:
-        """The top-level package of the function, or nothing if there is no function."""
-        return {package_of(name)} if (name := self.globals.get("__name__")) else set()
+        """The top-level package of the function. Empty if there is none, or it is tarry's own."""
+        name = self.globals.get("__name__")
+        return {package_of(name)} - {"tarry"} if name else set()
 
     def inside(self, cls: type) -> "AnnotationScope":
         outer = self.locals if "<locals>" in cls.__qualname__ else {}

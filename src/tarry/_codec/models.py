@@ -2,7 +2,7 @@
 
 import sys
 from datetime import date, datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 
@@ -153,26 +153,22 @@ class ModelNode(RecordNode):
 
     def _may_be_valid(self, parts: dict[str, Any]) -> bool:
         """Whether validation can have made these fields, rather than a later assignment."""
-        if self._changes_its_input():
-            return True
-        defaults = {name for name, info in self.declared.items() if info.default is None}
         try:
-            self.build({n: it for n, it in parts.items() if it is not None or n not in defaults})
-        except Exception:
-            return False
+            self._validate(parts)
+        except sys.modules["pydantic"].ValidationError as error:
+            return all(self._is_excused(it, parts) for it in error.errors())
+        except Exception:  # a validator got its own result, and did not expect that type
+            return any(_validator_modes(self.cls, name) for name in self.fields)
         return True
 
-    def _changes_its_input(self) -> bool:
-        """Whether it has validators that need not accept their own result."""
-        pending, seen = [self.cls.__pydantic_core_schema__], set()
-        while pending:
-            item = pending.pop()
-            if id(item) not in seen and isinstance(item, dict | list | tuple):
-                seen.add(id(item))
-                if isinstance(item, dict) and _is_converting_step(item):
-                    return True
-                pending.extend(item.values() if isinstance(item, dict) else item)
-        return False
+    def _is_excused(self, error: dict[str, Any], parts: dict[str, Any]) -> bool:
+        """Whether a valid model can get this error from being validated a second time."""
+        name: Any = "root" if self.cls.__pydantic_root_model__ else next(iter(error["loc"]), None)
+        if name in self.declared and parts.get(name, ...) is self.declared[name].default:
+            return True  # pydantic does not validate defaults
+        modes = _validator_modes(self.cls, name)
+        other_type = error["type"].endswith(("_type", "_parsing"))
+        return bool(modes if other_type else modes - {"after"})
 
     def _dump_private(self, private: dict[str, Any], walk: Walk, depth: int) -> dict[str, Any]:
         try:
@@ -253,13 +249,16 @@ class ModelNode(RecordNode):
         )
         return model
 
+    def _validate(self, parts: dict[str, Any]) -> Any:
+        if self.cls.__pydantic_root_model__:
+            return self.cls(*parts.values())
+        if any(info.validation_alias for info in self.declared.values()):
+            return self.cls.model_validate(parts, by_alias=False, by_name=True)
+        return self.cls.model_validate(parts)
+
     def build(self, parts: dict[str, Any]) -> Any:
         try:
-            if self.cls.__pydantic_root_model__:
-                return self.cls(*parts.values())
-            if any(info.validation_alias for info in self.declared.values()):
-                return self.cls.model_validate(parts, by_alias=False, by_name=True)
-            return self.cls.model_validate(parts)
+            return self._validate(parts)
         except sys.modules["pydantic"].ValidationError as error:
             # Its messages and the deeper steps of its paths can quote the value.
             first = error.errors()[0]
@@ -275,17 +274,33 @@ class ModelNode(RecordNode):
                 raise Mismatch("would not come back equal: its private attributes are not stored")
 
 
-def _is_converting_step(schema: dict[Any, Any]) -> bool:
-    """Whether this part of a pydantic schema parses its input, or runs the user's validator."""
-    kind = schema.get("type")
-    if kind in ("function-before", "function-after", "function-plain", "function-wrap"):
-        step = schema["function"]
-        function = step["function"] if isinstance(step, dict) else None  # else it serializes
-        decodes = getattr(function, "__name__", "") in ("decode", "decode_str")  # as for base64
-        return decodes or bool(
-            function and not str(getattr(function, "__module__", "")).startswith("pydantic")
-        )
-    return kind == "json"
+_MODES = {
+    "AfterValidator": "after",
+    "BeforeValidator": "before",
+    "PlainValidator": "plain",
+    "WrapValidator": "wrap",
+    "Json": "before",
+    "EncodedBytes": "before",
+    "EncodedStr": "before",
+}
+
+
+def _validator_modes(cls: Any, name: Any) -> set[str]:
+    """The modes of the validators that can change this field."""
+    decorators = cls.__pydantic_decorators__
+    whole = (*decorators.model_validators.values(), *decorators.root_validators.values())
+    single = (*decorators.field_validators.values(), *decorators.validators.values())
+    modes = {it.info.mode for it in whole}
+    modes |= {it.info.mode for it in single if {name, "*"} & set(it.info.fields)}
+    info = cls.model_fields.get(name)
+    pending = [info.annotation, *info.metadata] if info else []
+    while pending:
+        item = pending.pop()
+        pending.extend(get_args(item))
+        kind = item if isinstance(item, type) else type(item)
+        if kind.__module__.startswith("pydantic") and kind.__name__ in _MODES:
+            modes.add(_MODES[kind.__name__])
+    return modes
 
 
 class RootModelNode(ModelNode):

@@ -111,7 +111,7 @@ class Walk:
         return {TAG: tag, "value": data}
 
     def undo(self, bytes_left: int, files: int, new_forms: int) -> None:
-        """Undo a failed try. Recursive types can need very many tries, so their total is limited."""
+        """Undo a failed try. Recursive types can need very many, so their total is limited."""
         del self.file_ids[files:]
         self.union_budget -= bytes_left - self.bytes_left
         self.bytes_left, self.new_forms = bytes_left, new_forms
@@ -191,7 +191,9 @@ class Node:
 
     def is_own_tag(self, tag: str | None) -> bool:
         name = self.name.partition("[")[0]
-        return tag is not None and (tag == name or tag.endswith((f":{name}", f".{name}")))
+        return tag is not None and (
+            tag in (name, self.name) or tag.endswith((f":{name}", f".{name}"))
+        )
 
     def wrong_value(self, value: Any) -> Mismatch:
         return Mismatch(f"must be {self.expected}, got {describe(value)}")

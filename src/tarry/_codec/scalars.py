@@ -111,9 +111,9 @@ class FloatNode(Node):
     def load(self, data: Any, walk: Walk, depth: int) -> Any:
         if type(data) is float or (type(data) is int and data.bit_length() <= 1023):
             return float(data)
-        if walk.tags and tag_of(data) == self.name and type(text := data["value"]) is str:
-            if text in _NOT_FINITE:
-                return _NOT_FINITE[text]
+        text = data["value"] if walk.tags and tag_of(data) == self.name else None
+        if type(text) is str and text in _NOT_FINITE:
+            return _NOT_FINITE[text]
         return self.load_other(data, walk, depth)
 
     def convert(self, value: Any) -> Any:

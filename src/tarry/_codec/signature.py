@@ -142,6 +142,11 @@ class Signature:
             values, _ = self._load(data, fetch(walk.pending))
         return parameters.unbind(values)
 
+    def decode_by_name(self, data: bytes | msgspec.Raw) -> dict[str, Any]:
+        """Return the arguments that were passed, by the names under which they are stored."""
+        values, walk = self._load(data)
+        return self._load(data, fetch(walk.pending))[0] if walk and walk.pending else values
+
     async def adecode(self, data: bytes | msgspec.Raw) -> Arguments:
         values, walk = self._load(data)
         if walk and walk.pending:

@@ -3,6 +3,7 @@
 import enum
 import pathlib
 from collections.abc import Callable, Collection, Iterable
+from functools import cached_property
 from typing import Any, Protocol
 
 from tarry._codec import models
@@ -53,12 +54,17 @@ class UntypedNode(JsonNode):
         self._registry, self._extension, self._packages = registry, extension, packages
         self._local_classes, self._compile_class = tuple(local_classes), compile_class
         self.parts[dict] = DictNode(STR, self, any_key=self)
-        built_in = {**SCALARS, **ADDRESSES}
-        built_in |= {cls: CollectionNode(cls, self) for cls in (tuple, set, frozenset)}
-        self._built_in = {cls: (node.name, node) for cls, node in built_in.items()}
-        self._built_in[type(pathlib.Path())] = self._built_in[pathlib.Path]
-        self._by_tag = dict(self._built_in.values())
         self._by_class: dict[type, tuple[str, Node]] = {}
+
+    @cached_property
+    def _built_in(self) -> dict[type, tuple[str, Node]]:
+        collections = {cls: CollectionNode(cls, self) for cls in (tuple, set, frozenset)}
+        named = {cls: (it.name, it) for cls, it in (SCALARS | ADDRESSES | collections).items()}
+        return named | {type(pathlib.Path()): named[pathlib.Path]}
+
+    @cached_property
+    def _by_tag(self) -> dict[str, Node]:
+        return dict(self._built_in.values())
 
     def accepts(self, value: Any) -> bool:
         return type(value) in self.kinds
@@ -66,7 +72,7 @@ class UntypedNode(JsonNode):
     def dump_other(self, value: Any, walk: Walk, depth: int) -> Any:
         if not walk.extended:
             raise self.wrong_value(value)
-        cls = value.node.cls if type(value) is Placeholder else type(value)
+        cls = value.node.types[0] if type(value) is Placeholder else type(value)
         found = self._by_class.get(cls) or self._choose(cls)
         if found is None:
             if (plain := plain_value(value)) is not value:

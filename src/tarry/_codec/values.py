@@ -68,7 +68,7 @@ def compile_for(subject: str, annotation: Any, scope: AnnotationScope, compiler:
 
 
 def extended_key(node: Node, value: Any, subject: str) -> bytes:
-    """The key of a value that format 1 refuses. Its mark keeps it apart from all keys of format 1."""
+    """The key of a value that format 1 refuses. The mark keeps it apart from older keys."""
     walk = Walk(MAX_BYTES, canonical=True).extend()
     key = sorted_json(run_node(node.dump, value, walk, subject))
     return mark_value(key) if walk.new_forms else key
@@ -96,7 +96,8 @@ class ValueCodec:
 
     Args:
         default: The default, if the value is an argument.
-        is_result: Treat an unsupported annotation as absent, because the work is already done.
+        is_result: Accept None, and treat an unsupported annotation as absent. The work is done
+            by then, so a refusal prevents nothing.
         packages: Those whose classes need no annotation. By default, the package of `scope`.
     """
 
@@ -112,9 +113,11 @@ class ValueCodec:
         packages: Collection[str] | None = None,
     ) -> None:
         self._types, self._annotation, self._scope = types, annotation, scope
-        self._extension, self._default, self._is_result = extension, default, is_result
+        self._extension, self._is_result = extension, is_result
+        self._default = None if is_result else default
+        if packages is None:
+            types.packages |= scope.packages()
         self._packages = packages or scope.packages() or types.packages
-        types.packages |= scope.packages()
         self._compiled: _CompiledValue | None = None
 
     def _compile(self, what: str) -> _CompiledValue:

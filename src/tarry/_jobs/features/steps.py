@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from tarry._codec import Codec, ValueCodec
+from tarry._codec.annotations import scope_of, signature_of
 from tarry._core.core import Core
 from tarry._errors import InvalidArgument, TooLarge
 from tarry._jobs.features import file_refs
@@ -32,9 +33,13 @@ def _codec_for(codec: Codec, function: Callable[..., Any]) -> ValueCodec:
     while isinstance(function, functools.partial):
         function = function.func
     function = inspect.unwrap(function)
+    annotation: Any = function if isinstance(function, type) else Any
     if inspect.isfunction(function) or inspect.ismethod(function):
-        return codec.signature(function, function.__name__).result
-    return codec.value(function if isinstance(function, type) else Any)
+        annotation = signature_of(function).return_annotation
+    scope = scope_of(function)
+    # A library's function can return the application's classes too.
+    packages = scope.packages() | codec.packages
+    return ValueCodec(codec, annotation, scope, is_result=True, packages=packages)
 
 
 def encode(core: Core, name: str, function: Callable[..., Any], value: object) -> bytes:
