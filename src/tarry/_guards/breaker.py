@@ -3,8 +3,10 @@
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from contextlib import closing
 from contextvars import ContextVar
+from types import CoroutineType
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -87,7 +89,7 @@ class Breaker:
         self._last_probe: _GuardedCall | None = None
 
     def __call__(self, function: F) -> F:
-        """Decorate a `def` or `async def`, so that each call goes through the breaker.
+        """Decorate any sync or async callable, so that each call goes through the breaker.
 
         Raises `ConfigError` for a generator function. Use `with` inside the generator instead.
         """
@@ -112,6 +114,9 @@ class Breaker:
             except BaseException as error:
                 self._end(call, error)
                 raise
+            if type(result) is CoroutineType:  # from a lambda or a wrapper that looked sync
+                self._end(call, GeneratorExit())  # counts as neither a success nor a failure
+                return self._guard_coroutine(result)
             call.ended = True
             if call.probe:
                 self._end(call, None)
@@ -119,6 +124,11 @@ class Breaker:
 
         wrapper = async_guarded if rules.is_async(function, "a breaker") else guarded
         return cast(F, functools.wraps(function)(wrapper))
+
+    async def _guard_coroutine(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        with closing(coroutine):  # it never starts if the breaker has opened meanwhile
+            async with self:
+                return await coroutine
 
     def __enter__(self) -> None:
         """Run the block as one call through the breaker, or raise `CircuitOpen`."""

@@ -6,10 +6,11 @@ import logging
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from types import CoroutineType
 from typing import Any, TypeVar, cast
 
-from tarry._core import checks
+from tarry._core import callables, checks
 from tarry._core.checks import Duration
 from tarry._errors import CircuitOpen, ConfigError
 from tarry._guards import rules
@@ -32,7 +33,7 @@ def retrying(
     before_retry: Callable[[], object] | Callable[[Any], object] | None = None,
     fallback: Callable[..., object] | None = None,
 ) -> Callable[[F], F]:
-    """Decorate a `def` or `async def`, so that it is called again when it raises.
+    """Decorate any sync or async callable, so that it is called again when it raises.
 
     It waits in the calling thread or task, and needs no app. After the last attempt, the error is
     raised unchanged. `CircuitOpen` is never retried.
@@ -83,9 +84,9 @@ class _RetryPolicy:
         self.before_retry = _accepting_error(before_retry)
         self.fallback = fallback
 
-    def wait(self, function: object, error: Exception, attempt: int, began: float) -> float | None:
+    def wait(self, function: Any, error: Exception, attempt: int, began: float) -> float | None:
         """The wait before the next attempt, or None to fall back. Else it raises the error."""
-        name = getattr(function, "__qualname__", type(function).__name__)
+        name = getattr(function, "__qualname__", None) or callables.short_name(function)
         kind = type(error).__name__  # its text may quote the arguments
         if not all(isinstance(leaf, CircuitOpen) for leaf in rules.leaves(error)):
             if not self._is_failure(error):
@@ -105,7 +106,7 @@ def _accepting_error(hook: Callable[..., object] | None) -> Callable[[Exception]
     if hook is None:
         return lambda _: None
     try:
-        inspect.signature(hook).bind()
+        callables.signature(hook).bind()
     except TypeError:
         return hook
     except ValueError:  # a builtin with no signature, such as dict.clear
@@ -114,7 +115,8 @@ def _accepting_error(hook: Callable[..., object] | None) -> Callable[[Exception]
 
 
 def _wrap_sync(function: Callable[..., Any], policy: _RetryPolicy) -> Callable[..., Any]:
-    if policy.async_hooks:
+    wraps_async = callables.is_async(inspect.unwrap(function))
+    if policy.async_hooks and not wraps_async:
         raise ConfigError(f"{policy.async_hooks[0]} is async, so {function!r} has to be too")
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -122,34 +124,70 @@ def _wrap_sync(function: Callable[..., Any], policy: _RetryPolicy) -> Callable[.
         while True:
             attempt += 1
             try:
-                return function(*args, **kwargs)
+                result = function(*args, **kwargs)
             except Exception as error:
+                if wraps_async and isinstance(error, CircuitOpen) and _in_event_loop():
+                    # The breaker refused before a coroutine was made, but the caller awaits one.
+                    refusal = _raise(error)
+                    return _retry_async(function, policy, args, kwargs, refusal, attempt, began)
                 if (wait := policy.wait(function, error, attempt, began)) is None:
                     assert policy.fallback is not None
-                    return policy.fallback(*args, **kwargs)
+                    return callables.finish(policy.fallback(*args, **kwargs))
                 time.sleep(wait)
-                policy.before_retry(error)
+                callables.finish(policy.before_retry(error))
+            else:
+                if type(result) is not CoroutineType:
+                    return result
+                # A lambda or a wrapper looked sync. Its errors come when the result is awaited.
+                return _retry_async(function, policy, args, kwargs, result, attempt, began)
 
     return call
 
 
 def _wrap_async(function: Callable[..., Any], policy: _RetryPolicy) -> Callable[..., Any]:
-    import asyncio
-
     async def call(*args: Any, **kwargs: Any) -> Any:
-        began, attempt = time.monotonic(), 0
-        while True:
-            attempt += 1
-            try:
-                return await function(*args, **kwargs)
-            except Exception as error:
-                if (wait := policy.wait(function, error, attempt, began)) is None:
-                    assert policy.fallback is not None
-                    return await _await_if_needed(policy.fallback(*args, **kwargs))
-                await asyncio.sleep(wait)
-                await _await_if_needed(policy.before_retry(error))
+        return await _retry_async(function, policy, args, kwargs, None, 1, time.monotonic())
 
     return call
+
+
+async def _retry_async(
+    function: Callable[..., Any],
+    policy: _RetryPolicy,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    started: Awaitable[Any] | None,
+    attempt: int,
+    began: float,
+) -> Any:
+    """Make the attempts from number `attempt` on. `started` is that attempt, if it has begun."""
+    while True:
+        try:
+            result = started or function(*args, **kwargs)
+            return await result if inspect.isawaitable(result) else result
+        except Exception as error:
+            if (wait := policy.wait(function, error, attempt, began)) is None:
+                assert policy.fallback is not None
+                return await _await_if_needed(policy.fallback(*args, **kwargs))
+            import asyncio
+
+            await asyncio.sleep(wait)
+            await _await_if_needed(policy.before_retry(error))
+        started, attempt = None, attempt + 1
+
+
+async def _raise(error: Exception) -> None:
+    raise error
+
+
+def _in_event_loop() -> bool:
+    import asyncio
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 async def _await_if_needed(value: object) -> object:

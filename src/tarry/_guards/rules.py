@@ -1,9 +1,8 @@
 """Checking the `on`, `backoff` and functions that guards and tasks are given."""
 
-import inspect
 from collections.abc import Callable, Sequence
 
-from tarry._core import checks
+from tarry._core import callables, checks
 from tarry._core.checks import Duration
 from tarry._errors import CircuitOpen, ConfigError, InvalidArgument, TarryError
 
@@ -59,9 +58,9 @@ def leaves(error: BaseException) -> list[BaseException]:
 
 
 def is_async(function: object, guard: str) -> bool:
-    """Whether a function that is to be guarded has to be awaited."""
+    """Whether a guarded function is known to be async. Any other may return a coroutine too."""
     if not callable(function):
         raise InvalidArgument(f"{guard} needs a function, got {function!r}")
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+    if callables.is_generator(function):
         raise ConfigError(f"{guard} cannot take {function!r}: calling a generator runs nothing")
-    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    return callables.is_async(function)

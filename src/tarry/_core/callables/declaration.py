@@ -1,19 +1,32 @@
 """Telling a function that is declared again from another function with the same name."""
 
 import inspect
+import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any
 
 from tarry._core.callables.source import attributes, closure
 
 # These bound the work for a function that captures a large object.
-_MAX_DEPTH = 4
-_MAX_ITEMS = 200
+_MAX_DEPTH = 6
+_MAX_ITEMS = 1000
 _MAX_VALUES = 2000
+
+_WEAK: tuple[type, ...] = (weakref.ref, *weakref.ProxyTypes)
+# These define `==`, but it compares the objects in them by identity.
+_COMPARE_BY_IDENTITY = (MethodType, BuiltinMethodType, MappingProxyType, tuple, *_WEAK)
 
 
 class Declaration:
@@ -84,7 +97,7 @@ class _Snapshot:
 def _is_value(value: object) -> bool:
     """Whether `==` compares its content, as for a number, a date or a path."""
     kind: Any = type(value)
-    if kind in (MethodType, tuple):  # their `==` compares the objects in them by identity
+    if issubclass(kind, _COMPARE_BY_IDENTITY):
         return False
     return kind is ModuleType or (kind.__eq__ is not object.__eq__ and kind.__hash__ is not None)
 
@@ -97,19 +110,27 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 def _parts(value: Any, top: bool) -> dict[Any, Any] | None:
+    """Return what a value consists of, or None if it is compared as a whole."""
     kind: Any = type(value)
     if kind is FunctionType:
         defaults = dict(enumerate(value.__defaults__ or ())) | (value.__kwdefaults__ or {})
-        return closure(value) | defaults
+        described: dict[str, Any] = {"(name)": (value.__module__, value.__qualname__)}
+        with suppress(NameError):  # from Python 3.14, reading annotations evaluates them
+            described["(annotations)"] = repr(value.__annotations__)
+        return closure(value) | defaults | described
     if kind is MethodType:
         return {"function": value.__func__, "self": value.__self__}
+    if kind is BuiltinMethodType:
+        return {"name": value.__qualname__, "self": value.__self__}
+    if issubclass(kind, _WEAK):
+        return None
     if issubclass(kind, partial):
         return {**dict(enumerate((value.func, *value.args))), **value.keywords}
-    if issubclass(kind, list | tuple):
-        return {"length": len(value), **dict(enumerate(value[:_MAX_ITEMS]))}
+    if issubclass(kind, list | tuple | deque):
+        return {"length": len(value), **dict(enumerate(islice(value, _MAX_ITEMS)))}
     if issubclass(kind, set | bytearray):
         return {"items": frozenset(value) if issubclass(kind, set) else bytes(value)}
-    if issubclass(kind, dict):
+    if issubclass(kind, dict | MappingProxyType):
         # A subclass inside an object is skipped. A web app keeps its settings in one, and its
         # factory is often called with other settings.
         return dict(islice(value.items(), _MAX_ITEMS)) if top or kind is dict else None

@@ -3,10 +3,11 @@
 import inspect
 import types
 from collections.abc import Callable, Coroutine
-from typing import Any, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
 
 from tarry._codec.annotations import scope_of, signature_of
 from tarry._codec.nodes import UnsupportedType
+from tarry._core import callables
 from tarry._errors import ConfigError
 from tarry._jobs.api.task import AsyncTask, SyncTask
 
@@ -27,14 +28,15 @@ def handler_of(target: Callable[..., Any]) -> tuple[type, Callable[..., Any]]:
     """The command's class, and a function that takes the command as its first argument."""
     if isinstance(target, type):
         return target, _handle_of(target)
+    if not callable(target):
+        raise ConfigError(f"a handler must be a function or a command class, got {target!r}")
+    name = callables.short_name(target)
     try:
         command = scope_of(target).resolve(_first(target).annotation)
     except UnsupportedType as problem:
-        raise ConfigError(f"{target.__name__}() {problem}, above its handler") from None
+        raise ConfigError(f"{name}() {problem}, above its handler") from None
     if command is Any or not isinstance(command, type):
-        raise ConfigError(
-            f"annotate the first parameter of {target.__name__}() with its command's class"
-        )
+        raise ConfigError(f"annotate the first parameter of {name}() with its command's class")
     return command, target
 
 
@@ -43,6 +45,7 @@ def _handle_of(command: type) -> Callable[..., Any]:
     handle = inspect.getattr_static(command, "handle", None)
     if not inspect.isfunction(handle):
         raise ConfigError(f"{command.__name__} needs a handle(self) method to be a command")
+    handle = cast(types.FunctionType, callables.as_function(handle))
     function = types.FunctionType(
         handle.__code__, handle.__globals__, command.__name__, handle.__defaults__,
         handle.__closure__,
@@ -58,6 +61,8 @@ def _handle_of(command: type) -> Callable[..., Any]:
 
 
 def _first(function: Callable[..., Any]) -> inspect.Parameter:
-    for parameter in signature_of(function).parameters.values():
+    for parameter in callables.signature(function).parameters.values():
         return parameter
-    raise ConfigError(f"{function.__name__}() must take the command as its first parameter")
+    raise ConfigError(
+        f"{callables.short_name(function)}() must take the command as its first parameter"
+    )

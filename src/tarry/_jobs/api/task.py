@@ -1,6 +1,5 @@
 """A task as its user holds it: call it here, or enqueue it for a worker."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Coroutine
@@ -17,9 +16,20 @@ from tarry._jobs.state.engine import Engine
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_PUBLIC = ("name", "using", "prepare", "enqueue", "aenqueue")
+
 
 class Task(Generic[P, R]):
-    """A registered function. `R` is what its job results in, whether it is sync or async."""
+    """A function that `@app.task` has registered. Enqueue it for a worker, or call it directly.
+
+    `P` stands for the function's parameters. `R` is the result of its job, whether the function is
+    sync or async.
+
+    Example:
+        job = export.enqueue(7)
+        export.using(delay=60, priority=5).enqueue(7)
+        app.enqueue_many([export.prepare(user) for user in users])
+    """
 
     def __init__(self, engine: Engine, definition: Definition) -> None:
         functools.update_wrapper(self, definition.function)
@@ -27,33 +37,87 @@ class Task(Generic[P, R]):
         self._settings = CallSettings.of(definition)
         if definition.is_async and hasattr(inspect, "markcoroutinefunction"):
             inspect.markcoroutinefunction(self)
+        # A decorator above `@app.task` copies these to its wrapper, through `functools.wraps`.
+        for name in _PUBLIC:
+            vars(self).pop(name, None)  # left by a task that this one wraps
+            vars(self)[name] = getattr(self, name)
+
+    def _copy(self) -> Self:
+        task = object.__new__(type(self))
+        own = task.__dict__ = self.__dict__.copy()
+        for name in _PUBLIC:  # they are bound to the original
+            own.pop(name, None)
+        return task
 
     @property
     def name(self) -> str:
+        """The name that its jobs store. The default is `module.function`."""
         return self._definition.name
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        """Run the function here and now, as if it were not a task."""
+        """Run the function in this process, with its dependencies. No job is stored.
+
+        Task options and middleware do not apply, and the arguments are not checked.
+        """
         return self._definition.call(*args, **kwargs)
 
     def using(self, **options: Unpack[JobOptions]) -> Self:
-        """A copy of this task whose jobs get these options."""
-        task = copy.copy(self)
+        """Return a copy of this task whose jobs get these options. Durations are seconds.
+
+        Args:
+            queue: The queue, in place of the task's.
+            priority: From -100 to 100. Higher runs first.
+            delay: How long to wait before the job may start.
+            at: When the job may start, as a `datetime` with a time zone. Not with `delay`.
+            expires: A duration or a time. No attempt starts after it.
+            owner: The user who may see the job, as text or a number.
+            after: Jobs, or their ids, that must succeed first.
+            connection: A database connection. The job is stored in its open transaction.
+            key: Your own name for the job. While a job with this key is stored, enqueueing
+                returns that job, with `duplicate` true.
+            timeout: The time limit of each attempt, in place of the task's.
+            attempts: The number of attempts, in place of the task's.
+
+        Raises:
+            InvalidArgument: An option is unknown or has a wrong value.
+
+        Example:
+            charge.using(key="order:17", delay=60).enqueue(17)
+        """
+        task = self._copy()
         task._settings = with_options(self._settings, options)
         return task
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
-        """Check and encode the arguments, and capture the carried context. Store nothing."""
+        """Return a call for `enqueue_many`, a chain, a batch or a schedule. Nothing is stored.
+
+        It checks and encodes the arguments, and captures the carried values.
+
+        Raises:
+            InvalidArgument: An argument is missing, unknown or wrong. The message names it.
+            TooLarge: The encoded arguments are over the size limit.
+        """
         task = self._definition
         return Call(
             self._engine, task.name, task, task.signature.encode(args, kwargs), self._settings
         )
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        """Store a job. Once this returns, the job will succeed, fail or be cancelled."""
+        """Store a job with these arguments. It will then succeed, fail or be cancelled.
+
+        Raises:
+            InvalidArgument: An argument is missing, unknown or wrong. The message names it.
+            TooLarge: The encoded arguments are over the size limit.
+            StoreUnavailable: The store did not confirm. The job may still have been stored.
+
+        Example:
+            job = export.enqueue(7, start=date(2027, 1, 1))
+            job.result(timeout=30)
+        """
         return enqueue(self.prepare(*args, **kwargs))
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """The async form of `enqueue`. Concurrent calls share one commit."""
         return await aenqueue(self.prepare(*args, **kwargs))
 
     def __repr__(self) -> str:
@@ -61,12 +125,16 @@ class Task(Generic[P, R]):
 
 
 class SyncTask(Task[P, R]):
+    """A task whose direct call returns the result."""
+
     if TYPE_CHECKING:
 
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
 
 class AsyncTask(Task[P, R]):
+    """A task whose direct call returns a coroutine."""
+
     if TYPE_CHECKING:
 
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...

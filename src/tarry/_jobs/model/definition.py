@@ -1,5 +1,6 @@
 """A registered task: its function, name, options and signature."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -7,7 +8,7 @@ from tarry._codec import Codec
 from tarry._core import callables, checks
 from tarry._core.callables import default_name as default_name
 from tarry._errors import ConfigError, InvalidArgument
-from tarry._jobs.model.injection import dependencies, with_dependencies
+from tarry._jobs.model.injection import dependencies, has_async_dependency, with_dependencies
 from tarry._jobs.model.policy import ALL_ARGUMENTS, KEEP, Policy
 
 S = TypeVar("S")
@@ -18,7 +19,10 @@ class Definition:
         self, function: Callable[..., Any], options: Mapping[str, Any], codec: Codec
     ) -> None:
         self.declaration = callables.Declaration(_checked(function))
-        self.is_async = callables.is_async(function)
+        self.is_async = callables.is_async(function) or (
+            # The wrapper is unclear, but only an async task can have this dependency.
+            callables.is_async(inspect.unwrap(function)) and has_async_dependency(function)
+        )
         self.set_function(function)
         function = self.function
         self.name = checks.name(options.get("name") or default_name(function), "a task's name")

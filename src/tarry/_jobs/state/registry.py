@@ -29,7 +29,10 @@ class TaskRegistry(dict[str, Definition]):
         task = Definition(function, options, self._codec)
         for name in task.names:
             if name in self and not task.declaration.repeats(self[name].declaration):
-                raise ConfigError(f"two tasks are named {name!r}: give one another name=")
+                raise ConfigError(
+                    f"two tasks are named {name!r}, and their code or the values that they "
+                    "capture differ: give one another name="
+                )
         for feature in self._features:
             feature.configure(task, options)
         self.update(dict.fromkeys(task.names, task))
