@@ -15,12 +15,12 @@ from benchmarks.workloads import app, enqueue, plain, worker
 
 JOBS = 50_000
 OPERATIONS = ("poll", "claim", "finish", "transact", "read", "scan", "purge", "now", "count", "get")
-_TALLY = stopwatch.CAPACITY - 1
+_REQUEST_COUNT = stopwatch.CAPACITY - 1
 
 
 def _counted(method):
     def call(*args, **kwargs):
-        stopwatch.shared.starts[_TALLY] += 1
+        stopwatch.shared.starts[_REQUEST_COUNT] += 1
         return method(*args, **kwargs)
 
     return call
@@ -47,7 +47,7 @@ def per_job():
         idle = workloads.cpu_share(workers, 10)
 
         def used():
-            return stopwatch.shared.starts[_TALLY], workers.cpu(), _server_cpu()
+            return stopwatch.shared.starts[_REQUEST_COUNT], workers.cpu(), _server_cpu()
 
         before = used()
         app.queue("default").resume()

@@ -33,7 +33,7 @@ def measure():
     fill(app, finished=STORED - 3 * JOBS, scheduled=STORED)
     # The store is at the default max_finished, so it prunes as it drains unless that is raised.
     pruning = statistics.median(rate() for _ in range(3))
-    os.environ["BENCH_ROOMY"] = "1"
+    os.environ["BENCH_NO_PRUNING"] = "1"
     full = statistics.median(rate() for _ in range(3))
     pages = [milliseconds(lambda f=f: list(itertools.islice(app.jobs(**f), 50))) for f in FILTERS]
     return empty, full, pruning, milliseconds(app.counts), max(pages)

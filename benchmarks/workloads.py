@@ -9,9 +9,7 @@ from benchmarks import stopwatch
 from benchmarks.harness import Workers, drain_seconds, wait_for
 from benchmarks.stopwatch import URL, mark
 
-app = tarry.App(URL, **({"max_finished": 10**7} if os.environ.get("BENCH_ROOMY") else {}))
-if os.environ.get("BENCH_WITHOUT_FEATURES"):
-    app._engine.features.clear()
+app = tarry.App(URL, **({"max_finished": 10**7} if os.environ.get("BENCH_NO_PRUNING") else {}))
 
 
 @app.task
@@ -45,6 +43,11 @@ def compute(number: int, rounds: int) -> None:
 def limited(number: int, tenant: str, seconds: float) -> None:
     mark(number)
     time.sleep(seconds)
+
+
+# After the tasks, because a task's options need their features.
+if os.environ.get("BENCH_WITHOUT_FEATURES"):
+    app._engine.features.clear()
 
 
 def worker(*flags, module=__name__):

@@ -40,7 +40,7 @@ def with_app(command: Command, *, creates: bool = False) -> Command:
             raise click.UsageError("give either --app or --url, not both")
         spec = None if url else app_spec(spec)
         if spec and namespace:
-            raise click.UsageError("--namespace goes with --url; an app names its own")
+            raise click.UsageError("--namespace needs --url; an app sets its own namespace")
         app = load_app(spec) if spec else App(url, namespace=namespace)
         store = app._core.store
         missing = isinstance(store, SQLiteStore) and store.path and not os.path.exists(store.path)

@@ -19,7 +19,7 @@ _ACTIONS = ("show", "pause", "resume", "trigger", "remove")
 _FEW = 5
 _ADVICE = {
     "overdue": "no worker is firing it. Start one, without --no-cron",
-    "new": "no worker has started with it yet",
+    "new": "no worker that declares it has started yet",
     "undeclared": "no running worker has it in its code",
 }
 
@@ -80,7 +80,7 @@ def _list(app: App, as_json: bool) -> None:
         print_json(found)
         return
     if not found:
-        click.echo("No schedules. Those in code appear once a worker has started, or with --app.")
+        click.echo("No schedules. To see those in your code, start a worker or give --app.")
         return
     print_table(
         ("schedule", "when", "state", "next run", "last run", "outcome", "took", "worker"),

@@ -131,7 +131,7 @@ class Files:
         if chunk and stored.encrypted:
             chunk = self._core.cipher.open(chunk, _chunk_label(file_id, index))
         if not chunk or len(chunk) != min(CHUNK, size - index * CHUNK):
-            raise FileGone(f"the content of file {file_id} has been deleted or cut short")
+            raise FileGone(f"the content of file {file_id} has been deleted or truncated")
         return chunk
 
     def _delete_unused(self, file_ids: list[str]) -> None:
