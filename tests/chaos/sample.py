@@ -92,6 +92,7 @@ def _limits(j):
     j.job("limited1", "limited", 21, 23, tenant="north")
     for number, start in enumerate((1, 1.1, 1.2, 1.6)):
         j.job(f"rated{number}", "rated", start, 2, tenant="north")
+    j.job("charge1", "charge", 1, 2, order="a")
     j.request("second", "unique", ["unique_job2"], time=2.5)
     j.job("unique_job1", "unique_job", 1, 2, key="a")
     j.job("unique_job2", "unique_job", 3, 4, "second", key="a")

@@ -70,6 +70,9 @@ CORRUPTIONS = {
     ],
     "a rate limit holds": [lambda j: j.job("fourth", "rated", 1.3, 2, tenant="north")],
     "a unique key has one job at a time": [edit("ack", {"request": "second"}, time=1.5)],
+    "a job with a key and on_crash=fail starts once": [
+        lambda j: j.job("charge2", "charge", 3, 4, order="a")
+    ],
     "no key stays stuck": [edit("free_slots", {}, free=1), edit("key", {}, free=False)],
     "a dependant runs after its upstream jobs": [
         edit("start", {"run": "tail"}, time=1.5),

@@ -11,7 +11,7 @@ from tarry._jobs.features import early_pruning
 from tarry._worker.supervisor.heartbeat import Heartbeat
 from tests.chaos.history import final_state
 from tests.chaos.journal import note
-from tests.chaos.work import cache, cron, flows, jobs, limits, locks, takeover  # noqa: F401
+from tests.chaos.work import cache, cron, flows, jobs, limits, locks, options, takeover  # noqa: F401
 from tests.chaos.work.base import app
 
 _store = app._core.store

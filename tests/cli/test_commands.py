@@ -165,3 +165,13 @@ def test_a_task_filter_covers_the_aliases_of_the_task(cli, url, namespace, tmp_p
         assert cli("cancel", *options) == "Cancelled 1 job.\n"
     finally:
         sys.modules.pop("renamed_tasks", None)
+
+
+def test_a_job_takes_a_key_and_can_be_run_now(cli):
+    flags = ("enqueue", "clinic.fail", "--key", "k", "--delay", "1h", "--attempts", "1")
+    job_id = cli(*flags).strip()
+    assert cli.json(*flags) == {"id": job_id, "duplicate": True}
+
+    assert cli("run-now", job_id) == "Made 1 job ready.\n"
+    assert cli("cancel", "--kill", job_id) == "Cancelled 1 job.\n"
+    assert "is cancelled" in cli("run-now", job_id, status=1)

@@ -28,6 +28,7 @@ class Checks(logging.Handler):
         self.app._core.opened = store
         self._live = {}
         self._rated_starts = []
+        self._charges = Counter()
         self._callbacks = defaultdict(set)
 
     def require(self, name, holds, detail):
@@ -105,6 +106,12 @@ class Checks(logging.Handler):
             stored = self._store.read([record_key(run.id, name)])
             self.require("a stored step does not run again", not stored, (run, name))
 
+    def charged(self, order):
+        self._charges[order] += 1
+        self.require(
+            "a keyed job that must not crash starts once", self._charges[order] == 1, order
+        )
+
     def tick(self, run):
         self.callback("tick", run.tick)
 
@@ -118,11 +125,14 @@ class Checks(logging.Handler):
         self.require("no job is lost", not missing, missing)
         for row in self.rows(task="doomed", state=State.FAILED):
             self.require("on_failure runs", self._callbacks["on_failure", row.id], row.id)
+        for row in self.rows(task="charge", state=State.CANCELLED):
+            self.require("on_cancel runs", self._callbacks["on_cancel", row.id], row.id)
         for row in self.rows(task="callback"):
             batch_id = JobMetadata.load(row.metadata).of(BatchMetadata).callback_of
             self.require("`always` runs", self._callbacks["always", batch_id], batch_id)
         for row in self.rows(state=State.FAILED):
             errors = JobMetadata.load(row.metadata).errors
+            self.require("the app's on_failure runs", self._callbacks["any failure", row.id], row)
             planned = row.task in ("flaky", "doomed", "member", "hangs", "crashes")
             self.require("only a bad job fails", planned or errors[-1].type == "Crashed", errors)
         keys = self._store.scan("unique/", 9) + self._store.scan("debounce/", 9)

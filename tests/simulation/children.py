@@ -9,7 +9,7 @@ from tarry._jobs.runtime.execute import execute
 from tarry._jobs.runtime.outcome import Outcome
 from tarry._worker.child.runner import RELEASE_UNSTARTED_AFTER
 from tarry._worker.protocol import Ready, Report, Start, Started
-from tarry._worker.supervisor.children import Child
+from tarry._worker.supervisor.children import Child, Role
 from tests.simulation.kernel import Process
 
 
@@ -54,8 +54,8 @@ class SimulatedChild(Child):
         while self._pending:
             job, token = self._pending.popleft()
             run = self._runs[job.id, token] = Run(self._engine, job, token, lambda *_: None)
-            if timeout := run._task.policy.timeout:
-                self._report(Started(job.id, token, timeout, is_async=False))
+            if run._timeout or self.role is Role.ISOLATED:
+                self._report(Started(job.id, token, run._timeout, is_async=False))
             outcome = Context().run(execute, run)
             self._kernel.sleep(0)  # a process that has been killed reports nothing
             del self._runs[job.id, token]

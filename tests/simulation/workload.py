@@ -62,9 +62,20 @@ def declare(app, kernel, checks):
         checks.is_only_unique_job(tarry.current(), key)
         work(0.5)
 
-    @task(debounce=0.3)
+    @task(unique=tarry.Unique(until="started"))
+    def refresh() -> None:
+        work(0.5)
+
+    @task(on_crash="fail", on_cancel=lambda status: checks.callback("on_cancel", status.id))
+    def charge(order: int) -> None:
+        checks.charged(order)
+        work(1)
+
+    @task(debounce=tarry.Debounce(0.3, max_wait=0.5))
     def debounced(n: int) -> None:
         work()
+
+    app.on_failure(lambda status: checks.callback("any failure", status.id))
 
     @task()
     def last_link() -> None:
@@ -128,5 +139,10 @@ ENQUEUES = [
     lambda app, tasks, choose: [choose([tasks.hangs, tasks.crashes]).enqueue()],
     lambda app, tasks, choose: [tasks.unique.enqueue(choose([0, 1]))],
     lambda app, tasks, choose: [tasks.debounced.enqueue(n) for n in range(3)],
+    lambda app, tasks, choose: [tasks.refresh.enqueue() for _ in range(2)],
+    lambda app, tasks, choose: [
+        tasks.charge.using(key=f"{n}").enqueue(n) for n in (choose(range(4)),) * 2
+    ],
+    lambda app, tasks, choose: [tasks.flaky.using(timeout=5, attempts=2).enqueue(choose([1, 2]))],
     lambda app, tasks, choose: [tasks.stepped.enqueue()],
 ]

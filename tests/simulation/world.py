@@ -49,7 +49,7 @@ class World:
                 self.checks.confirmed.append([job.id for job in jobs])
                 if jobs and self.random.random() < 0.15:
                     self.kernel.sleep(self.random.random() * 0.2)
-                    self.random.choice(jobs).cancel()
+                    self.random.choice(jobs).cancel(kill=self.random.random() < 0.5)
 
     def _start_worker(self, burst=False, after=0.0):
         process = Process(f"worker {len(self.workers)}")

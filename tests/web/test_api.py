@@ -317,3 +317,17 @@ def test_a_renamed_task_is_found_and_replayed_under_either_name(app, client):
     assert [(group.task, group.count) for group in groups] == [("new", 2)]
     selection = {"state": "failed", "task": "new", "cause": groups[0].key}
     assert client.post("/api/jobs/replay", params=selection).json()["changed"] == 2
+
+
+def test_a_job_takes_a_key_and_can_be_run_now_or_killed(app, client):
+    body = {"task": "task", "key": "order:17", "delay": 3600, "timeout": 5, "attempts": 2}
+    first, again = (client.post("/api/jobs", json=body).json() for _ in range(2))
+    assert again == {"id": first["id"], "duplicate": True}
+    at = f"/api/jobs/{first['id']}"
+
+    status = client.post(f"{at}/run-now").json()
+    assert (status["state"], status["key"]) == ("ready", "order:17")
+    app._core.store.claim("default", 1, "w/1", "-")
+    assert client.post(f"{at}/run-now").status_code == 409
+    assert client.post(f"{at}/cancel?kill=true").json()["reason"] == "on request"
+    assert app._core.store.scan("interrupt/w/kill/", 1)

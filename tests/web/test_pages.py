@@ -78,7 +78,7 @@ def test_the_overview_says_what_is_wrong(app, client):
         "No worker knows the task billing unknown",
         "Schedule billing failed its last run. ValueError: billing",
         "Breaker billing is open. OSError: billing",
-        "2 jobs failed for good",
+        "2 jobs failed for the last time",
     ):
         assert complaint in said
 

@@ -73,7 +73,9 @@ def _schedules(app: App, now: float) -> Iterator[Metric]:
     paused = {(s.name,): s.paused for s in schedules}
     yield _metric("schedule_paused", "1 while the schedule is paused.", labels, paused)
     failed = {(s.name,): s.last_run.outcome == "failed" for s in schedules if s.last_run}
-    yield _metric("schedule_failed", "1 if its latest job failed for good.", labels, failed)
+    yield _metric(
+        "schedule_failed", "1 if its latest job failed for the last time.", labels, failed
+    )
 
 
 def _worker(supervisor: Supervisor) -> Iterator[Metric]:

@@ -13,6 +13,7 @@ from tests.chaos.checks import (
     jobs,
     limits,
     locks,
+    options,
     steps,
 )
 
@@ -39,6 +40,7 @@ CHECKS = {
     "a full concurrency limit holds": limits.concurrency,
     "a rate limit holds": limits.rate,
     "a unique key has one job at a time": limits.unique,
+    "a job with a key and on_crash=fail starts once": options.charged_once,
     "no key stays stuck": limits.freed,
     "a dependant runs after its upstream jobs": flows.ordered,
     "a batch's callback runs once, when due": flows.callbacks,

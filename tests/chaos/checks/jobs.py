@@ -36,7 +36,9 @@ def ended(history):
             # After a completion only the commit decides, whatever the run went on to raise.
             valid = run and run.done and (not run.error or run.done != run.end)
         elif state == "failed" and stored["errors"][-1][0] == "Crashed":
-            valid = len(history.claims_of[job]) >= MAX_CRASHES
+            valid = len(history.claims_of[job]) >= (
+                1 if stored["task"] == "charge" else MAX_CRASHES
+            )
         elif state == "failed":
             valid = run and run.error == "Abort"
         else:
