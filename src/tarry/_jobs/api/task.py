@@ -14,7 +14,10 @@ from tarry._jobs.model.definition import Definition
 from tarry._jobs.state.engine import Engine
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
+S = TypeVar("S", contravariant=True)
+T = TypeVar("T", covariant=True)
 
 _PUBLIC = ("name", "using", "prepare", "enqueue", "aenqueue")
 
@@ -124,12 +127,37 @@ class Task(Generic[P, R]):
         return f"<Task {self.name}>"
 
 
+# These let type checkers drop the first parameter of a task that is a method.
+
+
+class _TakesSelf(Protocol[S, Q, T]):
+    def prepare(_, /, self: S, *args: Q.args, **kwargs: Q.kwargs) -> Call[T]: ...  # noqa: N805
+
+
+class _TakesClass(Protocol[S, Q, T]):
+    def prepare(self, /, cls: type[S], *args: Q.args, **kwargs: Q.kwargs) -> Call[T]: ...
+
+
 class SyncTask(Task[P, R]):
     """A task whose direct call returns the result."""
 
     if TYPE_CHECKING:
 
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+        @overload
+        def __get__(  # type: ignore[overload-overlap]
+            self: "_TakesClass[S, Q, T]", instance: object, owner: type[S]
+        ) -> "SyncTask[Q, T]": ...
+        @overload
+        def __get__(self, instance: None, owner: type) -> Self: ...  # type: ignore[overload-overlap]
+        @overload
+        def __get__(  # type: ignore[overload-overlap]
+            self: "_TakesSelf[S, Q, T]", instance: S, owner: type
+        ) -> "SyncTask[Q, T]": ...
+        @overload
+        def __get__(self, instance: object, owner: type) -> Self: ...
+        def __get__(self: Any, instance: object, owner: type) -> Any: ...
 
 
 class AsyncTask(Task[P, R]):
@@ -138,6 +166,20 @@ class AsyncTask(Task[P, R]):
     if TYPE_CHECKING:
 
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...
+
+        @overload
+        def __get__(  # type: ignore[overload-overlap]
+            self: "_TakesClass[S, Q, T]", instance: object, owner: type[S]
+        ) -> "AsyncTask[Q, T]": ...
+        @overload
+        def __get__(self, instance: None, owner: type) -> Self: ...  # type: ignore[overload-overlap]
+        @overload
+        def __get__(  # type: ignore[overload-overlap]
+            self: "_TakesSelf[S, Q, T]", instance: S, owner: type
+        ) -> "AsyncTask[Q, T]": ...
+        @overload
+        def __get__(self, instance: object, owner: type) -> Self: ...
+        def __get__(self: Any, instance: object, owner: type) -> Any: ...
 
 
 class TaskDecorator(Protocol):
