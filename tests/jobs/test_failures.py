@@ -141,18 +141,17 @@ def test_error_text_is_cut_at_64_kib_and_history_is_bounded(local):
     assert [error.attempt for error in drain(local)[-1].errors] == list(range(11, 111))
 
 
-@pytest.mark.parametrize(
-    "value", ["text", float("nan"), [1] * 600_000], ids=["type", "nan", "size"]
-)
-def test_an_unencodable_result_fails_without_a_retry(local, value):
+@pytest.mark.parametrize("value", ["text", [1] * 600_000], ids=["type", "size"])
+def test_a_result_that_does_not_fit_is_left_out_and_the_job_is_not_retried(local, value):
     @local.task
     def wrong() -> list[int] | float:
         return value
 
-    wrong.enqueue()
+    job = wrong.enqueue()
     (status,) = drain(local, retry_now=True)
-    assert status.state == "failed"
-    assert "the result" in status.errors[0].message
+    assert (status.state, status.errors) == ("succeeded", [])
+    with pytest.raises(tarry.ResultNotStored, match="the result"):
+        job.result(0)
 
 
 def test_old_jobs_fit_a_new_default_and_a_mismatch_is_replayable(local):

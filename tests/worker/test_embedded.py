@@ -124,6 +124,7 @@ def test_a_cancel_reaches_an_async_job_that_still_waits_for_the_loop():
 
 
 @pytest.mark.integration
+@pytest.mark.repairs
 def test_a_claim_whose_reply_was_lost_is_released(app, monkeypatch, caplog):
     job = app.task(lambda: 1, name="task").enqueue()
     store, claim = app._core.store, app._core.store.claim

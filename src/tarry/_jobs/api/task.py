@@ -131,7 +131,7 @@ class Task(Generic[P, R]):
 
 
 class _TakesSelf(Protocol[S, Q, T]):
-    def prepare(_, /, self: S, *args: Q.args, **kwargs: Q.kwargs) -> Call[T]: ...  # noqa: N805
+    def prepare(_, /, self: S, *args: Q.args, **kwargs: Q.kwargs) -> Call[T]: ...
 
 
 class _TakesClass(Protocol[S, Q, T]):

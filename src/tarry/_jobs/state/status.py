@@ -1,7 +1,6 @@
 """A job as users see it at one moment."""
 
 import contextlib
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
@@ -183,8 +182,7 @@ def arguments_of(engine: Engine, task_name: str, stored: bytes) -> dict[str, Any
     """Decode a payload's arguments: by the task's annotations if this process knows the task."""
     args = bytes(payload.unpack(engine.core, stored).args)
     if task := engine.tasks.get(task_name):
-        positional, named = task.signature.decode(args)
-        return inspect.signature(task.function).bind_partial(*positional, **named).arguments
+        return task.signature.decode_by_name(args)
     values: dict[str, Any] = engine.core.codec.value(Any).decode(args, f"{task_name}()")
     return values
 
