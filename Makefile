@@ -20,7 +20,7 @@ test: .venv/dev
 	$(BIN)/pytest -n 6 --dist loadgroup
 
 quick: .venv/dev
-	$(BIN)/pytest -n 2 --stores memory -m "not slow"
+	$(BIN)/pytest -n 2 -m logic
 
 lint: .venv/dev
 	$(BIN)/ruff check .

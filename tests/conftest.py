@@ -1,7 +1,7 @@
 """The tiers of tests, and the fixtures that run a test once per store.
 
 **Tiers.** A file names its tier in one line, such as `pytestmark = pytest.mark.logic`. A mark on
-one test overrides it. `pytest -m logic` runs one tier.
+one test overrides it. `pytest -m logic` runs one tier, and that is what `make quick` does.
 
 - `logic`: behaviour that is the same on every store. It runs in memory, and starts no process.
   `--all-stores` runs it on the other stores too.
@@ -9,8 +9,8 @@ one test overrides it. `pytest -m logic` runs one tier.
 - `crash`: real signals, crashes and failovers. Only a few of these run at once.
 
 A test with no tier is in `integration`. So is a test in a `logic` file that is `slow` or names a
-real store. Two more marks leave a test out: `slow` from `make quick` (`crash`, `soak` and
-`private_server` imply it), and `soak` from every run but `pytest -m soak`.
+real store. `slow` marks a test that starts a process or waits for seconds. `soak` leaves a test
+out of every run but `pytest -m soak`.
 
 **Stores.** A test that uses `kind`, `backend`, `url`, `store`, `app` or `cluster` runs once for
 each store of its tier. `@pytest.mark.stores(...)` names the stores instead, or a group: "all",
@@ -28,6 +28,9 @@ The mark's arguments are added to the server's settings: `private_server("max_co
 **Repairs.** A test fails if the repair sweep repairs anything, here or in a process of `cluster`.
 That does not apply to a test that injects faults: one in the `crash` tier, one that uses `proxy`
 or `private_server`, and one that is marked `repairs`.
+
+**Skips.** A test skips if a program that it needs is missing. With $CI set, a skip is a failure.
+If $TARRY_TEST_DEFERRED names a file, a test that lacks mysqlclient may skip, and is listed there.
 """
 
 import contextlib
@@ -108,6 +111,14 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m logic` does not even import the other files. Their libraries take seconds to load."""
+    if config.getoption("markexpr") != "logic":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return None if any(b"mark.logic" in file.read_bytes() for file in files) else True
+
+
 def tier_of(node):
     """Marks come closest first, so a test's own tier wins over its file's."""
     tier = next((mark.name for mark in node.iter_markers() if mark.name in TIERS), "integration")
@@ -172,12 +183,17 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(call):
+def pytest_runtest_makereport(item, call):
     report = yield
     if call.excinfo and call.excinfo.errisinstance(Missing):
         report.outcome, report.longrepr = "skipped", (*report.location[:2], str(call.excinfo.value))
     if report.skipped and os.environ.get("CI"):
-        report.outcome, report.longrepr = "failed", f"a skip fails in CI: {report.longrepr}"
+        deferred = os.environ.get("TARRY_TEST_DEFERRED")
+        if deferred and "mysqlclient is missing" in str(report.longrepr):
+            with open(deferred, "a") as file:
+                print(item.nodeid.partition("@")[0], file=file)  # xdist adds "@group"
+        else:
+            report.outcome, report.longrepr = "failed", f"a skip fails in CI: {report.longrepr}"
     return report
 
 

@@ -26,11 +26,14 @@ class Missing(Exception):
 
 
 def binary(name, package):
-    """The path of a server program. $TARRY_TEST_BIN is searched first, to try other versions."""
+    """The path of a program. $TARRY_TEST_BIN is searched first, to try other versions.
+
+    With $TARRY_TEST_BARE set, every program counts as missing.
+    """
     folders = [os.environ.get("TARRY_TEST_BIN", ""), os.environ["PATH"], "/usr/sbin"]
     folders += sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)
     found = shutil.which(name, path=os.pathsep.join(filter(None, folders)))
-    if not found:
+    if not found or os.environ.get("TARRY_TEST_BARE"):
         raise Missing(f"{name} is not installed: apt-get install {package}")
     return found
 
