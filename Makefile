@@ -17,7 +17,7 @@ serve: .venv/example
 
 # Most tests wait on processes, so there are more runners than cores.
 test: .venv/dev
-	$(BIN)/pytest -n 6 --dist loadgroup
+	$(BIN)/pytest -n 5 --dist loadgroup
 
 quick: .venv/dev
 	$(BIN)/pytest -n 2 -m logic

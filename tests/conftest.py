@@ -65,7 +65,7 @@ MARKS = {
     **TIERS,
     "soak": "a long run, which only `-m soak` selects",
     "private_server(*settings)": "`backend` is a server that no other test uses",
-    "stores(*names, soak=None)": "the stores that a test runs on, and more for `--all-stores`",
+    "stores(*names, soak=())": "the stores that a test runs on, and more for `--all-stores`",
     "repairs": "the test loses or changes data, so the repair sweep may find something",
     "on_store": "set on every test that runs once per store",
 }
@@ -134,7 +134,8 @@ def expand(names):
 def stores_of(node):
     """The stores that `make test` runs a test on, and all that it can run on."""
     if mark := node.get_closest_marker("stores"):
-        named, more = mark.args, [mark.kwargs["soak"]] if "soak" in mark.kwargs else []
+        named, more = mark.args, mark.kwargs.get("soak", [])
+        more = [more] if isinstance(more, str) else more
     else:
         named, more = ["memory" if tier_of(node) == "logic" else "all"], ["all"]
     usual = expand(named)

@@ -116,7 +116,8 @@ def test_a_backlog_stays_at_the_broker_while_workers_are_busy(app, monkeypatch):
         try:
             until(lambda: totals(app).get("ready", 0) > 60, 60)
             # Nothing is left in the worker's hands, where a deadline could run out on it.
-            until(lambda: backlog(app) + sum(totals(app).values()) == total)
+            # A stored message counts twice if the broker took it back before it was acknowledged.
+            until(lambda: backlog(app) + sum(totals(app).values()) >= total)
             assert backlog(app) >= BATCH
             other = app.echo.enqueue(1)  # a full queue holds up no other
             until(lambda: "default" in app.counts())

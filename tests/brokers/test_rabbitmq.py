@@ -49,6 +49,7 @@ def test_a_message_is_persistent_json_in_a_durable_quorum_queue(app, rabbitmq, n
     assert b'"args":{"number":1}' in body
 
 
+@pytest.mark.soak
 def test_a_crash_of_the_broker_under_load_loses_no_confirmed_job(app, rabbitmq, caplog):
     confirmed, refused, numbers, stop = [], [], itertools.count(), threading.Event()
 

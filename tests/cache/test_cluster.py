@@ -63,7 +63,7 @@ class Crowd:
         store.transact(decide)
 
 
-@pytest.mark.stores("sqlite", "redis", soak="shared")
+@pytest.mark.stores("sqlite", soak="shared")
 def test_a_hundred_callers_cause_one_load_whatever_happens(cluster):
     crowd, app = Crowd(cluster), cluster.app
 

@@ -149,7 +149,7 @@ def test_a_waiter_does_not_prolong_a_lease(app, other, db, threads, monkeypatch)
     assert [it.expires for it in records(app._core.store, "cache/lease/")] == [before.expires]
 
 
-@pytest.mark.stores("shared")
+@pytest.mark.stores("sqlite", "redis", soak="shared")
 def test_waiters_for_any_number_of_keys_make_few_requests(app, other, db, threads):
     here, there = db.cached(app), db.cached(other)
     db.hold()

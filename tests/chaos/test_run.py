@@ -11,6 +11,7 @@ def assert_clean(report, folder):
     assert report.clean, f"{report}\nThe journal and logs are in {folder}"
 
 
+@pytest.mark.soak
 @pytest.mark.stores("postgres")
 def test_a_few_faults_leave_a_short_run_clean(kind, tmp_path):
     faults = ["child killed", "store full", "exhausted", "reply lost", "then commit"]

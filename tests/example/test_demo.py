@@ -40,6 +40,7 @@ def test_the_demo_does_what_it_says_and_leaves_only_its_files(tmp_path):
     assert openpyxl.load_workbook(output / "roster.xlsx", read_only=True).active.max_row == 5001
 
 
+@pytest.mark.soak
 def test_ctrl_c_leaves_nothing_behind(tmp_path):
     with Command("hospital.demo", tmp_path) as demo:
         wait(demo, lambda: "1. " in demo.output())

@@ -15,7 +15,7 @@ from tests.example.test_demo import wait
 from tests.support.server import binary
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.soak, pytest.mark.slow]
 
 PATIENT = "<b>ผู้ป่วยตัวอย่าง</b> Mẫu"
 

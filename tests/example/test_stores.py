@@ -12,7 +12,7 @@ from tests.example.conftest import booking, mails, period
 from tests.example.running import environment
 from tests.example.test_bank import CLEAN
 
-pytestmark = [pytest.mark.slow, pytest.mark.stores("sqlite", "postgres", "mysql", "redis")]
+pytestmark = [pytest.mark.stores("postgres", soak=["sqlite", "mysql", "redis"]), pytest.mark.slow]
 
 
 @pytest.fixture

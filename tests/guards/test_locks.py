@@ -90,6 +90,7 @@ def test_locks_of_many_names_leave_a_bounded_number_of_records(app):
     assert len(list(records(app._core.store, ""))) <= 256
 
 
+@pytest.mark.slow
 @one_store
 def test_many_leases_share_one_renewing_thread(app):
     before = set(threading.enumerate())

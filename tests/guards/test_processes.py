@@ -36,7 +36,7 @@ def test_processes_and_tasks_take_turns_with_growing_tokens(cluster):
     assert tokens == sorted(set(tokens))
 
 
-@pytest.mark.stores("postgres", "redis", soak="shared")
+@pytest.mark.stores("postgres", soak="shared")
 def test_a_paused_leader_learns_that_it_lost_and_a_killed_one_is_replaced(cluster):
     paused = start(cluster, "lead", 2)
     cluster.sees("leads")
@@ -57,7 +57,7 @@ def test_a_paused_leader_learns_that_it_lost_and_a_killed_one_is_replaced(cluste
         assert lease.token > new["token"]
 
 
-@pytest.mark.stores("sqlite", "mysql", soak="shared")
+@pytest.mark.stores("mysql", soak="shared")
 def test_a_holder_that_asks_again_at_once_starves_no_one(cluster):
     start(cluster, "hog")
     cluster.sees("hogs")
@@ -133,7 +133,7 @@ def test_a_wrong_clock_steals_no_lock_and_shifts_no_breaker(cluster, skew):
     assert 0 < cluster.sees("leads")[0]["token"] - lease.token < 200e6
 
 
-@pytest.mark.stores("postgres", "redis", soak="shared")
+@pytest.mark.stores("redis", soak="shared")
 def test_a_workers_jobs_wait_out_an_outage_and_lose_no_attempt(cluster):
     jobs = [cluster.app.send("push", {"n": n}) for n in range(20)]
     cluster.worker("tests.guards.programs", "--threads", 2)

@@ -5,7 +5,15 @@ from collections import Counter
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, multiple, rule
+from hypothesis.stateful import (
+    Bundle,
+    RuleBasedStateMachine,
+    consumes,
+    invariant,
+    multiple,
+    rule,
+    run_state_machine_as_test,
+)
 
 import tarry
 from tarry._jobs.model.failure import Failure
@@ -158,7 +166,13 @@ class Jobs(RuleBasedStateMachine):
         }
 
 
-TestJobs = Jobs.TestCase
-TestJobs.settings = settings(
-    derandomize=True, database=None, deadline=None, max_examples=60, stateful_step_count=40
-)
+@pytest.mark.parametrize("examples", [8, pytest.param(200, marks=pytest.mark.soak)])
+def test_any_sequence_of_operations_keeps_the_invariants(examples):
+    chosen = settings(
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=examples,
+        stateful_step_count=40,
+    )
+    run_state_machine_as_test(Jobs, settings=chosen)

@@ -57,7 +57,8 @@ def api_facts(page):
 def cli_facts(page):
     for command, text in sections(page, 2):
         yield command
-        yield from (command + rest for rest in re.findall(r"\[OPTIONS\]( .+)", text))
+        usage = "".join(re.findall(r"\[OPTIONS\] (.+)", text))
+        yield from (f"{command} takes {word}" for word in re.findall(r"[\w=:]+", usage))
         for option in re.findall(r"^  (-\S+(?: \S+)*)", text, re.MULTILINE):
             yield from (f"{command} {flag}" for flag in re.findall(r"(?<!\S)--?[\w-]+", option))
             for choices in re.findall(r" \[(\S+\|\S+)\]", option):

@@ -38,13 +38,15 @@ def assert_succeeds(process):
 
 
 @pytest.mark.stores("sqlite", "postgres", "mysql", "redis")
-@pytest.mark.parametrize("order", ["patched first", PRELOADED])
+@pytest.mark.parametrize(
+    "order", [pytest.param("patched first", marks=pytest.mark.soak), PRELOADED]
+)
 def test_many_greenlets_use_every_feature(url, namespace, order):
     assert_succeeds(start(url, namespace, order, "crowd"))
 
 
-@pytest.mark.stores("sqlite", "redis")
-@pytest.mark.parametrize("order", ["imported, forked, patched", "used, patched"])
+@pytest.mark.stores("sqlite", soak="redis")
+@pytest.mark.parametrize("order", ["patched first", "imported, forked, patched", "used, patched"])
 def test_the_patch_may_come_at_any_time(url, namespace, order):
     assert_succeeds(start(url, namespace, order, "crowd"))
 
@@ -54,7 +56,7 @@ def test_a_greenlet_may_yield_inside_its_transaction(url, namespace):
     assert_succeeds(start(url, namespace, PRELOADED, "transactions"))
 
 
-@pytest.mark.stores("sqlite", "postgres", "redis")
+@pytest.mark.stores("postgres", soak=["sqlite", "redis"])
 def test_background_greenlets_do_not_continue_in_a_forked_child(url, namespace):
     assert "Lost lock" not in assert_succeeds(start(url, namespace, "patched first", "fork_again"))
 
@@ -82,7 +84,7 @@ def test_a_locked_file_blocks_only_its_writers(url, namespace, holder):
 
 
 @pytest.mark.skipif(not find_spec("gunicorn"), reason="pip install gunicorn")
-@pytest.mark.stores("sqlite", "postgres")
+@pytest.mark.stores("postgres", soak="sqlite")
 def test_gunicorn_with_preload_serves_concurrent_requests(app, url, namespace, tmp_path):
     def get(_):
         with contextlib.closing(HTTPConnection(*listener.getsockname(), timeout=60)) as connection:

@@ -111,7 +111,7 @@ def test_a_job_that_kills_its_worker_ends_as_a_dead_letter(cluster, worker, send
     assert reaches(bystander, "succeeded").errors == []
 
 
-@pytest.mark.stores("postgres", "redis", soak="shared")
+@pytest.mark.stores("postgres", soak="shared")
 @pytest.mark.parametrize("fail", [False, True])
 def test_a_worker_resumed_after_sigstop_cannot_overwrite_its_successor(cluster, worker, send, fail):
     job = send("late_writer", {"fail": fail})
@@ -146,16 +146,17 @@ def test_a_job_holding_the_gil_keeps_its_lease(cluster, worker, send):
 
 
 @pytest.mark.stores("mysql", soak="shared")
-def test_rescue_never_takes_a_healthy_job(cluster, worker, send):
+@pytest.mark.parametrize("count", [1000, pytest.param(10_000, marks=pytest.mark.soak)])
+def test_rescue_never_takes_a_healthy_job(cluster, worker, send, count):
     long = send("gated", {"gate": "go"})
     for _ in range(2):
         worker(lease=3)
     started = cluster.sees("start")[0]["time"]
     app = tarry.App(cluster.url, namespace=cluster.env["TARRY_NAMESPACE"])
     tiny = app.task(lambda n: None, name="tiny")
-    for first in range(0, 10_000, 1000):
+    for first in range(0, count, 1000):
         app.enqueue_many(tiny.prepare(n) for n in range(first, first + 1000))
-    until(lambda: totals(app).get("succeeded") == 10_000 and time.time() > started + 7, 120)
+    until(lambda: totals(app).get("succeeded") == count and time.time() > started + 7, 120)
     cluster.open("go")
 
     reaches(long, "succeeded")

@@ -123,6 +123,7 @@ def test_a_cancel_reaches_an_async_job_that_still_waits_for_the_loop():
     assert not ran
 
 
+@pytest.mark.repairs
 @pytest.mark.integration
 @pytest.mark.repairs
 def test_a_claim_whose_reply_was_lost_is_released(app, monkeypatch, caplog):

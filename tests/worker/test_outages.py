@@ -31,7 +31,7 @@ def outage(backend):
             yield
 
 
-@pytest.mark.stores("shared")
+@pytest.mark.stores("sqlite", "postgres", soak="shared")
 @pytest.mark.private_server
 def test_an_outage_of_the_store_is_not_a_workers_death(backend, cluster, worker, send):
     through, during = send("gated", {"gate": "after"}), send("gated", {"gate": "during"})
@@ -50,6 +50,7 @@ def test_an_outage_of_the_store_is_not_a_workers_death(backend, cluster, worker,
     assert [process.popen.poll() for process in workers] == [None, None]
 
 
+@pytest.mark.stores("mysql", "redis", soak="server")
 def test_a_worker_takes_work_again_after_cut_and_silent_connections(cluster, proxy, worker, send):
     worker(env={"TARRY_URL": proxy.route(cluster.url), "TEST_TIMEOUT": "1"})
     send("quick").result(60)
@@ -68,7 +69,7 @@ def test_a_worker_takes_work_again_after_cut_and_silent_connections(cluster, pro
 
 
 @pytest.mark.parametrize("offset", [300, -300])
-@pytest.mark.stores("postgres", "mysql", "redis")
+@pytest.mark.stores("postgres", soak="server")
 def test_a_wrong_clock_starts_nothing_early_and_steals_no_lease(cluster, worker, send, offset):
     held = send("gated", {"gate": "go"}, queue="right")
     worker("--queues", "right", lease=3)
@@ -88,6 +89,7 @@ def test_a_wrong_clock_starts_nothing_early_and_steals_no_lease(cluster, worker,
     assert len(cluster.journal("start")) == 2
 
 
+@pytest.mark.integration
 def test_calls_to_a_silent_store_raise_instead_of_hanging(backend, namespace):
     with Proxy(backend.port) as proxy:
         app = tarry.App(proxy.route(backend.url), namespace=namespace, timeout=0.5)
@@ -107,6 +109,8 @@ def test_calls_to_a_silent_store_raise_instead_of_hanging(backend, namespace):
         app.close()
 
 
+@pytest.mark.repairs
+@pytest.mark.integration
 @pytest.mark.stores("memory")
 @pytest.mark.parametrize("applied", [False, True], ids=["refused", "reply lost"])
 @pytest.mark.parametrize(
@@ -141,6 +145,7 @@ def test_each_loop_outlives_errors_and_no_job_is_stranded(app, monkeypatch, oper
     assert sorted(runs, key=str) == [1, 1, 2, 2, "plain"]
 
 
+@pytest.mark.integration
 @pytest.mark.stores("memory")
 def test_a_duty_with_a_bug_is_logged_and_called_again(app, caplog):
     calls = []

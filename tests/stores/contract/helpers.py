@@ -119,7 +119,9 @@ def in_threads(count, work):
 
 def in_processes(count, work, url, namespace):
     """The results of `work(store, index)` in `count` fresh processes that start together."""
-    context = multiprocessing.get_context("spawn")
+    # Forks of one process that has imported the code, but has never opened a store.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "pytest", "psycopg", "pymysql", "redis"])
     with ProcessPoolExecutor(count, context, _keep_barrier, (context.Barrier(count),)) as pool:
         futures = [pool.submit(_run, work, url, namespace, index) for index in range(count)]
         return [future.result() for future in futures]

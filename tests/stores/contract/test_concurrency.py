@@ -23,25 +23,30 @@ from tests.stores.contract.helpers import (
     row,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.stores("memory", "sqlite", "postgres", "mysql", "redis", soak="all"),
+]
 
 
 def flat(lists):
     return sorted(item for items in lists for item in items)
 
 
+@pytest.mark.stores("all")
 def test_no_update_of_a_hot_key_is_lost_between_threads(store):
     seen = in_threads(16, lambda _: [increment(store) for _ in range(15)])
     assert flat(seen) == list(range(1, 241))
 
 
-@pytest.mark.stores("shared")
+@pytest.mark.stores("sqlite", "postgres", "mysql", "redis", soak="shared")
 def test_a_hundred_contenders_in_four_processes_all_get_their_turn(store, url, namespace):
     seen = in_processes(4, helpers.increment_on_threads, url, namespace)
     assert flat(seen) == list(range(1, 401))
     assert store.read(["counter"]) == {"counter": b"400"}
 
 
+@pytest.mark.stores("all")
 def test_only_one_contender_finds_a_record_absent(store):
     def take(key):
         def decide(tx):
@@ -161,7 +166,7 @@ def test_claiming_threads_never_share_a_job(store):
     assert store.count() == {"q": {State.SUCCEEDED: 600}}
 
 
-@pytest.mark.stores("shared")
+@pytest.mark.stores("sqlite", "postgres", "mysql", "redis", soak="shared")
 def test_claiming_processes_never_share_a_job(store, url, namespace):
     store.insert([new(number) for number in range(1500)])
     assert flat(in_processes(3, helpers.drain_as, url, namespace)) == list(range(1500))

@@ -1,6 +1,7 @@
 import itertools
 import random
 
+import pytest
 from msgspec.structs import replace
 
 from tarry._stores.contract import FINAL, JobFilter, Purged, State
@@ -30,6 +31,7 @@ def test_find_returns_whole_jobs_without_their_payloads(store):
     assert store.find(JobFilter(), 9) == [replace(get(store, n), payload=b"") for n in (3, 2, 1)]
 
 
+@pytest.mark.stores("memory", "postgres", "mysql", "redis", soak="all")
 def test_find_pages_by_id_under_every_combination_of_filters(store):
     choices = {
         "state": list(State),

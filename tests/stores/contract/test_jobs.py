@@ -112,6 +112,7 @@ def test_twenty_thousand_jobs_pass_through_in_single_calls(store):
     assert store.count() == {}
 
 
+@pytest.mark.stores("memory", "postgres", "mysql", "redis", soak="all")
 @pytest.mark.slow
 def test_a_batch_of_the_largest_payloads_and_results_comes_back_whole(store):
     big = {number: (bytes([number]) + EVERY_BYTE[1:]) * 4096 for number in range(20)}

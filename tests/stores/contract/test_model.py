@@ -87,8 +87,8 @@ def contents(store):
 
 
 @pytest.mark.slow
-@pytest.mark.stores("shared")
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.stores("sqlite", "postgres", "mysql", "redis", soak="shared")
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in (1, 2))])
 def test_a_random_run_matches_the_memory_store(store, namespace, seed):
     with contextlib.closing(open_store("memory://", namespace=namespace)) as model:
         for number in range(300):

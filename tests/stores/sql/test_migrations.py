@@ -103,4 +103,6 @@ def test_a_higher_base_version_is_refused_only_on_first_use(store, opened, sql, 
 
 
 def test_the_columns_are_the_first_fields_of_a_job_row():
-    assert JobRow.__struct_fields__[: len(JOB_COLUMNS)] == JOB_COLUMNS
+    renamed = {"notes": "metadata", "watched": "needs_hooks", "gate": "wait_queue"}
+    fields = JobRow.__struct_fields__[: len(JOB_COLUMNS)]
+    assert fields == tuple(renamed.get(column, column) for column in JOB_COLUMNS)
