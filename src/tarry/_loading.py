@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from tarry._app import App
-from tarry._core.callables import importable_name
+from tarry._codec.class_names import importable_name
 from tarry._errors import ConfigError
 
 

@@ -6,7 +6,7 @@ Ask them once, where the callable is declared. Some answers read a decorator's s
 from tarry._core.callables.awaiting import finish
 from tarry._core.callables.declaration import Declaration
 from tarry._core.callables.kinds import is_async, is_generator, is_plain_generator
-from tarry._core.callables.names import default_name, importable_name, short_name
+from tarry._core.callables.names import default_name, short_name
 from tarry._core.callables.signatures import as_function, signature
 
 __all__ = [
@@ -14,7 +14,6 @@ __all__ = [
     "as_function",
     "default_name",
     "finish",
-    "importable_name",
     "is_async",
     "is_generator",
     "is_plain_generator",

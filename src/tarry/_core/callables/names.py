@@ -1,17 +1,19 @@
 """What a callable is called."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
+
+from tarry._codec.class_names import module_name
+from tarry._core.callables.source import wrapped_by
 
 
 def named(function: Callable[..., Any]) -> Any:
     """Return what gives the callable its name: itself, a partial's function, or its class."""
     if isinstance(getattr(function, "__qualname__", None), str):
         return function
-    return named(function.func) if isinstance(function, partial) else type(function)
+    inner = function.func if isinstance(function, partial) else wrapped_by(function)
+    return type(function) if inner is None else named(inner)
 
 
 def short_name(function: Callable[..., Any]) -> str:
@@ -22,21 +24,4 @@ def short_name(function: Callable[..., Any]) -> str:
 def default_name(function: Callable[..., Any]) -> str:
     """Return the name that is stored, such as "shop.mail.send"."""
     owner = named(function)
-    module = getattr(owner, "__module__", None)
-    if module in ("__main__", "__mp_main__"):
-        # The worker imports the same file under its real name.
-        main = sys.modules[module]
-        if spec := getattr(main, "__spec__", None):
-            module = spec.name
-        elif file := getattr(main, "__file__", None):
-            module = importable_name(Path(file))[0]
-    return f"{module}.{owner.__qualname__}"
-
-
-def importable_name(file: Path) -> tuple[str, Path]:
-    """Return a source file's module name, and the folder from which that name imports it."""
-    path = file.absolute().with_suffix("")
-    root = path.parent
-    while (root / "__init__.py").exists():
-        root = root.parent
-    return ".".join(path.relative_to(root).parts).removesuffix(".__init__"), root
+    return f"{module_name(str(getattr(owner, '__module__', None)))}.{owner.__qualname__}"

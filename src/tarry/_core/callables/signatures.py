@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 from tarry._codec.annotations import signature_of
 from tarry._core.callables.kinds import is_async
 from tarry._core.callables.names import named
-from tarry._core.callables.source import attributes, python_function, source_of
+from tarry._core.callables.source import (
+    attributes,
+    python_function,
+    source_of,
+    wrapped_by,
+    wrapt_function,
+)
 from tarry._core.callables.wrapper_calls import WrapperCalls
 
 
@@ -27,6 +33,9 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 class _Interface(NamedTuple):
     signature: Signature
     by_position: frozenset[str] = frozenset()  # a wrapper cannot take these as keywords
+    # A wrapper passes these itself. They stay in the signature because they have a default, and
+    # defaults are part of the keys of unique and cached calls.
+    withheld: frozenset[str] = frozenset()
 
 
 def signature(function: Callable[..., Any]) -> Signature:
@@ -40,12 +49,12 @@ def as_function(function: Callable[..., Any]) -> Callable[..., Any]:
     It has a name and the signature that callers see, and it is `async def` if `is_async` holds.
     It accepts keywords even where a wrapper needs positions. A plain function is returned as it is.
     """
-    seen, by_position = _interface(function)
+    seen, by_position, withheld = _interface(function)
     awaited = is_async(function)
     if (
         (inspect.isfunction(function) or inspect.ismethod(function))
-        and not by_position
-        and _layout(seen) == _layout(signature_of(function))
+        and not (by_position or withheld)
+        and _is_described_by(function, seen)
         and awaited == inspect.iscoroutinefunction(function)
     ):
         return function
@@ -54,6 +63,9 @@ def as_function(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         values = list(args)
+        for name in withheld & kwargs.keys() & seen.parameters.keys():
+            if kwargs[name] is seen.parameters[name].default:
+                del kwargs[name]
         for parameter in positional[len(args) : count]:
             if parameter.name not in kwargs and parameter.default is Parameter.empty:
                 break
@@ -67,8 +79,17 @@ def as_function(function: Callable[..., Any]) -> Callable[..., Any]:
         return await call(*args, **kwargs)
 
     adapter = functools.update_wrapper(acall if awaited else call, named(function), updated=())
-    vars(adapter).update(__wrapped__=function, __signature__=seen)
+    # Annotations are resolved in the module of the innermost function.
+    inner = function if hasattr(function, "__wrapped__") else wrapped_by(function) or function
+    vars(adapter).update(__wrapped__=inner, __signature__=seen)
     return adapter
+
+
+def _is_described_by(function: Callable[..., Any], seen: Signature) -> bool:
+    try:
+        return _layout(signature_of(function)) == _layout(seen)
+    except ValueError:
+        return False
 
 
 def _layout(of: Signature) -> list[tuple[str, int, int]]:
@@ -88,20 +109,24 @@ def _interface(function: Any) -> _Interface:
         inner = _interface(function.func)
         bound = functools.partial(_stub(inner), *function.args, **function.keywords)
         return inner._replace(signature=signature_of(bound))
-    wrapped = own.get("__wrapped__")
+    wrapped = wrapped_by(function)
     # `wraps` copies attributes outwards, so only the innermost holder of one has declared it.
     declared = {name for name in own if own[name] is not getattr(wrapped, name, None)}
     if wrapped is None and kind is not FunctionType and "__signature__" not in own:
         method = python_function(function)
-        if method and hasattr(method, "__wrapped__"):
+        if method and not isinstance(function, type):
             return _interface(MethodType(method, function))
     if wrapped is None or "__signature__" in declared:
         return _Interface(signature_of(function))
     inner = _interface(wrapped)
     if "patchings" in declared:
         return _through(inner, WrapperCalls.of_mock_patch(own["patchings"]), [])
+    if body := wrapt_function(function):
+        source = source_of(body)
+        calls = source and WrapperCalls.of_wrapt(source, wrapped)
+        return _through(inner, calls, []) if calls else inner
     source = source_of(function)
-    if source is None or not (calls := WrapperCalls.read(source, wrapped)):
+    if source is None or not (calls := WrapperCalls.of_wrapper(source, wrapped)):
         return inner
     return _through(inner, calls, _own_parameters(function, source.node.args))
 
@@ -136,10 +161,15 @@ def _through(inner: _Interface, calls: WrapperCalls, own: list[Parameter]) -> _I
         for name, variable in arguments.items()
         if variable in own_names and name in parameters and name not in own_names
     }
-    by_position, result = set(inner.by_position), []
+    by_position, withheld, result = set(inner.by_position), set(inner.withheld), []
+    if not any(it.kind is Parameter.VAR_KEYWORD for it in parameters.values()):
+        taken = sorted(calls.keywords_popped - parameters.keys() - own_names)
+        result += [Parameter(it, Parameter.KEYWORD_ONLY, default=_SUPPLIED) for it in taken]
     for parameter in own:
         if (name := receivers.get(parameter.name)) is None:
-            result.append(parameter)
+            # The marker keeps the wrapper's own default out of those keys.
+            required = parameter.default is Parameter.empty
+            result.append(parameter if required else parameter.replace(default=_SUPPLIED))
             continue
         receiver = parameters[name]
         if name != parameter.name and parameter.kind is Parameter.KEYWORD_ONLY:
@@ -157,6 +187,9 @@ def _through(inner: _Interface, calls: WrapperCalls, own: list[Parameter]) -> _I
         if name in receivers.values():
             continue
         if (all(supplied) or not calls.is_variadic) and name not in calls.keywords_named:
+            if parameter.default is not Parameter.empty:
+                withheld.add(name)
+                result.append(parameter.replace(kind=Parameter.KEYWORD_ONLY))
             continue
         optional = any(supplied) or name in calls.keywords_set or calls.is_unclear
         if optional and parameter.default is Parameter.empty and parameter.kind not in _VARIADIC:
@@ -169,7 +202,7 @@ def _through(inner: _Interface, calls: WrapperCalls, own: list[Parameter]) -> _I
             if parameter.name in calls.keywords_named:
                 break
             by_position.add(parameter.name)
-    return _Interface(seen, frozenset(by_position))
+    return _Interface(seen, frozenset(by_position), frozenset(withheld))
 
 
 def _valid(base: Signature, parameters: list[Parameter]) -> Signature:

@@ -72,6 +72,21 @@ def attributes(value: object) -> dict[str, Any]:
         return {}
 
 
+def wrapped_by(wrapper: Any) -> Any:
+    """Return the callable that a decorator has wrapped, or None."""
+    if wrapt_function(wrapper):
+        return wrapper.__wrapped__
+    if (type(wrapper).__module__, type(wrapper).__name__) == ("asgiref.sync", "AsyncToSync"):
+        return wrapper.awaitable
+    return attributes(wrapper).get("__wrapped__")
+
+
+def wrapt_function(wrapper: Any) -> FunctionType | None:
+    """Return the function of (wrapped, instance, args, kwargs) behind a `wrapt` decorator."""
+    function = wrapper._self_wrapper if hasattr(type(wrapper), "_self_parent") else None
+    return function if type(function) is FunctionType else None
+
+
 @lru_cache(maxsize=256)
 def _parse(code: CodeType) -> FunctionNode | None:
     linecache.checkcache(code.co_filename)
