@@ -15,6 +15,7 @@ nav:
       - start/from-laravel.md
   - Jobs:
       - jobs/jobs.md
+      - jobs/callables.md
       - jobs/arguments.md
       - jobs/failures.md
       - jobs/workers.md

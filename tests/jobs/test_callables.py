@@ -309,6 +309,23 @@ def session_and_named(function):
     return wrapper
 
 
+def session_prepended(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        args = ("db", *args)
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def takes_args_apart(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(args[0], **kwargs)
+
+    return wrapper
+
+
 def reads_position(function):
     @functools.wraps(function)
     def wrapper(*args, **kwargs):
@@ -362,6 +379,9 @@ def injected(order: int, session=None, other=tarry.Depends(dict)):
 TARGET = "real"
 DECORATED = {
     "first": session_first(leading),
+    "prepended": session_prepended(leading),
+    "takes args apart": takes_args_apart(defaulted),
+    "hides a default": session_by_name(defaulted),
     "last": session_last(trailing),
     "by name": session_by_name(trailing),
     "by name, declared first": session_by_name(leading),
@@ -395,7 +415,9 @@ def test_callers_pass_only_their_own_arguments(app, case):
     assert job.result(timeout=0) == ["db", 7]
 
 
-@pytest.mark.parametrize("case", sorted(DECORATED.keys() - {"from a container"}))
+@pytest.mark.parametrize(
+    "case", sorted(DECORATED.keys() - {"from a container", "takes args apart"})
+)
 def test_a_missing_argument_is_refused_at_the_call(app, case):
     with pytest.raises(tarry.InvalidArgument, match="'order' is missing"):
         app.task(DECORATED[case]).enqueue()
@@ -408,6 +430,40 @@ def test_a_wrapper_can_add_a_parameter(app):
 
     task = app.task(wrapper)
     assert (run(app, task, 7, dry_run=True), run(app, task, 7)) == ("skipped", ["db", 7])
+
+
+def test_a_wrapper_can_take_a_keyword_out(app):
+    @functools.wraps(defaulted)
+    def wrapper(*args, **kwargs):
+        return kwargs.pop("skip", None) or defaulted(*args, **kwargs)
+
+    assert run(app, app.task(wrapper), 7, skip="skipped") == "skipped"
+
+
+def test_a_wrapper_does_not_change_the_key_of_a_unique_job(app):
+    @functools.wraps(defaulted)
+    def wrapper(*args, dry_run=False, **kwargs):
+        return dry_run or defaulted(*args, session="other", **kwargs)
+
+    first = app.task(defaulted, name="one", unique=True).enqueue(7)
+    del app._engine.tasks["one"]
+    assert app.task(wrapper, name="one", unique=True).enqueue(7).id == first.id
+
+
+def test_the_wrappers_of_asgiref_are_tasks(app):
+    sync = pytest.importorskip("asgiref.sync")
+    task = app.task(sync.async_to_sync(double))
+    assert task.name == f"{__name__}.double"
+    assert run(app, task, 2) == task(2) == 4
+    assert run(app, app.task(sync.sync_to_async(defaulted)), 7) == ["db", 7]
+
+
+def test_a_wrapt_decorator_can_supply_an_argument(app):
+    @pytest.importorskip("wrapt").decorator
+    def with_session(wrapped, instance, args, kwargs):
+        return wrapped("db", *args, **kwargs)
+
+    assert run(app, app.task(with_session(leading)), 7) == ["db", 7]
 
 
 def test_a_decorator_above_the_task_keeps_its_methods(app):

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 PROGRAM = """
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import date
-from typing import assert_type
+from typing import Concatenate, ParamSpec, TypeVar, assert_type
 import tarry
 
 app = tarry.App()
@@ -28,6 +28,51 @@ async def fetch(user: int) -> list[int]:
 @app.task(attempts=2)
 async def count() -> int:
     return 0
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+def with_db(function: Callable[Concatenate[bytes, P], R]) -> Callable[P, R]:
+    raise NotImplementedError
+
+@app.task
+@with_db
+def archive(db: bytes, order: int) -> bool:
+    return True
+
+class Mailer:
+    @staticmethod
+    @app.task
+    def check(to: str) -> bool:
+        return True
+
+    @app.task
+    @classmethod
+    def invite(cls, to: str) -> int:
+        return 0
+
+    @classmethod
+    @app.task(attempts=2)
+    async def remind(cls, to: str) -> int:
+        return 0
+
+    @app.task
+    def send(self: "Mailer", to: str) -> str:
+        return ""
+
+async def methods(mailer: Mailer) -> None:
+    assert_type(archive.enqueue(7), tarry.Job[bool])
+    assert_type(mailer.check.enqueue("ann"), tarry.Job[bool])
+    assert_type(Mailer.invite.using(delay=5).enqueue("ann"), tarry.Job[int])
+    assert_type(await Mailer.remind("ann"), int)
+    assert_type(mailer.send.enqueue("ann"), tarry.Job[str])
+    assert_type(Mailer.send(mailer, "ann"), str)
+
+    archive.enqueue("7")  # arg-type
+    Mailer.check.enqueue(7)  # arg-type
+    Mailer.invite.enqueue(7)  # arg-type
+    mailer.remind.enqueue()  # call-arg
+    mailer.send.enqueue(7)  # arg-type
 
 async def main() -> None:
     assert_type(export.enqueue(7, date.min), tarry.Job[str])
