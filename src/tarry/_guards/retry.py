@@ -164,7 +164,8 @@ async def _retry_async(
     while True:
         try:
             result = started or function(*args, **kwargs)
-            return await result if inspect.isawaitable(result) else result
+            awaitable = type(result) is CoroutineType or inspect.isawaitable(result)
+            return await result if awaitable else result
         except Exception as error:
             if (wait := policy.wait(function, error, attempt, began)) is None:
                 assert policy.fallback is not None

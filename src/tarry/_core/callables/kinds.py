@@ -41,8 +41,10 @@ def is_generator(function: object) -> bool:
 def _gives(target: Any, test: _Test, path: tuple[int, ...] = ()) -> bool:
     if id(target) in path or len(path) > _MAX_LAYERS:
         return False
-    gives = partial(_gives, test=test, path=(*path, id(target)))
     kind = type(target)  # isinstance() would wake a lazy proxy
+    if kind is FunctionType and not (target.__closure__ or vars(target)):
+        return test(target)
+    gives = partial(_gives, test=test, path=(*path, id(target)))
     if kind in (MethodType, staticmethod, classmethod):
         return gives(target.__func__)
     if issubclass(kind, partial):

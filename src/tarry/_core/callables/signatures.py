@@ -49,6 +49,8 @@ def as_function(function: Callable[..., Any]) -> Callable[..., Any]:
     It has a name and the signature that callers see, and it is `async def` if `is_async` holds.
     It accepts keywords even where a wrapper needs positions. A plain function is returned as it is.
     """
+    if type(function) is FunctionType and not (function.__closure__ or vars(function)):
+        return function
     seen, by_position, withheld = _interface(function)
     awaited = is_async(function)
     if (

@@ -45,7 +45,11 @@ class Definition:
 
     def set_function(self, function: Callable[..., Any]) -> None:
         """Set what jobs call. A class method is set again once its class exists."""
-        self.function = callables.as_function(function)
+        try:
+            self.function = callables.as_function(function)
+        except ValueError as error:
+            name = callables.short_name(function)
+            raise ConfigError(f"the parameters of {name}() cannot be read: {error}") from None
         self.call = with_dependencies(self.function, self.is_async)
 
     def add_settings(self, settings: object) -> None:
@@ -78,8 +82,4 @@ def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
     name = callables.short_name(function)
     if callables.is_generator(function):
         raise ConfigError(f"{name}() is a generator, so calling it runs nothing")
-    try:
-        callables.signature(function)
-    except ValueError as error:
-        raise ConfigError(f"the parameters of {name}() cannot be read: {error}") from None
     return function
