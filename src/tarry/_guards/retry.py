@@ -128,8 +128,8 @@ def _wrap_sync(function: Callable[..., Any], policy: _RetryPolicy) -> Callable[.
             except Exception as error:
                 if wraps_async and isinstance(error, CircuitOpen) and _in_event_loop():
                     # The breaker refused before a coroutine was made, but the caller awaits one.
-                    refusal = _raise(error)
-                    return _retry_async(function, policy, args, kwargs, refusal, attempt, began)
+                    resume = (_raise(error), attempt, began)
+                    return _wrap_async(function, policy, resume)(*args, **kwargs)
                 if (wait := policy.wait(function, error, attempt, began)) is None:
                     assert policy.fallback is not None
                     return callables.finish(policy.fallback(*args, **kwargs))
@@ -139,42 +139,33 @@ def _wrap_sync(function: Callable[..., Any], policy: _RetryPolicy) -> Callable[.
                 if type(result) is not CoroutineType:
                     return result
                 # A lambda or a wrapper looked sync. Its errors come when the result is awaited.
-                return _retry_async(function, policy, args, kwargs, result, attempt, began)
+                return _wrap_async(function, policy, (result, attempt, began))(*args, **kwargs)
 
     return call
 
 
-def _wrap_async(function: Callable[..., Any], policy: _RetryPolicy) -> Callable[..., Any]:
-    async def call(*args: Any, **kwargs: Any) -> Any:
-        return await _retry_async(function, policy, args, kwargs, None, 1, time.monotonic())
-
-    return call
-
-
-async def _retry_async(
+def _wrap_async(
     function: Callable[..., Any],
     policy: _RetryPolicy,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    started: Awaitable[Any] | None,
-    attempt: int,
-    began: float,
-) -> Any:
-    """Make the attempts from number `attempt` on. `started` is that attempt, if it has begun."""
-    while True:
-        try:
-            result = started or function(*args, **kwargs)
-            awaitable = type(result) is CoroutineType or inspect.isawaitable(result)
-            return await result if awaitable else result
-        except Exception as error:
-            if (wait := policy.wait(function, error, attempt, began)) is None:
-                assert policy.fallback is not None
-                return await _await_if_needed(policy.fallback(*args, **kwargs))
-            import asyncio
+    resume: tuple[Awaitable[Any], int, float] | None = None,
+) -> Callable[..., Any]:
+    """`resume` is an attempt that a sync call has begun, its number, and when the first began."""
+    import asyncio
 
-            await asyncio.sleep(wait)
-            await _await_if_needed(policy.before_retry(error))
-        started, attempt = None, attempt + 1
+    async def call(*args: Any, **kwargs: Any) -> Any:
+        begun, attempt, began = resume or (None, 1, time.monotonic())
+        while True:
+            try:
+                return await (begun or function(*args, **kwargs))
+            except Exception as error:
+                if (wait := policy.wait(function, error, attempt, began)) is None:
+                    assert policy.fallback is not None
+                    return await _await_if_needed(policy.fallback(*args, **kwargs))
+                await asyncio.sleep(wait)
+                await _await_if_needed(policy.before_retry(error))
+            begun, attempt = None, attempt + 1
+
+    return call
 
 
 async def _raise(error: Exception) -> None:

@@ -20,10 +20,10 @@ from typing import Any
 from tarry._core.callables.source import attributes, closure
 
 # These bound the work for a function that captures a large object.
-_MAX_DEPTH = 6
 _MAX_ITEMS = 1000
-_MAX_VALUES = 2000
+_MAX_VALUES = 400
 
+_SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 _WEAK: tuple[type, ...] = (weakref.ref, *weakref.ProxyTypes)
 # These define `==`, but it compares the objects in them by identity.
 _COMPARE_BY_IDENTITY = (MethodType, BuiltinMethodType, MappingProxyType, tuple, *_WEAK)
@@ -33,7 +33,7 @@ class Declaration:
     """A callable's code, and the values that it had captured when it was declared."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._whole = _Snapshot(function, _MAX_DEPTH, set())
+        self._whole = _Snapshot.take(function)
         inner = inspect.unwrap(function)
         while isinstance(inner, partial | MethodType):
             inner = inspect.unwrap(inner.func if isinstance(inner, partial) else inner.__func__)
@@ -65,26 +65,33 @@ class _Code:
 class _Snapshot:
     """A value and its parts as they are now. They may change before the next declaration."""
 
-    def __init__(self, value: Any, depth: int, seen: set[int]) -> None:
-        kind = type(value)
+    def __init__(self, value: Any) -> None:
         self._value = value
-        self._code = _Code(value) if kind is FunctionType else None
-        # A class counts by its name, because a factory or a reload makes it anew.
-        named = value if issubclass(kind, type) else kind
-        self._kind = (named.__module__, named.__qualname__)
+        self._code = _Code(value) if type(value) is FunctionType else None
         self._parts: dict[Any, _Snapshot] | None = None
-        if depth and id(value) not in seen and len(seen) < _MAX_VALUES:
-            parts = _parts(value, top=depth == _MAX_DEPTH)
-            if parts is not None:
-                seen.add(id(value))
-                # The layers of a decorated function are all read, however many there are.
-                depth -= not (kind in (FunctionType, MethodType, partial) and depth == _MAX_DEPTH)
-                self._parts = {key: _Snapshot(it, depth, seen) for key, it in parts.items()}
+
+    @classmethod
+    def take(cls, function: object) -> "_Snapshot":
+        """Read breadth first, so that the limit leaves out only the most distant values."""
+        root, seen, count = cls(function), set(), 0
+        pending = deque([(root, True)])
+        while pending and count < _MAX_VALUES:
+            snapshot, direct = pending.popleft()
+            value = snapshot._value
+            if id(value) in seen or (parts := _parts(value, direct)) is None:
+                continue
+            seen.add(id(value))
+            snapshot._parts = {key: cls(it) for key, it in parts.items()}
+            direct = direct and type(value) in (FunctionType, MethodType, partial)
+            inner = [it for it in snapshot._parts.values() if type(it._value) not in _SCALARS]
+            pending.extend((it, direct) for it in inner)
+            count += len(parts)
+        return root
 
     def matches(self, earlier: "_Snapshot") -> bool:
         if self._value is earlier._value:
             return True
-        if self._kind != earlier._kind:
+        if _class_name(self._value) != _class_name(earlier._value):
             return False
         if self._code and earlier._code and self._code.code is not earlier._code.code:
             return self._code.is_reload_of(earlier._code)
@@ -92,6 +99,12 @@ class _Snapshot:
         if new is not None and old is not None:
             return new.keys() == old.keys() and all(new[key].matches(old[key]) for key in new)
         return not _is_value(self._value) or _equal(self._value, earlier._value)
+
+
+def _class_name(value: Any) -> tuple[str, str]:
+    """A class counts by its name, because a factory or a reload makes it anew."""
+    named = value if issubclass(type(value), type) else type(value)
+    return named.__module__, named.__qualname__
 
 
 def _is_value(value: object) -> bool:
@@ -109,7 +122,7 @@ def _equal(a: Any, b: Any) -> bool:
         return False
 
 
-def _parts(value: Any, top: bool) -> dict[Any, Any] | None:
+def _parts(value: Any, direct: bool) -> dict[Any, Any] | None:
     """Return what a value consists of, or None if it is compared as a whole."""
     kind: Any = type(value)
     if kind is FunctionType:
@@ -133,13 +146,13 @@ def _parts(value: Any, top: bool) -> dict[Any, Any] | None:
     if issubclass(kind, dict | MappingProxyType):
         # A subclass inside an object is skipped. A web app keeps its settings in one, and its
         # factory is often called with other settings.
-        return dict(islice(value.items(), _MAX_ITEMS)) if top or kind is dict else None
+        return dict(islice(value.items(), _MAX_ITEMS)) if direct or kind is dict else None
     if issubclass(kind, type) or (_is_value(value) and not hasattr(kind, "__dataclass_fields__")):
         return None
     parts = attributes(value)
     for base in kind.__mro__:
-        for name, slot in vars(base).items():
-            if type(slot) is MemberDescriptorType and "__slots__" in vars(base):
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(slot) is MemberDescriptorType:
                 with suppress(AttributeError):
                     parts[name] = slot.__get__(value)
     if not parts and kind.__eq__ is not object.__eq__:  # an array, for example
