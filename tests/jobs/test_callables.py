@@ -475,6 +475,13 @@ def test_a_decorator_above_the_task_keeps_its_methods(app):
     assert outer.enqueue(7).status().task == "outer"
 
 
+def test_a_mock_of_enqueue_also_covers_using(app):
+    task = app.task(defaulted)
+    with mock.patch.object(task, "enqueue") as enqueue:
+        task.using(delay=1).enqueue(7)
+    enqueue.assert_called_once_with(7)
+
+
 def test_a_decorated_handle_method_gets_its_arguments(app):
     @app.handler
     @dataclass

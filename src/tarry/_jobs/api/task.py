@@ -48,8 +48,9 @@ class Task(Generic[P, R]):
     def _copy(self) -> Self:
         task = object.__new__(type(self))
         own = task.__dict__ = self.__dict__.copy()
-        for name in _PUBLIC:  # they are bound to the original
-            own.pop(name, None)
+        for name in _PUBLIC:
+            if getattr(own.get(name), "__self__", None) is self:  # a test's mock is kept
+                del own[name]
         return task
 
     @property
