@@ -122,8 +122,8 @@ def test_repeats_are_summed_up_ever_less_often_and_none_is_lost(local, received)
 def test_a_flood_of_subjects_stays_readable_and_hides_no_other_kind(local, received):
     post(local, "schedule_missed", [f"job-{number}" for number in range(2000)])
     post(local, "worker_lost", ["host"])
-    duty = delivery(local)
-    while not duty.step():
+    maintenance = delivery(local)
+    while not maintenance.step():
         pass
     drain(local)
     assert len(received) == MAX_SUBJECTS + 2

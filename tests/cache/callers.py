@@ -45,7 +45,7 @@ functions = {
 }
 
 
-async def obey(pool, function, key):
+async def handle_command(pool, function, key):
     loop = asyncio.get_running_loop()
     if asyncio.iscoroutinefunction(function):
         calls = asyncio.gather(*(function(key) for _ in range(CALLERS)))
@@ -64,7 +64,7 @@ async def main():
             await asyncio.to_thread(until, lambda: is_open(f"order-{number}"), 170)  # noqa: B023
             step = number
             name, key = (folder / "order").read_text().split()
-            await obey(pool, functions[name], key)
+            await handle_command(pool, functions[name], key)
 
 
 if __name__ == "__main__":

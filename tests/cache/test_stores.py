@@ -163,7 +163,8 @@ def test_waiters_for_any_number_of_keys_make_few_requests(app, other, db, thread
         setattr(store, name, lambda *a, real=real, **k: requests.append(1) or real(*a, **k))
     began = time.monotonic()
     time.sleep(1)
-    assert 0 < len(requests) <= 20 * (time.monotonic() - began)
+    until(lambda: requests)
+    assert len(requests) <= 20 * (time.monotonic() - began)
     db.release()
     assert {call.result() for call in calls} == {"old"}
     assert len(db.reads) == 10

@@ -167,6 +167,8 @@ def simulate(seed):
             "os.urandom": random.Random(seed).randbytes,
             "os.getpid": lambda: 1,
             "os.cpu_count": lambda: 2,
+            # The tasks capture the whole world, and recording that would be most of a run's time.
+            "tarry._core.callables.declaration._MAX_VALUES": 1,
             "tarry._core.ids.time_ns": lambda: int((EPOCH + world.kernel.now()) * 1e9),
         }.items():
             stack.enter_context(mock.patch(name, stand_in))

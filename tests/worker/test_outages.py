@@ -147,15 +147,15 @@ def test_each_loop_outlives_errors_and_no_job_is_stranded(app, monkeypatch, oper
 
 @pytest.mark.integration
 @pytest.mark.stores("memory")
-def test_a_duty_with_a_bug_is_logged_and_called_again(app, caplog):
+def test_a_maintenance_task_with_a_bug_is_logged_and_called_again(app, caplog):
     calls = []
 
     class Buggy(Feature):
         def maintenance_tasks(self, worker):
-            return [MaintenanceTask("buggy duty", lambda: calls.append(1) or 1 / (len(calls) - 1))]
+            return [MaintenanceTask("buggy task", lambda: calls.append(1) or 1 / (len(calls) - 1))]
 
     app._engine.features.append(Buggy())
     with app.worker():
         until(lambda: len(calls) >= 2)
 
-    assert "buggy duty failed: division by zero" in caplog.text
+    assert "buggy task failed: division by zero" in caplog.text

@@ -82,9 +82,9 @@ def wait_for_clock(store, moment):
     until(lambda: store.now() > moment)
 
 
-def hear_from(publisher, heard, channel="news", message="hello"):
-    """Publish until it is heard: a hint may be lost while the listener is connecting."""
-    until(lambda: publisher.publish(channel, message) or message in heard)
+def publish_until_received(publisher, received, channel="news", message="hello"):
+    """Publish until it is received: a notification may be lost while the listener is connecting."""
+    until(lambda: publisher.publish(channel, message) or message in received)
 
 
 def increment(store, key="counter"):

@@ -1,4 +1,4 @@
-"""Opening, migrating, namespaces, hints and closing."""
+"""Opening, migrating, namespaces, notifications and closing."""
 
 import threading
 import time
@@ -10,7 +10,17 @@ from tarry._errors import ConfigError
 from tarry._stores import open_store
 from tarry._stores.contract import State
 from tests.stores.contract import helpers
-from tests.stores.contract.helpers import NAMES, add, claim, find, get, hear_from, new, put, row
+from tests.stores.contract.helpers import (
+    NAMES,
+    add,
+    claim,
+    find,
+    get,
+    new,
+    publish_until_received,
+    put,
+    row,
+)
 from tests.support.waiting import until
 
 
@@ -72,70 +82,72 @@ def test_a_closed_store_opens_again(store):
     store.close()
     store.close()
     assert claim(store) == [1]
-    heard = []
-    store.listen("news", heard.append)
-    hear_from(store, heard)
+    received = []
+    store.listen("news", received.append)
+    publish_until_received(store, received)
 
 
 def test_close_ends_the_stores_threads(store):
-    before, heard = set(threading.enumerate()), []
-    store.listen("news", heard.append)
+    before, received = set(threading.enumerate()), []
+    store.listen("news", received.append)
     store.insert([new(1)])
-    hear_from(store, heard)
+    publish_until_received(store, received)
     store.close()
     until(lambda: set(threading.enumerate()) <= before)
 
 
-def test_a_hint_reaches_its_channels_listeners_until_they_stop(store):
+def test_a_notification_reaches_its_channels_listeners_until_they_stop(store):
     first, second, elsewhere = [], [], []
     stop = store.listen("news", first.append)
     store.listen("news", second.append)
     store.listen("News", elsewhere.append)
-    hear_from(store, first)
-    hear_from(store, second)
+    publish_until_received(store, first)
+    publish_until_received(store, second)
     stop()
     stop()
-    hear_from(store, second, message="later")
+    publish_until_received(store, second, message="later")
     assert "later" not in first
     assert set(elsewhere) <= {""}
 
 
 def test_a_listener_that_raises_harms_no_other(store):
-    heard = []
+    received = []
     store.listen("news", lambda _: 1 / 0)
-    store.listen("news", heard.append)
-    hear_from(store, heard)
-    hear_from(store, heard, message="again")
+    store.listen("news", received.append)
+    publish_until_received(store, received)
+    publish_until_received(store, received, message="again")
 
 
 @pytest.mark.stores("shared")
-def test_hints_cross_connections_unchanged_and_stay_in_their_namespace(store, url, namespace):
+def test_notifications_cross_connections_unchanged_and_stay_in_their_namespace(
+    store, url, namespace
+):
     with (
         closing(open_store(url, namespace=namespace)) as twin,
         closing(open_store(url, namespace=namespace + "x")) as stranger,
     ):
         publisher = twin if store.pushes else store
-        heard, overheard, added_later = [], [], []
-        store.listen("news", heard.append)
+        received, overheard, added_later = [], [], []
+        store.listen("news", received.append)
         stranger.listen("news", overheard.append)
-        hear_from(stranger, overheard, message="own")
+        publish_until_received(stranger, overheard, message="own")
         for message in [*NAMES, "ก" * 85]:
-            hear_from(publisher, heard, message=message)
+            publish_until_received(publisher, received, message=message)
         store.listen("job:Ä 'b'", added_later.append)
-        hear_from(publisher, added_later, "job:Ä 'b'")
+        publish_until_received(publisher, added_later, "job:Ä 'b'")
         assert set(overheard) <= {"", "own"}
-        assert "own" not in heard
+        assert "own" not in received
 
 
 @pytest.mark.slow
 @pytest.mark.stores("server")
-def test_a_hint_sent_just_before_closing_reaches_another_process(store, url, namespace):
-    heard = []
-    store.listen("news", heard.append)
+def test_a_notification_sent_just_before_closing_reaches_another_process(store, url, namespace):
+    received = []
+    store.listen("news", received.append)
     with closing(open_store(url, namespace=namespace)) as twin:
-        hear_from(twin if store.pushes else store, heard)
+        publish_until_received(twin if store.pushes else store, received)
     helpers.in_processes(1, helpers.publish_and_close, url, namespace)
     if store.pushes:
-        until(lambda: "last words" in heard)
+        until(lambda: "last words" in received)
     else:
-        assert "last words" not in heard
+        assert "last words" not in received

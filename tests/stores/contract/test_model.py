@@ -12,7 +12,7 @@ from tarry._stores.contract import FINAL, JobFilter, State, Success
 from tests.stores.contract.helpers import FUTURE, PAST, job_id, job_ids, new, row
 
 QUEUES, TASKS, OWNERS = ["q", "Q", "q "], ["t", "u"], [None, "ann", "bob"]
-GATES, TOKENS, KEYS = ["g", "G"], ["x", "y"], ["a", "a/1", "a/2", "b", "paused"]
+WAIT_QUEUES, TOKENS, KEYS = ["g", "G"], ["x", "y"], ["a", "a/1", "a/2", "b", "paused"]
 JOBS = range(40)
 
 
@@ -47,7 +47,9 @@ def step(store, seed, number):
             if not job:
                 tx.add(job := row(n, **identity()))
             job.state = pick([*State, State.READY, State.RUNNING])
-            job.wait_queue = pick([None, *GATES, *GATES]) if job.state is State.WAITING else None
+            job.wait_queue = (
+                pick([None, *WAIT_QUEUES, *WAIT_QUEUES]) if job.state is State.WAITING else None
+            )
             job.token, job.needs_hooks = pick(TOKENS), chance.random() < 0.15
             job.metadata = chance.randbytes(pick([0, 2]))
             # Which of two final jobs with one `due` is pruned first is left open.
@@ -57,7 +59,7 @@ def step(store, seed, number):
             tx.save(job)
         tx.put(pick(KEYS), chance.randbytes(2), pick([None, PAST, FUTURE]))
         tx.delete(pick([*KEYS, "paused"]))
-        tx.unblock(pick(GATES), pick([0, 1, 2]))
+        tx.unblock(pick(WAIT_QUEUES), pick([0, 1, 2]))
         return seen
 
     def finish():

@@ -46,19 +46,19 @@ OPERATIONS = [
 ]
 
 
-HASTY = pytest.mark.parametrize("patience", [TIMEOUT], ids=["hasty"])
+HASTY = pytest.mark.parametrize("timeout_seconds", [TIMEOUT], ids=["hasty"])
 
 
 @pytest.fixture
-def patience():
+def timeout_seconds():
     return 30
 
 
 @pytest.fixture
-def remote(store, proxy, url, namespace, patience):
+def remote(store, proxy, url, namespace, timeout_seconds):
     """The same data as `store`, reached through the proxy."""
     store.migrate()
-    opened = open_store(proxy.route(url), namespace=namespace, timeout=patience)
+    opened = open_store(proxy.route(url), namespace=namespace, timeout=timeout_seconds)
     with contextlib.closing(opened):
         yield opened
 
@@ -98,7 +98,7 @@ def test_a_large_write_to_a_silent_server_gives_up_too(remote, proxy):
         put(remote, {"big": bytes(8 << 20)})
 
 
-def test_hints_neither_raise_nor_wait_while_the_server_is_silent(url, namespace, proxy):
+def test_notifications_neither_raise_nor_wait_while_the_server_is_silent(url, namespace, proxy):
     store = open_store(proxy.route(url), namespace=namespace, timeout=60)
     proxy.silence()
     started = time.monotonic()
@@ -121,25 +121,25 @@ def test_connections_cut_while_idle_cost_the_caller_nothing(remote, proxy):
     assert remote.read(["counter"]) == {"counter": b"1"}
 
 
-def test_a_listener_reconnects_and_says_that_it_may_have_missed_hints(store, remote, proxy):
-    publisher, heard = store if remote.pushes else remote, []
-    remote.listen("news", heard.append)
-    until(lambda: publisher.publish("news", "before") or "before" in heard)
-    heard.clear()
+def test_a_listener_reconnects_and_says_that_it_may_have_missed_notifications(store, remote, proxy):
+    publisher, received = store if remote.pushes else remote, []
+    remote.listen("news", received.append)
+    until(lambda: publisher.publish("news", "before") or "before" in received)
+    received.clear()
     proxy.cut()
-    until(lambda: publisher.publish("news", "after") or "after" in heard)
+    until(lambda: publisher.publish("news", "after") or "after" in received)
     if remote.pushes:
-        until(lambda: "" in heard)
+        until(lambda: "" in received)
 
 
 @HASTY
 def test_a_listener_notices_a_connection_that_went_silent(store, remote, proxy):
-    publisher, heard = store if remote.pushes else remote, []
-    remote.listen("news", heard.append)
-    until(lambda: publisher.publish("news", "before") or "before" in heard)
+    publisher, received = store if remote.pushes else remote, []
+    remote.listen("news", received.append)
+    until(lambda: publisher.publish("news", "before") or "before" in received)
     proxy.silence()
     proxy.restore()
-    until(lambda: publisher.publish("news", "after") or "after" in heard)
+    until(lambda: publisher.publish("news", "after") or "after" in received)
 
 
 # The request that makes a write final is the one that carries it, or else a later COMMIT.

@@ -5,7 +5,15 @@ from redis.crc import key_slot
 
 from tarry._errors import ConfigError, StoreUnavailable
 from tarry._stores.contract import State
-from tests.stores.contract.helpers import claim, find, finish, hear_from, increment, new, put
+from tests.stores.contract.helpers import (
+    claim,
+    find,
+    finish,
+    increment,
+    new,
+    publish_until_received,
+    put,
+)
 from tests.support.proxy import Proxy
 from tests.support.redis_servers import ClusterNode, RedisServer, Sentinel
 from tests.support.server import HOST, free_port
@@ -93,15 +101,15 @@ def test_sentinels_lead_to_the_new_primary_after_a_crash(start, connect):
     assert connect(url(f"{HOST}:{silent.port},{sentinel.node}"), timeout=4).count() == {}
 
     celery = f"sentinel://:s3cret@{sentinel.node}/1?sentinel_password=other"
-    store, heard = connect(f"{celery};{celery}", timeout=60), []
-    store.listen("news", heard.append)
+    store, received = connect(f"{celery};{celery}", timeout=60), []
+    store.listen("news", received.append)
     begin_work(store)
     wait_for_copy(primary, replica)
     until(lambda: sentinel.ask("SENTINEL", "REPLICAS", "main"))
     primary.kill()
     assert_work_goes_on(store)
     assert replica.info()["role"] == "master"
-    hear_from(connect(url()), heard)
+    publish_until_received(connect(url()), received)
 
     sentinel.ask("SENTINEL", "MONITOR", "second", HOST, primary.port, 1)
     with pytest.raises(ConfigError, match=r"master_name=\. They know: main, second"):
@@ -151,17 +159,17 @@ def test_a_namespace_lives_in_one_slot_and_follows_it_to_another_node(cluster, c
 def test_a_cluster_is_found_again_after_the_only_listed_node_dies(cluster, connect):
     owner, spare = cluster
     spare.ask("CLUSTER", "REPLICATE", owner.id)
-    store, heard = connect(f"redis+cluster://{owner.node}", timeout=60), []
+    store, received = connect(f"redis+cluster://{owner.node}", timeout=60), []
     wait_for_copy(owner, spare)
     owner.ask("SET", "offset", "above zero")
     until(lambda: len(owner.ask("CLUSTER", "SLOTS")[0]) == 4)
-    store.listen("news", heard.append)
+    store.listen("news", received.append)
     begin_work(store)
     wait_for_copy(owner, spare)
     owner.kill()
     spare.ask("CLUSTER", "FAILOVER", "TAKEOVER")
     assert_work_goes_on(store)
-    hear_from(connect(f"redis+cluster://{owner.node},{spare.node}"), heard)
+    publish_until_received(connect(f"redis+cluster://{owner.node},{spare.node}"), received)
 
 
 def test_a_wrong_password_for_a_cluster_is_a_config_error(cluster, connect):

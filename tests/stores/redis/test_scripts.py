@@ -17,10 +17,10 @@ from tests.stores.contract.helpers import (
     find,
     finish,
     get,
-    hear_from,
     increment,
     job_ids,
     new,
+    publish_until_received,
     put,
     row,
 )
@@ -117,20 +117,20 @@ def test_a_scan_of_large_records_is_split_and_complete(store):
 
 
 def test_equal_notifications_are_merged(store, url, connect):
-    heard = []
-    connect(url).listen("news", heard.append)
-    hear_from(store, heard)
+    received = []
+    connect(url).listen("news", received.append)
+    publish_until_received(store, received)
     for _ in range(5000):
         store.publish("news", "same")
-    hear_from(store, heard, message="end")
-    assert 1 <= heard.count("same") < 1000
+    publish_until_received(store, received, message="end")
+    assert 1 <= received.count("same") < 1000
 
 
 @pytest.mark.slow
 def test_a_notification_is_sent_though_its_process_exits_at_once(store, url, namespace, connect):
-    heard = []
-    store.listen("news", heard.append)
-    hear_from(connect(url), heard)
+    received = []
+    store.listen("news", received.append)
+    publish_until_received(connect(url), received)
     code = f"""
 from tarry._stores import open_store
 store = open_store({url!r}, namespace={namespace!r})
@@ -139,7 +139,7 @@ store.publish("news", "first")
 store.publish("news", "last")
 """
     subprocess.run([sys.executable, "-c", code], check=True)
-    until(lambda: "last" in heard)
+    until(lambda: "last" in received)
 
 
 def test_a_job_inserted_alone_is_stored_like_one_in_a_batch(store):

@@ -16,7 +16,14 @@ from tarry._errors import ConfigError, StoreUnavailable
 from tarry._stores.redis import scripts
 from tarry._stores.redis.config import parse_config
 from tarry._stores.redis.connection import RedisConnection
-from tests.stores.contract.helpers import claim, finish, hear_from, in_threads, increment, new
+from tests.stores.contract.helpers import (
+    claim,
+    finish,
+    in_threads,
+    increment,
+    new,
+    publish_until_received,
+)
 from tests.support.redis_servers import RedisServer, Sentinel
 from tests.support.server import HOST, free_port
 from tests.support.waiting import once_available, until
@@ -42,15 +49,15 @@ def test_the_valkey_scheme_reaches_the_same_data(store, url, connect):
     assert claim(connect(url.replace("redis://", "valkey://"))) == [1]
 
 
-def test_databases_share_neither_jobs_nor_hints(store, url, connect):
-    other, heard = connect(url.replace("/0", "/1")), []
+def test_databases_share_neither_jobs_nor_notifications(store, url, connect):
+    other, received = connect(url.replace("/0", "/1")), []
     store.insert([new(1)])
-    store.listen("news", heard.append)
-    hear_from(connect(url), heard)
+    store.listen("news", received.append)
+    publish_until_received(connect(url), received)
     other.publish("news", "stray")
     other.close()
-    hear_from(connect(url), heard, message="later")
-    assert "stray" not in heard
+    publish_until_received(connect(url), received, message="later")
+    assert "stray" not in received
     assert claim(other) == []
 
 
@@ -75,10 +82,10 @@ def test_the_documented_rights_are_enough_and_fewer_are_a_config_error(start, co
             "user reader on >s3cret ~* +@all -zadd",
         )
     )
-    app, heard = f"redis://app:s3cret@{server.node}", []
+    app, received = f"redis://app:s3cret@{server.node}", []
     assert_works(connect(app))
-    connect(app).listen("news", heard.append)
-    hear_from(connect(app), heard)
+    connect(app).listen("news", received.append)
+    publish_until_received(connect(app), received)
     assert_works(connect(f"redis://blind:s3cret@{server.node}/1"))
     assert_refused(connect(f"redis://stranger:s3cret@{server.node}"), "rights")
     with pytest.raises(ConfigError, match="rights"):
@@ -125,10 +132,10 @@ def test_a_newer_format_stops_only_a_process_that_has_not_opened_the_store(
 def test_a_unix_socket_works_in_each_spelling(start, connect, tmp_path_factory):
     path = tmp_path_factory.mktemp("s") / "r.sock"
     server = start(RedisServer(f"unixsocket {path}", "requirepass s3cret", password="s3cret"))
-    store, heard = connect(f"unix://:s3cret@{path}?db=2&client_name=web"), []
+    store, received = connect(f"unix://:s3cret@{path}?db=2&client_name=web"), []
     assert_works(store)
-    store.listen("news", heard.append)
-    hear_from(connect(f"redis+socket://:s3cret@{path}?virtual_host=2"), heard)
+    store.listen("news", received.append)
+    publish_until_received(connect(f"redis+socket://:s3cret@{path}?virtual_host=2"), received)
     assert increment(connect(f"redis://:s3cret@{server.node}/2?socket_timeout=5")) == 2
     assert b"name=web" in server.ask("CLIENT", "LIST")
 
@@ -224,10 +231,10 @@ def test_tls_checks_the_server_and_can_present_a_certificate(start, connect, cer
     server = start(RedisServer(f"tls-port {port}", *files))
     where = f"{HOST}:{port}?ssl_certfile={cert}&ssl_keyfile={key}"
 
-    trusting, heard = connect(f"rediss://{where}&ssl_ca_certs={cert}"), []
+    trusting, received = connect(f"rediss://{where}&ssl_ca_certs={cert}"), []
     assert_works(trusting)
-    trusting.listen("news", heard.append)
-    hear_from(connect(f"valkeys://{where}&ssl_cert_reqs=none"), heard)
+    trusting.listen("news", received.append)
+    publish_until_received(connect(f"valkeys://{where}&ssl_cert_reqs=none"), received)
     assert_refused(connect(f"rediss://{where}"), "not trusted")
     misnamed = f"rediss://{where}&ssl_ca_certs={cert}".replace(HOST, "localhost")
     assert_refused(connect(misnamed), "not trusted")

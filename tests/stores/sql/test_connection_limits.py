@@ -96,8 +96,8 @@ def test_calls_wait_when_a_refusal_gives_no_known_reason(store, monkeypatch):
 
 @pytest.mark.stores("postgres")
 def test_the_listener_gives_up_the_last_connection_to_a_caller(one_connection, namespace):
-    heard = []
+    received = []
     with opened(one_connection, namespace) as store:
-        store.listen("news", heard.append)
-        until(lambda: "" in heard)
+        store.listen("news", received.append)
+        until(lambda: "" in received)
         assert increment(store) == 1

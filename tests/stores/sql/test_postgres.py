@@ -17,10 +17,10 @@ from tests.stores.contract.helpers import (
     claim,
     find,
     finish,
-    hear_from,
     increment,
     job_id,
     new,
+    publish_until_received,
     row,
 )
 from tests.support.waiting import until
@@ -87,9 +87,9 @@ def test_work_does_not_grow_with_the_table(store, backend, namespace, statistics
     assert 10 < rows_read(store, namespace, cycle) < 500
 
 
-def test_a_burst_of_equal_hints_is_merged_and_no_write_notifies(store, url, namespace):
+def test_a_burst_of_equal_notifications_is_merged_and_no_write_notifies(store, url, namespace):
     with psycopg.connect(url, autocommit=True) as listener:
-        listener.execute(f"LISTEN tarry_{namespace}_hints")
+        listener.execute(f"LISTEN tarry_{namespace}_notifications")
         store.insert([new(1)])
         for _ in range(5000):
             store.publish("jobs", "q")
@@ -104,29 +104,29 @@ def test_a_burst_of_equal_hints_is_merged_and_no_write_notifies(store, url, name
 
 
 @pytest.mark.slow
-def test_hints_are_sent_before_a_process_exits(store, url, namespace):
-    heard = []
-    store.listen("news", heard.append)
-    until(lambda: "" in heard)
+def test_notifications_are_sent_before_a_process_exits(store, url, namespace):
+    received = []
+    store.listen("news", received.append)
+    until(lambda: "" in received)
     script = (
         "import sys; from tarry._stores import open_store;"
         "open_store(sys.argv[1], namespace=sys.argv[2]).publish('news', 'last words')"
     )
     subprocess.run([sys.executable, "-c", script, url, namespace], check=True)
-    until(lambda: "last words" in heard)
+    until(lambda: "last words" in received)
 
 
 @pytest.mark.private_server
 def test_a_listener_that_the_server_ended_comes_back(store, backend, url, namespace):
-    heard = []
-    store.listen("news", heard.append)
-    until(lambda: "" in heard)
+    received = []
+    store.listen("news", received.append)
+    until(lambda: "" in received)
     backend.sql(
         "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'tarry'"
     )
-    until(lambda: heard.count("") == 2)
+    until(lambda: received.count("") == 2)
     with contextlib.closing(open_store(url, namespace=namespace)) as other:
-        hear_from(other, heard)
+        publish_until_received(other, received)
 
 
 @pytest.mark.stores("pgbouncer")
