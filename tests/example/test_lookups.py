@@ -1,4 +1,7 @@
-from hospital import core
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from hospital import core, lookups
 from tarry.testing import Clock
 from tests.support.waiting import until
 
@@ -15,6 +18,20 @@ def test_the_doctor_list_is_shared_and_refreshed_behind_its_callers(site):
     assert first_doctor(site.clerk) == before
     until(lambda: first_doctor(site.clerk)["name"] == "Changed behind the cache")
     assert first_doctor(site.hanoi)["id"] == 21
+
+
+def test_a_request_that_waits_too_long_for_another_requests_query_gets_503(site, monkeypatch):
+    loading, finish = threading.Event(), threading.Event()
+    monkeypatch.setattr(lookups.log, "info", lambda *_: loading.set() or finish.wait(60))
+    monkeypatch.setattr(lookups.doctors.refresh.__self__._policy, "wait", 0.01)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(site.clerk.get, "/doctors")
+        try:
+            assert loading.wait(60)
+            assert site.admin.get("/doctors").status_code == 503
+        finally:
+            finish.set()
+    assert first.result().status_code == 200
 
 
 def test_an_edit_shows_at_once_and_only_once_for_a_version(site):

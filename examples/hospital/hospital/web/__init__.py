@@ -41,5 +41,6 @@ def conflict(request: Request, error: Conflict) -> JSONResponse:
 @api.exception_handler(Unavailable)
 @api.exception_handler(TokenExpired)
 @api.exception_handler(tarry.StoreUnavailable)
+@api.exception_handler(tarry.LockTimeout)  # another request's load of a cached value is stuck
 def unavailable(request: Request, error: Exception) -> JSONResponse:
     return JSONResponse({"detail": "A system that this needs is down. Try again soon."}, 503)
