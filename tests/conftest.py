@@ -172,6 +172,8 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if item.get_closest_marker("soak") and "soak" not in config.getoption("markexpr"):
             return False
+        if config.getoption("markexpr") in TIERS.keys() - {tier_of(item)}:
+            return False  # it still has its file's mark
         params = item.callspec.params if hasattr(item, "callspec") else {}
         return "kind" not in params or params["kind"] in chosen
 

@@ -282,6 +282,7 @@ def test_a_local_hit_asks_the_store_nothing(memory, db, monkeypatch):
     assert stats(memory).hits == 100
 
 
+@pytest.mark.slow
 def test_the_local_tier_keeps_to_its_bound_and_to_what_is_in_use(make_app, monkeypatch):
     app = make_app(max_local_cache_size=200_000)
 

@@ -101,6 +101,7 @@ def test_what_goes_in_comes_out_and_keeps_its_key(typed, data):
     assert value == other or codec.key(other, "it") != key
 
 
+@pytest.mark.slow
 @quick
 @given(TYPED, TYPED.flatmap(lambda typed: typed[1]))
 def test_a_value_of_any_other_type_is_refused_or_comes_back_equal(typed, value):
@@ -112,6 +113,7 @@ def test_a_value_of_any_other_type_is_refused_or_comes_back_equal(typed, value):
     assert signature.decode(stored)[1]["x"] == value
 
 
+@pytest.mark.slow
 @quick
 @given(TYPED, JSON)
 def test_any_json_is_refused_or_decodes_to_the_annotated_type(typed, data):

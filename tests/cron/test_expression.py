@@ -69,6 +69,7 @@ def watch_the_clock(zone, start, second, minute, hour):
                 yield now + second * SECOND if seen == wall else now
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=80, database=None)
 @given(
     st.sampled_from(CHANGES),
@@ -204,6 +205,7 @@ def test_an_unknown_zone_is_refused(tz, message):
 TERMS = ["*", "?", "0", "1", "7", "31", "L", "LW", "SUN", "FEB", "-", "/", ",", "#", "\u00b2"]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=300, database=None)
 @given(st.integers(0, 5), st.lists(st.sampled_from(TERMS), min_size=1, max_size=5))
 def test_any_field_works_throughout_or_is_refused_as_invalid(position, terms):

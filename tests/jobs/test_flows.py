@@ -89,6 +89,7 @@ def test_a_dependant_is_revived_only_when_no_upstream_is_broken(local):
     assert both.result() == "cab"
 
 
+@pytest.mark.slow
 def test_cancelling_a_long_chain_needs_no_deep_recursion(local):
     jobs = local.chain(*[local.task(lambda: 1, name="link").prepare()] * 1200)
     jobs[0].cancel()

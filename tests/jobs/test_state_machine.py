@@ -166,6 +166,7 @@ class Jobs(RuleBasedStateMachine):
         }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("examples", [8, pytest.param(200, marks=pytest.mark.soak)])
 def test_any_sequence_of_operations_keeps_the_invariants(examples):
     chosen = settings(

@@ -55,6 +55,7 @@ def test_a_reader_sees_everything_and_changes_nothing(app, every_route):
     assert stored(app) == before
 
 
+@pytest.mark.slow
 def test_only_post_changes_anything(app, client, every_route):
     before = stored(app)
     for _, path in every_route:

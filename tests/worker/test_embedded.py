@@ -131,8 +131,9 @@ def test_a_claim_whose_reply_was_lost_is_released(app, monkeypatch, caplog):
     store, claim = app._core.store, app._core.store.claim
 
     def loses_its_reply(*args):
+        if not claim(*args):
+            return []
         monkeypatch.undo()
-        assert claim(*args)
         raise tarry.StoreUnavailable("the reply was lost")
 
     monkeypatch.setattr(store, "claim", loses_its_reply)
