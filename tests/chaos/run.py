@@ -107,7 +107,7 @@ def _record_final_state(system):
     system.kill_all()
     for process in system.cluster.processes:
         for text in re.findall(r".*\n.*Traceback \(most(?:.*\n){1,40}", process.log()):
-            if "failed for good" not in text:
+            if "failed its last attempt" not in text:
                 note("unexpected_error", text=text)
         for text in re.findall(r"^\S+ \S+ WARNING (Repaired.*)", process.log(), re.MULTILINE):
             note("repair", text=text)

@@ -49,7 +49,9 @@ class AlertDelivery:
             decide = partial(self._decide, keys, self._all_handlers())
             for alert in self._engine.transact(decide, records=[grouping.KEY, *keys]):
                 extra = {"job_id": alert.job_id} if alert.job_id else {}
-                log.error("Alert %s", printable(str(alert)), extra=extra)
+                # Each failed job already has a line of its own.
+                level = logging.DEBUG if alert.kind == "job_failed" else logging.ERROR
+                log.log(level, "Alert %s", printable(str(alert)), extra=extra)
         self._failed = False
         return 0 if len(keys) == _BATCH_SIZE else _POLL
 

@@ -18,6 +18,7 @@ from tarry._files.files import Files
 from tarry._jobs.api.options import TaskOptions
 from tarry._jobs.features import FEATURES
 from tarry._jobs.model.policy import Policy
+from tarry._jobs.runtime.outcome_log import log_raised, log_stored_error
 from tarry._jobs.state.engine import Engine
 from tarry._stores.common.url import redact
 from tarry._worker.embedded import Worker
@@ -79,6 +80,8 @@ class App(
         self._handlers = {}
         self.files = Files(engine, files, max_file_size)
         engine.features += [feature(engine) for feature in FEATURES]
+        engine.outcome_listeners.append(log_raised)
+        engine.error_listeners.append(log_stored_error)
         self._set_up_cron()
         self._set_up_guards()
         self._set_up_cache(cache_url, max_cache_size, max_local_cache_size)

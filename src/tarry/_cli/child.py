@@ -30,7 +30,9 @@ def main(spec: str, log_style: str, log_level: str, fd: str, slots: str) -> NoRe
     sock = socket.socket(fileno=int(fd))
     sock.set_inheritable(False)
     app = load_app(spec)
-    logs.configure(log_style or None, log_level)
+    configure_logs = partial(logs.configure, log_style or None, log_level)
+    configure_logs()
+    app._engine.on_start.append(configure_logs)  # an earlier hook may replace the handlers
     send, commands = partial(protocol.send, sock), protocol.receive(sock, protocol.Command)
     runner: Runner
     if slots == "1":

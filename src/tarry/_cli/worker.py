@@ -43,7 +43,7 @@ _LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=Fal
 @click.option("--reload", is_flag=True, help="Restart when a source file changes.")
 @click.option("--probe", metavar="[HOST:]PORT", help="Serve /healthz and /metrics there.")
 @click.option("--log-format", type=click.Choice(["text", "json"], case_sensitive=False))
-@click.option("--log-level", type=_LEVELS, default="info")
+@click.option("--log-level", type=_LEVELS, show_default="the app's level, or info")
 def worker(
     target: str | None,
     spec: str | None,
@@ -51,7 +51,7 @@ def worker(
     reload: bool,
     probe: str | None,
     log_format: str | None,
-    log_level: str,
+    log_level: str | None,
     **options: Any,
 ) -> None:
     """Run jobs until stopped."""
@@ -74,7 +74,8 @@ def worker(
 
     app = load_app(spec)
     logs.configure(log_format, log_level)
-    child = [sys.executable, "-u", "-m", "tarry._cli.child", spec, log_format or "", log_level]
+    child = [sys.executable, "-u", "-m", "tarry._cli.child", spec]
+    child += [log_format or "", log_level or ""]
     supervisor = Supervisor(app._engine, chosen, child)
     if probe:
         serve_probe(probe, supervisor)

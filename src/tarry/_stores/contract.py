@@ -140,6 +140,7 @@ class Claimed(Struct, gc=False, array_like=True):
     attempt: int
     payload: bytes
     metadata: bytes
+    queue: str = ""  # filled in by the caller of `claim`
 
 
 class Success(Struct, gc=False, array_like=True):

@@ -64,7 +64,7 @@ def drain(
         claimed_any = False
         for queue in sorted(store.poll().ready):
             while claimed := store.claim(queue, 1, token := f"test/{new_id()}", PAUSED + queue):
-                claimed_any = True
+                claimed_any, claimed[0].queue = True, queue
                 admitted = admit(engine, claimed, token)
                 for job in admitted.shared + admitted.isolated:
                     ran += _run(engine, job, token, retry_now)

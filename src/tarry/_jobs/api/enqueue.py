@@ -10,6 +10,7 @@ from tarry._jobs.api.call import Call
 from tarry._jobs.api.job import Job
 from tarry._jobs.features.upstream import UpstreamMetadata
 from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.state import simulated_transaction
 from tarry._jobs.state.broker_port import BrokerPort
 from tarry._jobs.state.commit import acommit_in_user_transaction, commit_in_user_transaction
 from tarry._jobs.state.engine import Engine
@@ -140,6 +141,8 @@ class Submission:
         if self.connection is None and engine.open_transaction:
             self.connection = engine.open_transaction()
         if self.connection is not None:
+            if simulated := simulated_transaction.find(engine, self.connection):
+                return simulated.apply(self.connection, self.decide, *self._reads())
             return commit_in_user_transaction(
                 engine.core.store, self.connection, self.decide, *self._reads()
             )

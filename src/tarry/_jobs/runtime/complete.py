@@ -7,7 +7,7 @@ from tarry._jobs.features import breakers, file_refs
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import ProgressReport
 from tarry._jobs.runtime.outcome import MAX_CRASHES, ROLLED_BACK, Outcome, OutcomeKind, RunKey
-from tarry._jobs.runtime.outcome_log import log_outcome
+from tarry._jobs.runtime.outcome_log import log_if_cancelled
 from tarry._jobs.state import lifecycle
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
@@ -36,7 +36,7 @@ def record(
     Raises `RecordLocked`, and stores none, if such a transaction holds anything else they need.
     """
 
-    def decide(tx: JobTransaction) -> tuple[list[tuple[JobRow, Outcome]], list[Outcome]]:
+    def decide(tx: JobTransaction) -> tuple[list[JobRow], list[Outcome]]:
         applied, absent = [], []
         for outcome in outcomes:
             job = tx.job(outcome.id)
@@ -44,14 +44,14 @@ def record(
                 absent.append(outcome)
             elif job.held_by(outcome.token):
                 _apply(engine, tx, job, outcome)
-                applied.append((job.row, outcome))
+                applied.append(job.row)
             else:
                 lifecycle.run_deferred_hooks(engine, tx, job)
         return applied, absent
 
     applied, absent = engine.transact(decide, [o.id for o in outcomes], records, skip_locked=True)
-    for row, outcome in applied:
-        log_outcome(row, outcome)
+    for row in applied:
+        log_if_cancelled(row)
     stored = engine.core.store.get([outcome.id for outcome in absent]) if absent else {}
     return [outcome for outcome in absent if outcome.id in stored]
 
@@ -82,7 +82,7 @@ def _apply(engine: Engine, tx: JobTransaction, job: LoadedJob, outcome: Outcome)
                 job.metadata.result_error = f"its result was not stored: {error}"
             lifecycle.finalize(engine, tx, job, State.SUCCEEDED)
         case OutcomeKind.FAILED | OutcomeKind.TIMED_OUT | OutcomeKind.COMPLETED:
-            lifecycle.add_error(tx, job, failure or ROLLED_BACK)
+            lifecycle.add_error(tx, job, failure or ROLLED_BACK, outcome.reported)
             if delay is None:
                 lifecycle.finalize(engine, tx, job, State.FAILED)
             else:

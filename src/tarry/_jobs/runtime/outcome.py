@@ -37,6 +37,7 @@ class Outcome(msgspec.Struct, array_like=True):
     crash_group: int | None = None  # its shared child died, so it becomes a suspect
     cut_off: bool = False  # released because its worker stopped while it ran
     result_error: str | None = None  # why its result could not be stored
+    reported: bool = False  # the job's own process has logged the failure
 
     @classmethod
     def unstarted(cls, job_id: str, token: str) -> "Outcome":

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from tarry._core.core import Core
 from tarry._core.monotonic import MonotonicClock
+from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.state.broker_port import BrokerPort
 from tarry._jobs.state.commit import commit
@@ -14,6 +15,7 @@ from tarry._jobs.state.registry import TaskRegistry
 from tarry._jobs.state.splitting import Applied, split_around_locks
 from tarry._jobs.state.timers import Timers
 from tarry._jobs.state.transaction import JobTransaction
+from tarry._stores.contract import JobRow
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -32,6 +34,9 @@ class Engine:
         self.on_enqueue: list[Callable[[Any], object]] = []  # each takes a Call
         # Each takes a Run and its Outcome. Called inside the job after an attempt that raised.
         self.outcome_listeners: list[Callable[[Any, Any], None]] = []
+        # Called for each stored error that the job's own process did not report, such as a crash.
+        # The float is the wait before the retry, if the row says that there is one.
+        self.error_listeners: list[Callable[[JobRow, Failure, float], None]] = []
         self.timers = Timers(core, lambda: self.clock.now())
         self.insert_batcher = InsertBatcher(core)
         self.repairs = 0  # made by this process
@@ -50,6 +55,9 @@ class Engine:
     ) -> T:
         """Commit one transaction, as `commit` describes, and then do its follow-up work."""
         result, tx = commit(self.core.store, decide, jobs, records, skip_locked, wait)
+        for row, failure in tx.unreported:
+            for listener in self.error_listeners:
+                listener(row, failure, max(row.run_at - tx.now, 0))
         if tx.timers:
             self.timers.follow_up(tx)
         return result

@@ -83,7 +83,9 @@ def worker_of(token: str) -> str:
     return token.rpartition("/")[0]
 
 
-def add_error(tx: JobTransaction, job: LoadedJob, failure: Failure) -> None:
+def add_error(tx: JobTransaction, job: LoadedJob, failure: Failure, reported: bool = False) -> None:
+    if not reported:
+        tx.unreported.append((job.row, failure))
     errors = job.metadata.errors
     errors.append(replace(failure, attempt=job.row.attempt, at=tx.now))
     # Bounded, because a task may allow any number of attempts.

@@ -5,6 +5,7 @@ from typing import TypeVar
 import msgspec
 
 from tarry._core.unknown_fields import encode_over
+from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._stores.contract import FORMAT, JobRow, State, Transaction
 
@@ -51,6 +52,7 @@ class JobTransaction:
         self.put, self.delete, self.unblock = raw.put, raw.delete, raw.unblock
         self.notifications: set[str] = set()  # published after the commit
         self.timers: dict[str, float] = {}  # the keys of new timers, and the time until each
+        self.unreported: list[tuple[JobRow, Failure]] = []  # errors to report after the commit
         self.missed_jobs: set[str] = set()
         self.missed_records: set[str] = set()
         self._asked_jobs, self._asked_records = jobs, records

@@ -97,6 +97,8 @@ class Claimer:
             self._ready.add(queue)
         if not jobs:
             return
+        for job in jobs:
+            job.queue = queue
         if (
             self._settings.strict
         ):  # a notification can be late, so ask the more urgent queues each time
