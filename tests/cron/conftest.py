@@ -30,7 +30,7 @@ class CronApp:
             self.ticks.append(label or tarry.current().tick)
 
         self.work, self.schedules = work, app.schedules
-        self._duties = None
+        self._maintenance = None
 
     def replica(self):
         """Another process on the same store, with code of its own."""
@@ -38,22 +38,24 @@ class CronApp:
 
     def fire(self, to=None, cron=True):
         """Run each of a worker's periodic tasks once. This runs no job."""
-        if self._duties is None:
+        if self._maintenance is None:
             info = WorkerInfo(f"worker-{id(self)}", (), 1e9, cron)
-            self._duties = [d for f in self.app._engine.features for d in f.maintenance_tasks(info)]
+            self._maintenance = [
+                d for f in self.app._engine.features for d in f.maintenance_tasks(info)
+            ]
         if to:
             self.clock.move_to(to)
-        for duty in self._duties:
-            duty.step()
+        for task in self._maintenance:
+            task.step()
 
     def step_clock_back(self, **by):
         self.app._core.store.dialect.clock_offset -= timedelta(**by).total_seconds()
 
     def stop(self):
-        for duty in self._duties:
-            if duty.close:
-                duty.close()
-        self._duties = None
+        for task in self._maintenance:
+            if task.close:
+                task.close()
+        self._maintenance = None
 
     def run(self, to=None):
         self.fire(to)

@@ -11,7 +11,13 @@ from tarry._app.base import AppBase
 from tarry._app.tasks import TaskMethods
 from tarry._core import checks
 from tarry._core.checks import Duration
-from tarry._cron.declarations import Declaration, Declarations, ScheduleOptions, Target, TickOptions
+from tarry._cron.declarations import (
+    Declarations,
+    ScheduleDeclaration,
+    ScheduleOptions,
+    Target,
+    TickOptions,
+)
 from tarry._cron.expression import Cron
 from tarry._cron.feature import CronFeature
 from tarry._cron.schedules import Schedules
@@ -70,7 +76,9 @@ class CronMethods(AppBase):
                 cast(TaskMethods, self).task(target, **rest) if is_new else target
             )
             name = rest.get("name") or task.name
-            self._declared.add(Declaration(self._engine, name, task, ticks), reloaded=is_new)
+            self._declared.add(
+                ScheduleDeclaration(self._engine, name, task, ticks), reloaded=is_new
+            )
             return task
 
         return cast(TaskDecorator, decorate)
@@ -91,7 +99,7 @@ class CronMethods(AppBase):
         Example:
             app.schedule("push/north", push.prepare("north"), every=3600)
         """
-        self._declared.add(Declaration(self._engine, name, call, options))
+        self._declared.add(ScheduleDeclaration(self._engine, name, call, options))
 
     @overload
     def on_alert(self, handler: H, /, **options: Unpack[HandlerOptions]) -> H: ...

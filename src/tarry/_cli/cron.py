@@ -1,6 +1,7 @@
 """`tarry cron`, and the list of the commands on schedules and alerts."""
 
 import os
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import click
@@ -9,7 +10,7 @@ from tarry._cli.check import check
 from tarry._cli.options import json_option
 from tarry._cli.output import print_json
 from tarry._cli.schedules import schedules
-from tarry._cron.expression import Cron
+from tarry._cron.expression import Cron, InvalidCron
 
 
 @click.command()
@@ -41,8 +42,9 @@ def cron(
     if not 1970 <= at.year <= 3000:
         raise click.UsageError(f"--after must be from 1970 to 3000, got {after!r}")
     at, runs = at.replace(tzinfo=at.tzinfo or parsed.tz), []
-    for _ in range(count):
-        runs.append(at := parsed.next(at))
+    with suppress(InvalidCron):  # its last year has passed
+        for _ in range(count):
+            runs.append(at := parsed.next(at))
     if as_json:
         print_json(
             {

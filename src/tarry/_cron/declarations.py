@@ -54,7 +54,7 @@ class ScheduleOptions(TickOptions, total=False):
     every: Duration | None
 
 
-class Declaration:
+class ScheduleDeclaration:
     def __init__(self, engine: Engine, name: str, target: Target, options: ScheduleOptions) -> None:
         self.name = checks.name(name, "a schedule's name")
         if unknown := options.keys() - ScheduleOptions.__optional_keys__:
@@ -159,11 +159,11 @@ class Declarations:
     """The schedules in an app's code."""
 
     def __init__(self) -> None:
-        self.by_name: dict[str, Declaration] = {}
+        self.by_name: dict[str, ScheduleDeclaration] = {}
         self._version: tuple[int, str] = (-1, "")
         self._revision = 0
 
-    def add(self, new: Declaration, reloaded: bool = False) -> None:
+    def add(self, new: ScheduleDeclaration, reloaded: bool = False) -> None:
         old = self.by_name.get(new.name)
         replaces = reloaded and old and old.rule.task == new.rule.task
         if old and not replaces and old.fingerprint() != new.fingerprint():

@@ -7,10 +7,12 @@ and six fields follow the same daylight-saving rules and each tick is later than
 import functools
 import math
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, time, timedelta
 from zoneinfo import ZoneInfo, available_timezones
 
 from tarry._cron import fields
+from tarry._cron.date_filter import DateFilter
+from tarry._cron.dialects import translate
 from tarry._cron.expression_warnings import expression_warnings
 from tarry._errors import InvalidArgument, TarryError
 
@@ -18,6 +20,8 @@ _EPOCH = datetime(1970, 1, 1)
 _SECOND = timedelta(seconds=1)
 # The rarest real schedule, 29 February on a given weekday, can have a gap of 40 years.
 _HORIZON = 50 * 366 * 86400
+# The next tick of an expression whose years have passed. A stored time must be finite.
+NEVER = int(datetime(9999, 1, 1, tzinfo=UTC).timestamp())
 
 
 class InvalidCron(TarryError, ValueError):
@@ -29,7 +33,8 @@ class Cron:
 
     Args:
         expression: Five fields (minute, hour, day of month, month, day of week), six fields
-            with the second first, or a macro such as "@daily".
+            with the second first, seven with the year last, or a macro such as "@daily".
+            AWS's "cron(...)" and a "CRON_TZ=..." prefix also work.
         tz: A time zone name such as "Asia/Bangkok", or a `ZoneInfo`.
 
     Raises:
@@ -40,7 +45,7 @@ class Cron:
         cron.next(datetime.now(UTC))
     """
 
-    __slots__ = ("_expression", "_fields", "_has_seconds", "_tz")
+    __slots__ = ("_dates", "_expression", "_fields", "_translation", "_tz")
 
     def __init__(self, expression: str, tz: str | ZoneInfo = "UTC") -> None:
         if not isinstance(expression, str):
@@ -48,14 +53,19 @@ class Cron:
         self._expression = " ".join(expression.split())
         self._tz = _zone(tz)
         try:
-            parts = fields.split(self._expression)
-            self._fields = parsed = fields.parse(parts)
+            self._translation = translation = translate(self._expression)
+            self._fields = parsed = fields.parse(translation.parts)
         except fields.ExpressionError as error:
             raise self._invalid(str(error)) from None
-        self._has_seconds = len(parts) == 6
-        # Only a weekday combined with a part of the month can match no date. This raises then.
-        if parsed.weekday != "*" and (parsed.day != "*" or {"#", "L"} & set(parsed.weekday)):
-            self.next(datetime.now(UTC))
+        self._dates = translation.dates
+        if translation.zone:
+            given, self._tz = str(self._tz), _zone(translation.zone)
+            if given not in ("UTC", str(self._tz)):
+                raise self._invalid(f"it names its own time zone, but tz is {given!r}")
+        # Only these forms can match no date. This raises then.
+        part_of_month = parsed.day != "*" or {"#", "L"} & set(parsed.weekday)
+        if (parsed.weekday != "*" and part_of_month) or self._dates.day is not None:
+            self._next(_seconds(datetime.now(UTC), "now"))
 
     @property
     def expression(self) -> str:
@@ -70,21 +80,43 @@ class Cron:
     @property
     def warnings(self) -> list[str]:
         """One warning for each common mistake that the expression may have. Usually empty."""
-        return expression_warnings(self._fields, self._has_seconds)
+        has_seconds = len(self._translation.parts) == 6
+        found = self._translation.warnings + expression_warnings(self._fields, has_seconds)
+        if self._dates.years and self._next(_seconds(datetime.now(UTC), "now")) == NEVER:
+            found.append("Its year field allows no more runs.")
+        return found
+
+    @property
+    def _stored_form(self) -> str:
+        """The expression as the first release can read it, if there is such a form."""
+        has_plain_form = self._translation.rewritten and self._dates == DateFilter()
+        return " ".join(self._translation.parts) if has_plain_form else self._expression
+
+    @property
+    def _five_fields(self) -> str | None:
+        """The expression without its second, if that changes no run by as much as a minute."""
+        is_plain = self._fields.second.isdigit() and self._dates == DateFilter()
+        return " ".join(self._fields[1:]) if is_plain else None
 
     def explain(self) -> str:
         """Describe the expression in a sentence, such as "At 03:30 every day (Asia/Bangkok)"."""
         from cronsim import CronSim
 
-        return f"{CronSim(self._fields.text, _EPOCH).explain()} ({self._tz})"
+        sentence = CronSim(self._fields.text, _EPOCH).explain()
+        if self._dates.day is not None:
+            sentence = sentence.removesuffix(" every day")
+        return f"{sentence}{self._dates.explain()} ({self._tz})"
 
     def next(self, after: datetime) -> datetime:
         """Return the first tick that is later than `after`, in this expression's time zone.
 
         Raises:
             InvalidArgument: `after` is not a datetime with a time zone.
+            InvalidCron: The expression has a year field, and no tick after that time.
         """
-        return self._local(self._next(_seconds(after, "after")))
+        if (tick := self._next(_seconds(after, "after"))) == NEVER:
+            raise self._invalid(f"its year field allows no run after {after:%Y-%m-%d %H:%M}")
+        return self._local(tick)
 
     def _latest(self, at: datetime) -> datetime:
         """Return the last tick at or before `at`. It bisects with `next`, so the two agree."""
@@ -130,12 +162,25 @@ class Cron:
                 return first
             elif second > after and not fixed_time:
                 return second
+        if self._dates.years:
+            return NEVER
         raise self._invalid("no date matches its day-of-month, month and day-of-week fields")
 
     def _matching_wall_times(self, after: datetime) -> Iterator[datetime]:
         from cronsim import CronSim
 
-        return CronSim(self._fields.text, after)
+        if self._dates == DateFilter():
+            yield from CronSim(self._fields.text, after)
+            return
+        last_year = self._dates.years[-1] if self._dates.years else after.year + 50
+        while after.year <= last_year and (match := next(CronSim(self._fields.text, after), None)):
+            day = self._dates.first_from(match.date())
+            if day is None:
+                return
+            if day == match.date():
+                yield (after := match)
+            else:
+                after = datetime.combine(day, time()) - _SECOND
 
     def _offset_change(self, before: int, after: int) -> int:
         """The instant, between the two, at which the zone's offset changes."""
@@ -157,13 +202,16 @@ class Cron:
     def _invalid(self, reason: str) -> InvalidCron:
         return InvalidCron(f"cron {self._expression[:100]!r}: {reason}")
 
+    def _meaning(self) -> tuple[object, ...]:
+        return self._fields, self._dates, str(self._tz)
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Cron):
             return NotImplemented
-        return (self._fields, str(self._tz)) == (other._fields, str(other._tz))
+        return self._meaning() == other._meaning()
 
     def __hash__(self) -> int:
-        return hash((self._fields, str(self._tz)))
+        return hash(self._meaning())
 
     def __repr__(self) -> str:
         return f"Cron({self._expression!r}, tz={str(self._tz)!r})"
@@ -197,8 +245,8 @@ def _named_zone(name: str) -> ZoneInfo:
 
     cities = {lower.rpartition("/")[2]: known for lower, known in names.items()}
     close = difflib.get_close_matches(name[:100].lower().rpartition("/")[2], cities, 1, 0.75)
-    hint = f"did you mean {cities[close[0]]!r}?" if close else "use a name like 'Asia/Bangkok'"
-    raise InvalidCron(f"tz {name[:100]!r} is not a known time zone; {hint}")
+    advice = f"did you mean {cities[close[0]]!r}?" if close else "use a name like 'Asia/Bangkok'"
+    raise InvalidCron(f"tz {name[:100]!r} is not a known time zone; {advice}")
 
 
 @functools.cache

@@ -83,5 +83,6 @@ def _both_days(fields: CronFields) -> Iterator[str]:
     else:
         yield (
             "Both the day-of-month and the day-of-week are set, so it runs on days that match "
-            "either one. For a day such as the first Monday of the month, write * and MON#1."
+            "either one. Celery and Spring need both to match. "
+            "For a day such as the first Monday of the month, write * and MON#1."
         )

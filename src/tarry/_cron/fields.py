@@ -1,10 +1,12 @@
-"""Turning a cron expression, as people write it, into the six fields that cronsim reads."""
+"""Turning a cron expression in the plain syntax into the six fields that cronsim reads."""
 
 import re
 from datetime import datetime
 from typing import NamedTuple
 
 MAX_LENGTH = 1000
+DAYS = ["SUN", "MON", "TUE", "WED", "THU", "FRI", "SAT"]
+MONTHS = ["JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC"]
 
 MACROS = {
     "@yearly": "0 0 1 1 *",
@@ -20,7 +22,7 @@ LIMITS = {
     "second": (59, "0-59"),
     "minute": (59, "0-59"),
     "hour": (23, "0-23"),
-    "day-of-month": (31, "1-31, L or LW"),
+    "day-of-month": (31, "1-31, L, LW, L-3 or 15W"),
     "month": (12, "1-12 or JAN-DEC"),
     "day-of-week": (7, "0-7 or SUN-SAT (0 and 7 are Sunday), 5L or 5#3"),
 }
@@ -54,21 +56,12 @@ class CronFields(NamedTuple):
 
 
 def split(expression: str) -> list[str]:
-    """The fields as written: five or six."""
-    if len(expression) > MAX_LENGTH:
-        raise ExpressionError(f"it is longer than {MAX_LENGTH:,} characters")
-    text = " ".join(expression.split())
-    if text.startswith("@"):
-        if text.lower() not in MACROS:
+    """Return the fields as they are written, in capitals."""
+    if expression.startswith("@"):
+        if expression.lower() not in MACROS:
             raise ExpressionError(f"the macros are {', '.join(MACROS)}")
-        text = MACROS[text.lower()]
-    parts = re.sub(" ?, ?", ",", text).upper().split()
-    if len(parts) not in (5, 6):
-        raise ExpressionError(
-            f"it has {len(parts)} field{'' if len(parts) == 1 else 's'}; write five "
-            "(minute hour day-of-month month day-of-week), or six with the second first"
-        )
-    return parts
+        expression = MACROS[expression.lower()]
+    return re.sub(" ?, ?", ",", expression).upper().split()
 
 
 def parse(parts: list[str]) -> CronFields:
@@ -80,39 +73,30 @@ def parse(parts: list[str]) -> CronFields:
         CronSim(fields.text, datetime.min)
     except CronSimError as error:
         name = str(error).removeprefix("Bad ")
-        hint = " (with six fields the second comes first)" if len(parts) == 6 else ""
+        advice = " (with six fields the second comes first)" if len(parts) == 6 else ""
         raise ExpressionError(
-            f"the {name} field {written[name]!r} {_explain_error(name, fields)}{hint}"
+            f"the {name} field {written[name]!r} {_explain_error(name, fields)}{advice}"
         ) from None
     return fields
 
 
 def _normalize(name: str, text: str) -> str:
-    if text == "?" and name.startswith("day"):
-        return "*"
-    if "/" in text:
-        highest = LIMITS[name][0]
-        for step in re.findall("/([0-9]+)", text):
-            if not 1 <= int(step) <= highest:
-                raise ExpressionError(
-                    f"the {name} field {text!r} has a step outside 1-{highest}; "
-                    "for a longer interval use the next field, or a schedule's every="
-                )
-    if name in ("month", "day-of-week") and text != "*":
+    for step in map(int, re.findall("/([0-9]+)", text)):
+        if not 1 <= step <= LIMITS[name][0]:  # `dialects.py` rewrites a large step that is valid
+            raise ExpressionError(f"the {name} field {text!r} has a step of {step}")
+    return "*" if text == "?" else short_names(name, text)
+
+
+def short_names(name: str, text: str) -> str:
+    """Shorten the names of days and months. A range that ends on Sunday gets 7 as its end."""
+    if name in ("month", "day-of-week"):
         text = _FULL_NAME.sub(lambda match: match[0][:3], text)
-        if name == "day-of-week":
-            text = _ENDS_ON_SUNDAY.sub(r"\1-7", text)
-    return text
+    return _ENDS_ON_SUNDAY.sub(r"\1-7", text) if name == "day-of-week" else text
 
 
 def _explain_error(name: str, fields: CronFields) -> str:
-    text = fields[list(LIMITS).index(name)]
     if name == "day-of-month" and _is_valid(fields._replace(month="*")):
         return f"is a day that month {fields.month} never has"
-    ranges = re.findall(r"(\w+)-(\w+)", text)
-    as_lists = re.sub(r"(\w+)-(\w+)", r"\1,\2", text)
-    if ranges and _is_valid(CronFields(*(as_lists if it == name else "*" for it in LIMITS))):
-        return "has a range that runs backwards; split it in two, as in 22-23,0-2"
     return f"is not valid; it takes {LIMITS[name][1]}"
 
 

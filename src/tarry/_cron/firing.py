@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from tarry._core.alerting import post_alert, span
+from tarry._core.alerting import format_duration, post_alert
 from tarry._core.ids import new_id
 from tarry._cron import records
 from tarry._cron.catch_up import plan_catch_up
@@ -96,7 +96,7 @@ class ScheduleUpdate:
             problems.append(f"missed {self.record_gap(*missed, 'missed', why)}: {why}")
         if ticks and late and not stored.catching_up:
             verb = "is catching up on" if ticks[1:] else "fired"
-            delay = span(now - ticks[0] - rule.offset)
+            delay = format_duration(now - ticks[0] - rule.offset)
             problems.append(
                 f"{verb} {self._describe(ticks[0], ticks[-1], len(ticks))}, {delay} late"
             )
@@ -134,7 +134,8 @@ class ScheduleUpdate:
         self.alert(
             "was ahead of the store's clock, which has stepped back. "
             "Ticks that have already fired do not fire again. "
-            f"The next tick is {self._timing.format(stored.next_tick)}, in {span(stored.due - now)}"
+            f"The next tick is {self._timing.format(stored.next_tick)}, "
+            f"in {format_duration(stored.due - now)}"
         )
 
     def record_gap(self, first: float, last: float, outcome: str, reason: str) -> str:

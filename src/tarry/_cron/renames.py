@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 
 from tarry._core.paging import records as scan
 from tarry._cron import records
-from tarry._cron.declarations import Declaration
+from tarry._cron.declarations import ScheduleDeclaration
 from tarry._cron.records import RENAMES, StoredSchedule
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.transaction import JobTransaction
@@ -22,7 +22,7 @@ def _read_renames(store: Store) -> dict[str, str]:
 
 
 def stored_names(
-    store: Store, names: Collection[str], declared: Mapping[str, Declaration]
+    store: Store, names: Collection[str], declared: Mapping[str, ScheduleDeclaration]
 ) -> dict[str, str]:
     """Map each public name to its stored name."""
     renames, result = _read_renames(store), {}
@@ -43,7 +43,9 @@ def stored_names(
     return result
 
 
-def read_all(store: Store, declared: Mapping[str, Declaration]) -> dict[str, StoredSchedule]:
+def read_all(
+    store: Store, declared: Mapping[str, ScheduleDeclaration]
+) -> dict[str, StoredSchedule]:
     """Return every stored schedule, by its public name."""
     found, renames = records.read_all(store), _read_renames(store)
     public = {

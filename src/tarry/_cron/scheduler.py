@@ -9,10 +9,10 @@ from collections.abc import Collection, Mapping
 from functools import partial
 
 from tarry._alerts.presence import Presence
-from tarry._core.alerting import span
+from tarry._core.alerting import format_duration
 from tarry._cron import records
 from tarry._cron.change_feed import ChangeFeed
-from tarry._cron.declarations import Declaration, Declarations
+from tarry._cron.declarations import Declarations, ScheduleDeclaration
 from tarry._cron.expression import InvalidCron
 from tarry._cron.firing import FireResult, ScheduleUpdate, fire
 from tarry._cron.records import CHANGES, CHANNEL, CLOCK_TOLERANCE, PREFIX, StoredSchedule
@@ -39,7 +39,7 @@ class Scheduler:
         self._store = store = engine.core.store
         self._presence = Presence(engine, "schedule-release/", worker)
         self._feed, self._wake_times = ChangeFeed(store), WakeTimes()
-        self._own: dict[str, Declaration] = {}  # the schedules in this worker's code
+        self._own: dict[str, ScheduleDeclaration] = {}  # the schedules in this worker's code
         self._own_version = ""  # the code version that this worker has stored
         self._live_versions: set[str] = set()
         self._versions: dict[str, str | None] = {}  # of each stored schedule; "" if undeclared
@@ -89,7 +89,7 @@ class Scheduler:
         log.warning(
             "The store's clock stepped back by %s. Schedules continue from the new time, "
             "but a tick that has already fired does not fire again",
-            span(self._latest_time - now),
+            format_duration(self._latest_time - now),
         )
         self._latest_time = now
         return True
@@ -168,7 +168,7 @@ class Scheduler:
         names = {declaration.rule.timing: declaration.name for declaration in self._own.values()}
         for timing, name in names.items():
             for warning in timing.warnings():
-                log.warning("Schedule %s (%s): %s", name, timing.cron, warning)
+                log.warning("Schedule %s (%s): %s", name, timing.written or timing.cron, warning)
 
     def _handle_due(self, names: list[str], now: float, late_before: float) -> None:
         try:
@@ -215,7 +215,7 @@ class Scheduler:
             elif self._should_report_overdue(stored, tx.now):
                 stored.reported_tick = stored.next_tick
                 ScheduleUpdate(self._engine, tx, name, stored).alert(
-                    f"is {span(tx.now - stored.due)} overdue: no worker fires it. "
+                    f"is {format_duration(tx.now - stored.due)} overdue: no worker fires it. "
                     "Check that at least one worker runs without --no-cron"
                 )
         records.announce(tx, rewound)  # other workers' wake times are now too late

@@ -9,7 +9,7 @@ import msgspec
 
 from tarry._core import checks
 from tarry._cron import records, renames
-from tarry._cron.declarations import Declaration, Declarations, ScheduleOptions, Target
+from tarry._cron.declarations import Declarations, ScheduleDeclaration, ScheduleOptions, Target
 from tarry._cron.firing import ScheduleUpdate, unfinished_runs
 from tarry._cron.records import (
     CALLS,
@@ -102,7 +102,7 @@ class Schedules:
             InvalidCron: The expression or its time zone is not valid.
             InvalidState: A schedule of this name is declared in code.
         """
-        new = Declaration(self._engine, name, call, options)
+        new = ScheduleDeclaration(self._engine, name, call, options)
 
         def decide(tx: JobTransaction, stored_name: str) -> tuple[StoredSchedule, float]:
             self._refuse_if_declared(name, records.load(tx, stored_name), "replaced")
@@ -253,7 +253,7 @@ class Schedules:
         records.announce(tx, [stored_name])
         return self._declaration(name).put(tx, stored_name, self._declared.version)
 
-    def _declaration(self, name: str) -> Declaration:
+    def _declaration(self, name: str) -> ScheduleDeclaration:
         if name not in self._declared.by_name:
             raise _not_found(name)
         return self._declared.by_name[name]

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from tarry._core.checks import moment
 from tarry._cron import records
-from tarry._cron.expression import InvalidCron
+from tarry._cron.expression import NEVER, InvalidCron
 from tarry._cron.records import HistoryEntry, StoredSchedule
 from tarry._cron.scheduler import OVERDUE_AFTER
 from tarry._jobs.state.transaction import LoadedJob
@@ -67,9 +67,10 @@ class ScheduleStatus:
         catch_up: Which missed ticks run: "latest", "all" or "none".
         overlap: Whether a run may start before the last one has ended.
         in_code: False if the schedule was added with `app.schedules.add`.
-        state: "active", "overdue", "catching up", "paused", "new" or "undeclared".
+        state: "active", "overdue", "catching up", "paused", "new", "undeclared", or "ended"
+            once its year field allows no more runs.
         paused: Whether it is paused.
-        next_run: When it fires next, with its spread. None while it is paused or undeclared.
+        next_run: When it fires next, with its spread. None if it is paused, undeclared or ended.
         last_run: The latest tick that got a job.
         last_missed: The ticks since `last_run` that got no job.
     """
@@ -134,6 +135,8 @@ def _state(stored: StoredSchedule, now: float) -> str:
         return "undeclared"
     if stored.code_version == NOT_STORED:
         return "new"
+    if stored.next_tick >= NEVER:
+        return "ended"
     if stored.is_overdue(now, OVERDUE_AFTER):
         return "overdue"
     return "catching up" if stored.catching_up else "active"
@@ -150,7 +153,7 @@ def status_of(name: str, task: str, stored: StoredSchedule, now: float) -> Sched
         name=name,
         task=task,
         queue=rule.queue,
-        cron=timing.cron,
+        cron=timing.written or timing.cron,
         every=timing.every,
         tz=timing.tz,
         sentence=sentence,
@@ -161,7 +164,7 @@ def status_of(name: str, task: str, stored: StoredSchedule, now: float) -> Sched
         in_code=stored.code_version is not None,
         state=_state(stored, now),
         paused=stored.paused_at is not None,
-        next_run=moment(stored.due) if stored.active else None,
+        next_run=moment(stored.due) if stored.active and stored.next_tick < NEVER else None,
         last_run=tick_of(run) if run else None,
         last_missed=tick_of(gap) if gap and gap.number == stored.entry_count else None,
     )

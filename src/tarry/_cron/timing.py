@@ -26,6 +26,9 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
     cron: str | None = None
     tz: str = "UTC"
     every: float | None = None
+    # The user's line, if `cron` is a plainer form of it. Only for display: the first release
+    # drops this field.
+    written: str | None = None
 
     @classmethod
     def of(
@@ -36,8 +39,10 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
                 cron = Cron(cron, "UTC" if tz is None else tz)
             elif tz is not None:
                 raise InvalidArgument(f"{cron!r} has its own zone, so leave tz out")
-            _parsed(cron.expression, str(cron.tz))  # other hosts must find the zone by its name
-            return cls(cron.expression, str(cron.tz))
+            stored = cron._stored_form
+            _parsed(stored, str(cron.tz))  # other hosts must find the zone by its name
+            written = None if stored == cron.expression else cron.expression
+            return cls(stored, str(cron.tz), written=written)
         if cron is not None or every is None:
             raise InvalidArgument("give a schedule either cron= or every=")
         if tz is not None:
@@ -80,7 +85,11 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
         return round(at * 1_000_000) // (round((self.every or 0) * 1000) * 1000)
 
     def warnings(self) -> list[str]:
-        return _parsed(self.cron, self.tz).warnings if self.cron else []
+        return _parsed(self.written or self.cron, self.tz).warnings if self.cron else []
+
+    def crontab(self) -> str | None:
+        """Return five fields with the same meaning, to the minute, if there are any."""
+        return _parsed(self.cron, self.tz)._five_fields if self.cron else None
 
     def explain(self) -> str:
         if self.cron:
