@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from traceback import walk_tb
+from traceback import TracebackException, walk_tb
 from types import FrameType, FunctionType, TracebackType
 
 from tarry._jobs.api.run import Run
@@ -19,12 +19,16 @@ def has_secrets(run: Run) -> bool:
 
 
 def reportable_error(run: Run) -> BaseException | None:
-    """Return the attempt's exception, unless it is or has as its cause an error of decoding.
-
-    The errors of validation libraries quote the arguments.
-    """
+    """Return the attempt's exception, if it is safe to pass to other libraries."""
     error = run._error
-    return None if error is None or any(map(is_decode_error, _chain(error))) else error
+    # The errors of validation libraries quote the arguments.
+    if error is None or any(map(is_decode_error, _chain(error))):
+        return None
+    try:
+        TracebackException.from_exception(error, lookup_lines=False)
+    except Exception:  # its class breaks attribute access, so it would break a log handler too
+        return None
+    return error
 
 
 @contextmanager

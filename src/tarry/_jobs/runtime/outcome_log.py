@@ -33,9 +33,7 @@ def log_raised(run: Run, outcome: Outcome) -> None:
     if (failure := certain_failure(run, outcome)) is None:
         return
     error = reportable_error(run)
-    if error is None:
-        failure = Failure(failure.type, failure.message)
-    elif isinstance(error, Retry) and outcome.delay is not None and not error.__context__:
+    if isinstance(error, Retry) and outcome.delay is not None and not error.__context__:
         error = None  # the job asked for it, so there is nothing to debug
     fields = {"job_id": run.id, "task": run.task, "queue": run._job.queue, "attempt": run.attempt}
     with without_locals(error) if error is not None and has_secrets(run) else nullcontext():
