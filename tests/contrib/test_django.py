@@ -99,5 +99,15 @@ class TestProject:
 
     def test_the_projects_own_tests_never_reach_the_real_store(self, project):
         elsewhere = json.dumps({"FILES": "files", "CACHE_URL": "sqlite:///cache.db"})
-        assert "Ran 3 tests" in project.manage("test", "clinic", CLINIC_TARRY=elsewhere)
+        assert "Ran 17 tests" in project.manage("test", "clinic", CLINIC_TARRY=elsewhere)
         assert list(project.folder.iterdir()) == []
+
+    def test_the_projects_own_tests_pass_under_pytest_django(self, project):
+        output = project.python(
+            *("-m", "pytest", "-q", "-p", "no:cacheprovider", "-c", os.devnull),
+            *("--rootdir", PROJECT, "--noconftest"),
+            *(PROJECT / "clinic" / "tests.py", PROJECT / "checks_pytest_django.py"),
+            PYTHONPATH=str(PROJECT),
+            DJANGO_SETTINGS_MODULE="clinic.settings",
+        )
+        assert "22 passed" in output

@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import subprocess
 import sys
 from contextvars import ContextVar
@@ -120,3 +121,62 @@ def test_retry_now_also_runs_the_retries_that_an_earlier_drain_left():
     testing.drain(app, retry_now=True)
 
     assert [job.status().state for job in (retried, delayed)] == ["succeeded", "scheduled"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_drain_can_raise_the_tasks_own_exception_after_the_other_jobs(clinic, is_async):
+    error = OSError("down")
+
+    def send():
+        raise error
+
+    async def asend():
+        raise error
+
+    broken = clinic.task(asend if is_async else send).enqueue()
+    other = clinic.task(lambda: 1, name="other").enqueue()
+    with pytest.raises(OSError, match="down") as raised:
+        testing.drain(clinic, raise_errors=True)
+
+    assert raised.value is error
+    assert (broken.status().state, other.result(0)) == ("scheduled", 1)
+
+
+def test_a_snooze_a_retry_and_an_error_that_a_retry_cures_are_not_raised(clinic):
+    @clinic.task
+    def act(how: str) -> None:
+        if tarry.current().attempt == 1:
+            raise {"snooze": tarry.Snooze(9), "retry": tarry.Retry(), "flaky": OSError()}[how]
+
+    clinic.enqueue_many([act.prepare("snooze"), act.prepare("retry")])
+    assert len(testing.drain(clinic, raise_errors=True)) == 2
+    with testing.inline(clinic, raise_errors=True):
+        assert act.enqueue("flaky").status().state == "succeeded"
+
+
+def test_inline_raises_in_the_test_and_never_in_the_job_that_enqueued(clinic):
+    @clinic.task
+    def inner() -> None:
+        raise KeyError("ward")
+
+    @clinic.task
+    def outer() -> None:
+        inner.enqueue()
+
+    with testing.inline(clinic, raise_errors=True):
+        with pytest.raises(KeyError):
+            outer.enqueue()
+        with pytest.raises(KeyError):
+            asyncio.run(inner.aenqueue())
+
+    assert [(job.state, job.attempt) for job in clinic.jobs(task=outer.name)] == [("succeeded", 1)]
+
+
+def test_assertions_work_for_a_task_with_a_dependency_or_a_partial(clinic):
+    def mail(sender, to, copies=1, server=tarry.Depends(lambda: "smtp")): ...
+
+    task = clinic.task(functools.partial(mail, "desk"), name="mail")
+    task.enqueue("ann")
+
+    assert testing.enqueued(task) == [{"to": "ann", "copies": 1}]
+    testing.assert_enqueued(task, "ann")

@@ -10,7 +10,14 @@ from tarry._stores.contract import JobFilter
 
 
 def enqueued(task: Task[..., Any]) -> list[dict[str, Any]]:
-    """The arguments of the task's stored jobs, by name and with defaults, oldest job first."""
+    """Return the arguments of the task's stored jobs, in any state, oldest job first.
+
+    Each job gives one dict, by parameter name and with the defaults filled in.
+
+    Example:
+        remind.enqueue(7)
+        assert enqueued(remind) == [{"booking": 7}]
+    """
     core, definition = task._engine.core, task._definition
     pages = find_pages(task._engine, JobFilter(task=task.name))
     ids = [row.id for page in pages for row in page]
@@ -30,7 +37,19 @@ def _matching(task: Task[..., Any], args: Any, kwargs: Any) -> tuple[list[Any], 
 
 
 def assert_enqueued(task: Task[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Fail unless the task has a job with these arguments. Those left out match anything."""
+    """Check that the task has a stored job, in any state, with these arguments.
+
+    Args:
+        task: The task.
+        *args: Arguments as in a call of the task. Those that are left out match anything.
+        **kwargs: The same, by name.
+
+    Raises:
+        AssertionError: No job matches. The message lists the arguments of the task's jobs.
+
+    Example:
+        assert_enqueued(remind, booking=7)
+    """
     __tracebackhide__ = True
     calls, matches = _matching(task, args, kwargs)
     if not matches:
@@ -38,6 +57,11 @@ def assert_enqueued(task: Task[..., Any], /, *args: Any, **kwargs: Any) -> None:
 
 
 def assert_not_enqueued(task: Task[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """Check that no stored job of the task matches. It takes the arguments of `assert_enqueued`.
+
+    Raises:
+        AssertionError: A job matches. With only the task given, any job of it does.
+    """
     __tracebackhide__ = True
     if matches := _matching(task, args, kwargs)[1]:
         raise AssertionError(f"{task.name} was enqueued with {matches}")

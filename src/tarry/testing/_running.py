@@ -1,7 +1,6 @@
 """Running jobs in the test's own thread, through the same steps as a worker."""
 
 import asyncio
-import inspect
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,10 +9,12 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from tarry._app import App
+from tarry._core import callables, test_scopes
 from tarry._core.ids import new_id
 from tarry._core.paging import job_pages
-from tarry._errors import InvalidState
+from tarry._errors import InvalidState, JobFailed
 from tarry._jobs.api.run import Run
+from tarry._jobs.model.control import Retry
 from tarry._jobs.model.metadata import ProgressReport
 from tarry._jobs.runtime import complete
 from tarry._jobs.runtime.admission import admit
@@ -24,6 +25,7 @@ from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
 from tarry._jobs.state.pruning import prune
 from tarry._jobs.state.queues import PAUSED
+from tarry._jobs.state.simulated_transaction import hold_jobs
 from tarry._jobs.state.status import JobStatus, status_of
 from tarry._jobs.state.transaction import JobTransaction
 from tarry._stores.contract import Claimed, JobFilter, State, Store
@@ -31,21 +33,71 @@ from tarry._stores.contract import Claimed, JobFilter, State, Store
 T = TypeVar("T")
 
 _WORKER = WorkerInfo("test", (), 12.0, cron=False, intake=False)
-_duties: WeakKeyDictionary[Store, dict[bool, list[MaintenanceTask]]] = WeakKeyDictionary()
+_maintenance: WeakKeyDictionary[Store, dict[bool, list[MaintenanceTask]]] = WeakKeyDictionary()
 _started: WeakSet[Engine] = WeakSet()
+# Of each app that is being drained: the errors that the outermost call may raise.
+_errors: dict[Engine, list[BaseException]] = {}
+
+
+class _InlineRunner:
+    def __init__(self, app: App, raise_errors: bool) -> None:
+        self._app, self.raise_errors = app, raise_errors
+
+    def __call__(self) -> None:
+        if not hold_jobs(self._app._engine):
+            drain(self._app, retry_now=True)
 
 
 def drain(
-    app: App, *, retry_now: bool = False, cron: bool = False, limit: int = 100_000
+    app: App,
+    *,
+    retry_now: bool = False,
+    cron: bool = False,
+    limit: int = 100_000,
+    raise_errors: bool = False,
 ) -> list[JobStatus]:
-    """Run jobs, one at a time, until none is ready. Return their status after each attempt.
+    """Run jobs in this thread, one at a time, until none is ready.
 
-    With `retry_now`, a failed attempt is retried without its backoff. With `cron`, schedules that
-    are due fire first. Timeouts of sync tasks and `isolate` have no effect here.
+    `isolate` and the timeouts of sync tasks have no effect here.
+
+    Args:
+        app: The app whose jobs run.
+        retry_now: Retry a failed attempt at once, without its backoff.
+        cron: First fire the schedules that are due.
+        limit: The most attempts to run. It stops jobs that enqueue each other for ever.
+        raise_errors: Once no job is ready, raise the first exception that this call did not
+            retry. The job's error is recorded too. `Snooze`, and a `Retry` with attempts left,
+            are not errors. It is also on inside `inline(app, raise_errors=True)`.
+
+    Returns:
+        The job's status after each attempt, in the order of the attempts.
+
+    Raises:
+        InvalidState: More than `limit` attempts ran.
+
+    Example:
+        job = remind.enqueue(7)
+        drain(app, raise_errors=True)
+        assert job.result() == "reminded 7"
     """
+    engine = app._engine
+    if engine in _errors:  # a job made this call, and must not get the errors of other jobs
+        return _drain(app, retry_now, cron, limit)
+    errors = _errors[engine] = []
+    try:
+        ran = _drain(app, retry_now, cron, limit)
+    finally:
+        _errors.pop(engine, None)
+    runner = engine.inline
+    if errors and (raise_errors or (isinstance(runner, _InlineRunner) and runner.raise_errors)):
+        raise errors[0]
+    return ran
+
+
+def _drain(app: App, retry_now: bool, cron: bool, limit: int) -> list[JobStatus]:
     engine, store = app._engine, app._core.store
     _start_once(engine)
-    maintenance_tasks = _duties.setdefault(store, {})
+    maintenance_tasks = _maintenance.setdefault(store, {})
     if cron not in maintenance_tasks:
         info = _WORKER._replace(cron=cron)
         maintenance_tasks[cron] = [
@@ -107,7 +159,21 @@ def _run(engine: Engine, job: Claimed, token: str, retry_now: bool) -> list[JobS
         complete.record(engine, [outcome])
     elif refused := complete.finish(engine, [outcome]):
         complete.record(engine, refused)
-    return [status_of(engine, row) for row in engine.core.store.get([job.id]).values()]
+    statuses = [status_of(engine, row) for row in engine.core.store.get([job.id]).values()]
+    if statuses and isinstance(outcome, Outcome) and _is_unhandled(run, outcome, statuses[0]):
+        error = run._error
+        if error is None:
+            error = JobFailed(f"job {job.id} ({job.task}) failed: {statuses[0].errors[-1]}")
+        _errors.get(engine, []).append(error)
+    return statuses
+
+
+def _is_unhandled(run: Run, outcome: Outcome, status: JobStatus) -> bool:
+    """Whether the attempt failed, and its retry, if there is one, must wait."""
+    if status.state == State.FAILED:
+        return True
+    retry_waits = status.state == State.SCHEDULED and outcome.kind is not OutcomeKind.RELEASED
+    return retry_waits and not isinstance(run._error, Retry)
 
 
 def _wait_for(start: Callable[[], Coroutine[Any, Any, T]]) -> T:
@@ -120,14 +186,28 @@ def _start_once(engine: Engine) -> None:
     if engine not in _started:
         _started.add(engine)
         for hook in engine.on_start:
-            _wait_for(hook) if inspect.iscoroutinefunction(hook) else hook()
+            callables.finish(hook())
 
 
 @contextmanager
-def inline(app: App) -> Iterator[None]:
-    """Run each job, with its retries, before its `enqueue` returns. Delayed jobs still wait."""
+def inline(app: App, *, raise_errors: bool = False) -> Iterator[None]:
+    """Run each job, with its retries, before its `enqueue` returns.
+
+    A job that is enqueued in Django's `atomic()` runs when that block commits, and is dropped if
+    it rolls back. Delayed jobs still wait. Jobs with `connection=` wait for the next `drain`.
+
+    Args:
+        app: The app whose jobs run.
+        raise_errors: When a job fails its last attempt, raise its exception from the `enqueue`,
+            or from the end of the `atomic()` block. It is never raised inside another job.
+
+    Example:
+        with isolated(app), inline(app, raise_errors=True):
+            assert remind.enqueue(7).result() == "reminded 7"
+    """
+    test_scopes.install_hooks()
     engine = app._engine
-    before, engine.inline = engine.inline, lambda: drain(app, retry_now=True)
+    before, engine.inline = engine.inline, _InlineRunner(app, raise_errors)
     try:
         yield
     finally:

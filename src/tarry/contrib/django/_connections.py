@@ -9,24 +9,26 @@ from django.db import connections, transaction
 from tarry._app import App
 from tarry._jobs.api.call import Call
 from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.simulated_transaction import SimulatedTransaction
 from tarry._stores.contract import JobRow
 from tarry.contrib._after_commit import submission
+from tarry.contrib.django._test_hooks import innermost_block
 
 # For each connection, the ids of the jobs that only its open transaction can see.
 _uncommitted: WeakKeyDictionary[Any, set[str]] = WeakKeyDictionary()
 
 
 def open_transaction(engine: Engine, alias: str) -> object:
-    """The connection to the store's database, if it is inside `atomic()`."""
+    """The connection to the store's database, if it is inside `atomic()`. In tests, a stand-in."""
     if engine.core.test_store or engine.inline:
-        return None
+        return innermost_block(connections[alias])
     return connections[alias] if connections[alias].in_atomic_block else None
 
 
 def remember_uncommitted(app: App, job_id: str) -> None:
     """If the job has just joined a transaction, let `read_job` find it there."""
     connection: Any = app._engine.open_transaction and app._engine.open_transaction()
-    if connection is not None:
+    if connection is not None and not isinstance(connection, SimulatedTransaction):
         ids = _uncommitted.setdefault(connection, set())
         ids.add(job_id)
         transaction.on_commit(ids.clear, connection.alias)

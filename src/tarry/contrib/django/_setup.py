@@ -11,13 +11,14 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.models.signals import post_migrate
 
 from tarry._app import App
+from tarry._core import test_scopes
 from tarry._core.core import Core
 from tarry._errors import ConfigError
 from tarry._stores.contract import Store
-from tarry._stores.sql.sqlite.store import IsolatedStore
 from tarry.contrib.django import _user
 from tarry.contrib.django._connections import JobConnections, open_transaction
 from tarry.contrib.django._django_internals import is_test_run
+from tarry.contrib.django._test_hooks import follow_transactions, isolate_tests
 from tarry.contrib.django._url import url_of
 
 _DJANGO_ONLY_KEYS = ("DATABASE", "IMPORTS")
@@ -29,17 +30,20 @@ class _ProjectCore(Core):
     The test runner starts after the app is made, so each use checks again.
     """
 
-    _test_store: Store | None
+    _isolated_store: Store | None  # from `testing.isolated`
+    _in_tests = False
 
     @property
     def test_store(self) -> Store | None:
-        if self._test_store is None and is_test_run():
-            self._test_store = IsolatedStore(self.namespace)
-        return self._test_store
+        if not self._in_tests and is_test_run():
+            self._in_tests = True
+            isolate_tests()
+            test_scopes.install_hooks()
+        return self._isolated_store or (test_scopes.store_of(self) if self._in_tests else None)
 
     @test_store.setter
     def test_store(self, store: Store | None) -> None:
-        self._test_store = store
+        self._isolated_store = None if isinstance(store, test_scopes.ScopedStore) else store
 
     @property
     def store(self) -> Store:
@@ -78,6 +82,7 @@ def project_app() -> App:
     _user.carry(core.carried)
     if alias is not None:
         app._engine.open_transaction = partial(open_transaction, app._engine, alias)
+        test_scopes.installers.append(partial(follow_transactions, app._engine, alias))
         if core.migrate:
             post_migrate.connect(partial(_migrate, core, alias), weak=False)
     return app

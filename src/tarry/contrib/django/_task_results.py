@@ -11,6 +11,7 @@ from django.conf import settings
 from django.utils import timezone
 
 from tarry._app import App
+from tarry._codec import without_mark
 from tarry._jobs.model import payload
 from tarry._jobs.state.status import JobError, JobStatus, status_of
 from tarry._stores.contract import JobRow, State
@@ -31,7 +32,7 @@ _STATUSES = {
 
 def task_result(app: App, row: JobRow, task: Any) -> Any:
     status, stored = status_of(app._engine, row), payload.unpack(app._core, row.payload)
-    call = msgspec.json.decode(stored.args)
+    call = msgspec.json.decode(without_mark(bytes(stored.args)))
     overrides = msgspec.json.decode((stored.context or {}).get(TASK_OVERRIDES.name, b"{}"))
     run_after = overrides.get("run_after")
     task = copy_task(

@@ -1,7 +1,6 @@
 """A backend for Django's tasks API: django.tasks, or before Django 6.0 the django-tasks package."""
 
 import asyncio
-import inspect
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from asgiref.sync import sync_to_async
 from django.utils import timezone
 
+from tarry._core import callables
 from tarry._core.carried import UNSET
 from tarry._errors import InvalidArgument, JobNotFound
 from tarry._jobs.api.enqueue import enqueue
@@ -195,7 +195,7 @@ class TarryBackend(BaseTaskBackend):
             await sync_to_async(self._finish)(result, value, None)
             return value
 
-        runner = arun if inspect.iscoroutinefunction(task.func) else run
+        runner = arun if callables.is_async(task.func) else run
         runner.__name__ = task.name  # for error messages
         return runner
 
