@@ -79,7 +79,7 @@ def test_jobs_live_in_the_projects_database_and_its_transactions(project):
 @pytest.mark.stores("sqlite")
 class TestProject:
     def test_requests_and_the_tasks_api(self, project):
-        project.check("web", "tasks_api", "internals")
+        project.check("web", "tasks_api", "internals", "cache")
 
     def test_the_command_runs_a_worker_that_finds_every_task(self, project):
         with contextlib.closing(tarry.App(project.url, namespace="clinic")) as app:

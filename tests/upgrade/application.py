@@ -4,6 +4,7 @@ As a program it is a producer: it evaluates each line of its input, and prints t
 """
 
 import contextlib
+import dataclasses
 import io
 import json
 import os
@@ -21,7 +22,7 @@ FOLDER = Path(os.environ["TEST_FOLDER"])
 app = tarry.App()
 encrypted = tarry.App(encryption_keys=["dGhlIGtleSBvZiB0aGUgdXBncmFkZSB0ZXN0cy4uLi4="])
 breaker = app.breaker("partner", failures=1, reset=3600)
-leases = []
+leases, sorts = [], []
 
 
 def task(**options):
@@ -115,6 +116,25 @@ def secret(text: str) -> list[str]:
 @app.cached(ttl=3600, key="author", tags=["authors"], early=0)
 def author() -> str:
     return RELEASE
+
+
+@app.cached(ttl=3600, name="ordered", early=0)
+def ordered(sort: dict[str, int]) -> list[str]:
+    sorts.append(sort)
+    return [*sort, RELEASE]
+
+
+@dataclasses.dataclass
+class Author:
+    release: str
+
+
+app.reference(Author, dump=lambda author: 1, load=lambda id: Author("loaded"))
+
+
+@app.cached(ttl=3600, name="row", strict=True)
+def row() -> Author:
+    return Author(RELEASE)
 
 
 def run_encrypted(job_id):

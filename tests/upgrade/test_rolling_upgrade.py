@@ -115,6 +115,17 @@ def check_cache(a, b):
     until(lambda: b("author()") == b.name)
     assert a("author()") == b.name
 
+    old, new = (a, b) if a.name == "old" else (b, a)
+    xy, yx = "{'x': 1, 'y': 2}", "{'y': 2, 'x': 1}"
+    assert old(f"ordered({xy})") == ["x", "y", "old"]
+    assert new(f"ordered({yx})") == ["y", "x", "new"]
+    a(f"ordered.invalidate({xy})")
+    until(lambda: b(f"ordered({yx}) and len(sorts)") == 2)
+
+    # The old release cannot read a copy, and stores an id in its place. The new one reads that.
+    assert new("row().release") == new("row().release") == "new"
+    assert old("row().release") == new("row().release") == "loaded"
+
 
 def check_encryption(a, b):
     job = a("secret.enqueue('card').id")

@@ -6,19 +6,21 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack
 
 from tarry._app.base import AppBase
 from tarry._cache.cache import Cache
-from tarry._cache.function import Cached, CachedFunction, CachedMethod
+from tarry._cache.function import Cached, CachedFunction
+from tarry._cache.keys import is_fastapi_marker
+from tarry._cache.keywords import with_keywords
+from tarry._cache.method import CachedClassMethod, CachedMethod, bind_under_classmethod
 from tarry._cache.policy import CachePolicy, FunctionOptions
 from tarry._cache.quota import purge
 from tarry._cache.service import CacheService
 from tarry._codec.annotations import signature_of
-from tarry._core import checks
+from tarry._core import callables, checks
 from tarry._core.checks import Duration
 from tarry._errors import ConfigError
-from tarry._jobs.model.definition import default_name
-from tarry._jobs.model.injection import dependencies, with_dependencies
+from tarry._jobs.api.task import Task
+from tarry._jobs.model.injection import Dependency, dependencies, with_dependencies
 from tarry._jobs.state.hooks import Feature
 from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
-from tarry._jobs.state.registry import is_reloaded
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -50,15 +52,16 @@ class CacheMethods(AppBase):
 
     def _set_up_cache(self, url: str | None, max_bytes: int, local_bytes: int) -> None:
         self._cache_service = CacheService(self._core, url, max_bytes, local_bytes)
-        self._cached: dict[str, Callable[..., Any]] = {}
+        self._cached: dict[str, callables.Declaration] = {}
         self.cache = Cache(self._cache_service)
         self._engine.features.append(_CachePurger(self._cache_service))
 
     def cached(self, ttl: Duration, **options: Unpack[FunctionOptions]) -> CacheDecorator:
         """Cache a function's results. On a miss, one caller in the cluster runs the function.
 
-        It decorates `def` and `async def`. The arguments form the key, and the return annotation
-        says how the value is stored. Durations are seconds or a `timedelta`.
+        It decorates `def` and `async def`, methods, partials and decorated functions. The arguments
+        form the key, and the return annotation says how the value is stored. A value that cannot
+        be stored is returned, with one warning. Durations are seconds or a `timedelta`.
 
         Args:
             ttl: How long a value is fresh.
@@ -87,27 +90,51 @@ class CacheMethods(AppBase):
             raise ConfigError("@app.cached needs a time to live, as in @app.cached(ttl=60)")
         policy = CachePolicy(ttl, options, FunctionOptions.__optional_keys__)
 
-        def decorate(function: Callable[..., Any]) -> Any:
-            _check(function)
-            name = checks.name(options.get("name") or default_name(function), "a function's name")
-            inner = inspect.unwrap(function)
-            if not is_reloaded(self._cached.get(name, inner), inner):
+        def decorate(declared: Any) -> Any:
+            if isinstance(declared, staticmethod):
+                return staticmethod(make(declared.__func__))
+            if isinstance(declared, classmethod):
+                return CachedClassMethod(CachedMethod(make(declared.__func__)))
+            call = make(declared)
+            if next(iter(signature_of(call).parameters), None) not in ("self", "cls"):
+                return call
+            method = CachedMethod(call)
+            bind_under_classmethod(method, call.__qualname__)
+            return method
+
+        def make(declared: Any) -> Callable[..., Any]:
+            function = _as_function(declared)
+            name = checks.name(
+                options.get("name") or callables.default_name(declared), "a function's name"
+            )
+            declaration, earlier = callables.Declaration(declared), self._cached.get(name)
+            if earlier and not declaration.repeats(earlier):
                 raise ConfigError(
                     f"two cached functions are named {name!r}, and would share their values: "
                     "give one another name="
                 )
-            service, run, supplied = self._cache_service, _runner(function), dependencies(function)
+            supplied = _supplied(function)
+            run = with_keywords(_runner(function, supplied), declared, signature_of(function))
+            service = self._cache_service
             call = CachedFunction(service, function, run, supplied, name, policy, options).call
-            self._cached[name] = inner
-            first = next(iter(signature_of(function).parameters), None)
-            return CachedMethod(call) if first in ("self", "cls") else call
+            self._cached[name] = declaration
+            return call
 
         return decorate
 
 
-def _runner(function: Callable[..., Any]) -> Callable[..., Any]:
+def _supplied(function: Callable[..., Any]) -> dict[str, Dependency]:
+    """The parameters with `tarry.Depends`. FastAPI fills in its own, as ordinary arguments."""
+    defaults = [it.default for it in signature_of(function).parameters.values()]
+    if any(map(is_fastapi_marker, defaults)) and not any(
+        isinstance(it, Dependency) for it in defaults
+    ):
+        return {}
+    return dependencies(function)
+
+
+def _runner(function: Callable[..., Any], needs: dict[str, Dependency]) -> Callable[..., Any]:
     """The cache passes every argument, so a dependency that was left out arrives as its default."""
-    needs = dependencies(function)
     if not needs:
         return function
     signature = signature_of(function)
@@ -116,18 +143,25 @@ def _runner(function: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
         for name, need in needs.items():
-            if bound.arguments[name] is need:
+            if bound.arguments.get(name) is need:
                 del bound.arguments[name]
         return call(*bound.args, **bound.kwargs)
 
     return run
 
 
-def _check(function: Callable[..., Any]) -> None:
-    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+def _as_function(declared: Any) -> Callable[..., Any]:
+    if not callable(declared) or isinstance(declared, type | Task):
         raise ConfigError(
-            f"@app.cached takes a function, got {function!r}. Put it below decorators such as "
-            "@app.task, @classmethod and @property"
+            f"@app.cached takes a function, got {declared!r}. Put it below decorators such as "
+            "@app.task and @property"
         )
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise ConfigError(f"{function.__name__}() is a generator: return a list to cache it")
+    name = callables.short_name(declared)
+    if callables.is_generator(declared):
+        raise ConfigError(f"{name}() is a generator: return a list to cache it")
+    try:
+        return callables.as_function(declared)
+    except ValueError:
+        raise ConfigError(
+            f"{name}() does not show its parameters: cache a function of your own that calls it"
+        ) from None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from hashlib import blake2b
 
 ENTRIES = "cache/entry/"
@@ -29,6 +30,7 @@ def family(key: str) -> str:
     return f"{match[0]}*" if match else "*"
 
 
+@lru_cache(256)
 def entry_prefix(name: str) -> str:
     """The prefix of the entries of one function, or of one family of keys."""
     return f"{ENTRIES}{digest(b'folder', name.encode())[:12]}/"

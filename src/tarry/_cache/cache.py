@@ -1,6 +1,7 @@
 """`app.cache`: values by key, invalidation and the report."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar, Unpack, overload
 
 from tarry._cache.address import CacheAddress, entry_prefix, family, key_name
@@ -10,6 +11,8 @@ from tarry._cache.read import MISSING, CacheRead
 from tarry._cache.report import CacheStats
 from tarry._cache.request import CacheRequest, CacheSpec, Loader
 from tarry._cache.service import CacheService
+from tarry._cache.value_codec import CachedValueCodec
+from tarry._codec.annotations import AnnotationScope
 from tarry._core import checks
 from tarry._core.checks import Duration
 from tarry._errors import InvalidArgument
@@ -24,7 +27,8 @@ class Cache:
     """Values by key, invalidation and the report. Get it as `app.cache`.
 
     In each method, `type` is the value's annotation, such as `list[Doctor]`. It is used to store
-    the value and to read it back. Without it, the value must be plain JSON.
+    the value and to read it back. Without it, the value is stored like an argument with no
+    annotation.
 
     Example:
         wards = app.cache.get_or_load("wards", load_wards, ttl=60, tags=["hospital"])
@@ -33,6 +37,7 @@ class Cache:
 
     def __init__(self, service: CacheService) -> None:
         self._service = service
+        self._codecs: dict[Any, CachedValueCodec] = {}
 
     def get_or_load(
         self,
@@ -46,7 +51,8 @@ class Cache:
         """Return the key's value. On a miss, one caller in the cluster runs `loader`.
 
         The other callers wait for that value. If the store is down, each process runs `loader`
-        itself. An error from `loader` is raised unchanged.
+        itself. An error from `loader` is raised unchanged. A value that cannot be stored is
+        returned, with one warning.
 
         Args:
             key: Text of up to 255 bytes.
@@ -57,7 +63,7 @@ class Cache:
 
         Raises:
             LockTimeout: Another caller's load took longer than `wait`.
-            InvalidArgument: An option is wrong, or the value does not fit `type`.
+            InvalidArgument: An option is wrong.
         """
         request = self._request(key, type, ttl, options, loader)
         value: T = run_sync(self._service.get_or_load(request, SYNC_IO)).value
@@ -251,9 +257,18 @@ class Cache:
             raise InvalidArgument("the loader must be a function: pass it without calling it")
         name = family(key)
         prefix = entry_prefix(name)
-        spec = CacheSpec(name, prefix, policy, core.codec.value(type), f"the value for {name!r}")
+        spec = CacheSpec(name, prefix, policy, self._codec(type), f"the value for {name!r}")
         variant = b"" if policy.shared else core.carried.key()
         return CacheRequest(spec, CacheAddress(prefix, key_name(key), variant, policy.tags), loader)
+
+    def _codec(self, annotation: Any) -> CachedValueCodec:
+        try:
+            return self._codecs[annotation]
+        except (KeyError, TypeError):
+            codec = CachedValueCodec(self._service.core.codec, annotation, AnnotationScope({}, {}))
+        with suppress(TypeError):  # Annotated can have metadata that cannot be hashed
+            codec = self._codecs.setdefault(annotation, codec)
+        return codec
 
 
 def _text(value: str, what: str) -> str:

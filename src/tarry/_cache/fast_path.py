@@ -6,7 +6,7 @@ parameter names, which are identifiers.
 """
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from datetime import date
 from enum import Enum
 from inspect import Parameter, Signature
@@ -16,6 +16,7 @@ from uuid import UUID
 # Within each of these types, equal values have equal keys. Not so for 0.0 and -0.0, for one instant
 # in two zones, or for (1,) and (True,).
 _SAFE_KEY_TYPES = frozenset({str, int, bool, type(None), bytes, UUID, date})
+_MOST_ITEMS = 8  # a larger key would be too large to remember
 
 _WITH_FAST_PATH = """
 {async_}def call{signature}:
@@ -38,7 +39,10 @@ _WITH_FAST_PATH = """
                 _t_hit.counts.hits += 1
                 return _t_hit.value
             try:
-                _t_value = {await_}_t_decode(_t_hit.data, _t_what)
+                if _t_hit.native:
+                    _t_value = _t_hit.native(_t_hit.data)
+                else:
+                    _t_value = {await_}_t_decode(_t_hit.data, _t_what)
             except _t_undecodable:
                 pass
             else:
@@ -112,11 +116,32 @@ def _flatten(many: tuple[Any, ...] | dict[str, Any]) -> list[Any]:
     return [part for item in items for part in (item, type(item))]
 
 
+def flat_key(values: Iterable[Any]) -> Hashable:
+    """A key like the fast path's, for arguments among which are short lists or dicts of scalars.
+
+    It is None for any other arguments. Its first pair keeps it apart from the fast path's keys.
+    """
+    parts: list[Any] = [None, ...]
+    for value in values:
+        cls = type(value)
+        if cls in _SAFE_KEY_TYPES:
+            parts += (value, cls)
+        elif (cls is list or cls is dict) and len(value) <= _MOST_ITEMS:
+            parts += (len(value), cls)
+            for item in value if cls is list else (*value, *value.values()):
+                if (kind := type(item)) not in _SAFE_KEY_TYPES:
+                    return None
+                parts += (item, kind)
+        else:
+            return None
+    return tuple(parts)
+
+
 def key_size(key: Hashable) -> int | None:
     """The size of a fast-path key in bytes, or None if equal keys could mean different calls."""
     if not isinstance(key, tuple):
         return None
     values = key[::2]
-    if all(type(value) in _SAFE_KEY_TYPES or isinstance(value, Enum) for value in values):
+    if all(type(value) in _SAFE_KEY_TYPES or isinstance(value, Enum | type) for value in values):
         return 150 + sys.getsizeof(key) + sum(map(sys.getsizeof, values))
     return None

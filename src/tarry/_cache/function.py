@@ -3,14 +3,13 @@
 import functools
 import inspect
 import math
-import sys
 from collections.abc import Callable, Collection, Coroutine, Hashable
 from time import monotonic
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, overload
 
 from tarry._cache import fast_path
 from tarry._cache.address import CacheAddress
-from tarry._cache.io_backend import SYNC_IO, IOBackend, run_sync
+from tarry._cache.io_backend import SYNC_IO, IOBackend, LoaderIsAsync, run_sync
 from tarry._cache.keys import KeyBuilder, Values
 from tarry._cache.local_tier import FastPathIndex, LocalEntry
 from tarry._cache.policy import CachePolicy, FunctionOptions, as_list
@@ -108,15 +107,15 @@ class CachedFunction:
         self._fast_path_index: FastPathIndex = {}
         self._addresses: dict[Hashable, CacheAddress] = {}
         self._is_async = is_async = inspect.iscoroutinefunction(function)
+        self._wraps_async = inspect.iscoroutinefunction(inspect.unwrap(function))
+        self._found_async = False  # it looked sync, but a call has returned a coroutine
         self._io: IOBackend = service.async_io if is_async else SYNC_IO
         self.call, self._bind, self._invoke = fast_path.generate(
             keys.parameters,
             None if keys.uses_ignored else keys.keyed,
             is_async,
             function=run,
-            slow_path=self._slow_path
-            if is_async
-            else lambda *both: run_sync(self._slow_path(*both)),
+            slow_path=self._slow_path if is_async else self._sync_slow_path,
             find=self._fast_path_index.get,
             decode=keys.result.adecode if is_async else keys.result.decode,
             what=what,
@@ -143,19 +142,51 @@ class CachedFunction:
     def refresh(self, /, *args: Any, **kwargs: Any) -> Any:
         request = self._request(self._bind(*args, **kwargs))
         work = CacheRead(self._service.runtime(), request, self._io).refresh()
-        return work if self._is_async else run_sync(work)
+        if self._is_async:
+            return work
+        try:
+            return run_sync(work)
+        except LoaderIsAsync:
+            if not self._switch_to_async():
+                raise
+        return self.refresh(*args, **kwargs)
 
     async def arefresh(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_async:
             return await self.refresh(*args, **kwargs)
         import asyncio
 
-        return await asyncio.to_thread(self.refresh, *args, **kwargs)
+        value = await asyncio.to_thread(self.refresh, *args, **kwargs)
+        return await value if self._found_async else value
+
+    def _sync_slow_path(self, values: Values, key: Hashable) -> Any:
+        if not self._found_async:
+            try:
+                return run_sync(self._slow_path(values, key))
+            except LoaderIsAsync:
+                if not self._switch_to_async():
+                    raise
+        return self._slow_path(values, None)
+
+    def _switch_to_async(self) -> bool:
+        """Some wrappers over an `async def` show only in a call that they return its coroutine.
+
+        Their entries are variants, so that a process which has not learnt this finds no value.
+        """
+        if not self._wraps_async:
+            return False
+        self._io, self._addresses = self._service.async_io, {}
+        self._found_async = self._is_async = True
+        return True
 
     def _request(self, values: Values, key: Hashable = None) -> CacheRequest:
+        if key is None and not self._variables and not self._keys.uses_ignored:
+            key = fast_path.flat_key(map(values.__getitem__, self._keys.keyed_places))
         address = self._addresses.get(key)
         if address is None:
             variant = self._service.core.carried.key() if self._variables else b""
+            if self._found_async:
+                variant += b"\0async"
             address = self._keys.address(values, variant)
             if (fast_path.key_size(key) or math.inf) < _LARGEST_KEY:
                 if len(self._addresses) >= _ADDRESSES:
@@ -185,6 +216,7 @@ class CachedFunction:
                 entry.load_time
             )
             entry.counts = read.counts
+            entry.native = None if entry.has_value else self._spec.codec.native_for(entry.data)
             read.runtime.tier.add_fast_path(entry, self._fast_path_index, key, size)
         return read.value
 
@@ -203,27 +235,3 @@ class CachedFunction:
             entry.fresh_until - now, entry.load_time
         )
         return not entry.refresh_due
-
-
-class CachedMethod:
-    """A cached function in a class, whose `refresh` and `invalidate` are bound as it is."""
-
-    def __init__(self, call: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, call)
-        self._call = call
-        # From 3.13, @classmethod binds this object itself and never asks `__get__`.
-        if sys.version_info >= (3, 12) and inspect.iscoroutinefunction(call):
-            inspect.markcoroutinefunction(self)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self._call if instance is None else _BoundCachedMethod(self._call, instance)
-
-
-class _BoundCachedMethod(functools.partial[Any]):
-    def __getattr__(self, name: str) -> Any:
-        found = getattr(self.func, name)
-        bound = name in ("invalidate", "ainvalidate", "refresh", "arefresh")
-        return functools.partial(found, *self.args) if bound else found

@@ -7,12 +7,11 @@ from collections.abc import Callable, Coroutine
 from contextlib import nullcontext, suppress
 from contextvars import Context
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
 from tarry._cache.single_flight import OneShotEvent, SingleFlight
-from tarry._codec import ValueCodec
 from tarry._core.carried import Carried
 from tarry._core.offload import Offload
 from tarry._errors import InvalidArgument
@@ -21,6 +20,16 @@ from tarry._forking import start_thread
 T = TypeVar("T")
 
 Work = Coroutine[Any, Any, T]
+
+
+class LoaderIsAsync(InvalidArgument):
+    """A loader that was called as a sync function has returned a coroutine."""
+
+
+class Decoder(Protocol):
+    def decode(self, data: bytes, what: str) -> Any: ...
+
+    async def adecode(self, data: bytes, what: str) -> Any: ...
 
 
 class IOBackend(ABC):
@@ -35,7 +44,7 @@ class IOBackend(ABC):
     async def load(self, loader: Callable[[], Any], context: Context | None) -> Any: ...
 
     @abstractmethod
-    async def decode(self, codec: ValueCodec, data: bytes, what: str) -> Any: ...
+    async def decode(self, codec: Decoder, data: bytes, what: str) -> Any: ...
 
     @abstractmethod
     async def run_with_carried(
@@ -78,10 +87,10 @@ class SyncIO(IOBackend):
         value = loader() if context is None else context.run(loader)
         if inspect.iscoroutine(value):
             value.close()
-            raise InvalidArgument("the loader is async: use `async def` or aget_or_load()")
+            raise LoaderIsAsync("the loader is async: use `async def` or aget_or_load()")
         return value
 
-    async def decode(self, codec: ValueCodec, data: bytes, what: str) -> Any:
+    async def decode(self, codec: Decoder, data: bytes, what: str) -> Any:
         return codec.decode(data, what)
 
     async def run_with_carried(
@@ -138,7 +147,7 @@ class AsyncIO(IOBackend):
         value = loader()
         return await value if inspect.isawaitable(value) else value
 
-    async def decode(self, codec: ValueCodec, data: bytes, what: str) -> Any:
+    async def decode(self, codec: Decoder, data: bytes, what: str) -> Any:
         return await codec.adecode(data, what)
 
     async def run_with_carried(

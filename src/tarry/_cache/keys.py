@@ -9,24 +9,33 @@ from enum import Enum
 from inspect import Parameter
 from pathlib import PurePath
 from string import Formatter
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import msgspec
 
 from tarry._cache.address import CacheAddress, digest, entry_prefix, family, key_name
+from tarry._cache.dict_order import DictOrder, dict_order, restore_dict_order
 from tarry._cache.io_backend import IOBackend
 from tarry._cache.policy import suggestion
+from tarry._cache.value_codec import CachedValueCodec
 from tarry._codec import Codec, ValueCodec
 from tarry._codec.annotations import scope_of, signature_of
-from tarry._errors import InvalidArgument, TooLarge
+from tarry._core.callables import default_name
+from tarry._errors import ConfigError, InvalidArgument
 
 Values = Sequence[Any]  # one for each parameter: a tuple for *args, a dict for **kwargs
 
 ABSENT: Any = object()  # an ignored argument that was left out
 
 _PRINTABLE = (str, int, float, type(None), Decimal, UUID, date, time, timedelta, PurePath)
+_DICT_START = re.compile(rb"\{|\[\[").search
 _pack = msgspec.msgpack.Encoder().encode
+
+
+class EncodedArguments(NamedTuple):
+    values: list[Any]
+    orders: dict[str, DictOrder]
 
 
 class KeyTemplate(Formatter):
@@ -76,16 +85,23 @@ class KeyBuilder:
         label, signature = f"{function.__name__}()", signature_of(function)
         self.parameters = list(signature.parameters.values())
         self._names = names = list(signature.parameters)
-        for unknown in (it for it in ignored if it not in names):
+        inner = signature_of(inspect.unwrap(function)).parameters if ignored else {}
+        for unknown in (it for it in ignored if it not in names and it not in inner):
             raise InvalidArgument(
                 f"{label} has no parameter {unknown!r} to ignore{suggestion(str(unknown), names)}"
             )
         self._key = None if key is None else KeyTemplate(key, f"{label}: the key", names)
         self._tags = [KeyTemplate(tag, f"{label}: the tag", names) for tag in tags]
         scope = scope_of(function)
-        self.result = ValueCodec(codec, signature.return_annotation, scope)
+        self._types = codec
+        self.result = CachedValueCodec(codec, signature.return_annotation, scope)
         self._keyed = [
-            (place, it, ValueCodec(codec, it.annotation, scope), f"{label}: {it.name!r}")
+            (
+                place,
+                it,
+                ValueCodec(codec, it.annotation, scope, default=it.default),
+                f"{label}: {it.name!r}",
+            )
             for place, it in enumerate(self.parameters)
             if it.name not in ignored
         ]
@@ -96,11 +112,12 @@ class KeyBuilder:
                     f"{label}: calls that differ in {it.name!r} would share the key {key!r}. "
                     f"Put {{{it.name}}} in the key, or {it.name!r} in ignore="
                 )
-            if it.name in ("self", "cls") and it.annotation is it.empty:
+            if it.name == "self" and it.annotation is it.empty and not _is_in_class(function):
                 raise InvalidArgument(
                     f"{label}: {it.name!r} cannot be part of a key. If every instance gives the "
                     f'same answers, add ignore=["{it.name}"]; otherwise annotate it'
                 )
+        self.keyed_places = [at for at, _, _, _ in self._keyed]
         used = {name for it in (self._key, *self._tags) if it for name in it.names}
         self.uses_ignored = not used.isdisjoint(ignored)
         self._name = name
@@ -108,18 +125,37 @@ class KeyBuilder:
         if key is not None:
             self.prefix = entry_prefix(family(key))
 
-    def address(self, values: Values, variant: bytes, *, tagged: bool = True) -> CacheAddress:
-        parts = {it.name: _key(it, values[at], codec, what) for at, it, codec, what in self._keyed}
+    def address(self, values: Values, variant: bytes, *, exact: bool = True) -> CacheAddress:
+        """Unless `exact`, the address has no tags and no order. It is only for invalidating."""
+        parts = self._parts(values)
         arguments = dict(zip(self._names, values, strict=True)) if self._key or self._tags else {}
-        tags = [tag.render(arguments) for tag in self._tags] if tagged and self._tags else ()
+        tags = [tag.render(arguments) for tag in self._tags] if exact and self._tags else ()
+        orders = exact and self._orders(values, parts)
+        order = b"\0" + ascii(orders).encode() if orders else b""
         if self._key is None:
-            return CacheAddress(
-                self.prefix, digest(b"call", _pack((self._name, parts))), variant, tags
-            )
-        key, call = self._key.render(arguments), digest(b"call", _pack(list(parts.values())))
-        return CacheAddress(entry_prefix(family(key)), key_name(key), variant, tags, call)
+            # Each order is a variant of one key. So any release can invalidate all of them.
+            name = digest(b"call", _pack((self._name, parts)))
+            return CacheAddress(self.prefix, name, variant + order, tags)
+        key = self._key.render(arguments)
+        call_hash = digest(b"call", _pack(list(parts.values())) + order)
+        return CacheAddress(entry_prefix(family(key)), key_name(key), variant, tags, call_hash)
 
-    def encode_arguments(self, values: Values) -> list[Any]:
+    def _orders(self, values: Values, parts: dict[str, Any]) -> dict[str, DictOrder]:
+        """By parameter. Only the arguments that hold a dict with two or more keys are there."""
+        orders = {}
+        for at, it, _, _ in self._keyed:
+            key = parts[it.name]
+            # A quick test first. In a key, a dict is an object or a list of pairs.
+            if (type(key) is list or (type(key) is bytes and _DICT_START(key))) and (
+                order := dict_order(values[at], self._types.registry)
+            ):
+                orders[it.name] = order
+        return orders
+
+    def _parts(self, values: Values) -> dict[str, Any]:
+        return {it.name: _key(it, values[at], codec, what) for at, it, codec, what in self._keyed}
+
+    def encode_arguments(self, values: Values) -> EncodedArguments:
         """The arguments, encoded. Ignored ones get their defaults."""
         encoded: list[Any] = [ABSENT] * len(values)
         for at, it, codec, what in self._keyed:
@@ -127,20 +163,26 @@ class KeyBuilder:
                 encoded[at] = [codec.encode(item, what) for item in values[at]]
             elif it.kind is Parameter.VAR_KEYWORD:
                 encoded[at] = {name: codec.encode(item, what) for name, item in values[at].items()}
+            elif it.name == "cls" and isinstance(values[at], type):
+                encoded[at] = values[at]
             elif values[at] is not it.default:
                 encoded[at] = codec.encode(values[at], what)
-        return encoded
+        return EncodedArguments(encoded, self._orders(values, self._parts(values)))
 
-    async def decode_arguments(self, encoded: list[Any], io: IOBackend) -> Values:
+    async def decode_arguments(self, encoded: EncodedArguments, io: IOBackend) -> Values:
         values = [it.default for it in self.parameters]
         for at, _, codec, what in self._keyed:
-            data = encoded[at]
+            data = encoded.values[at]
             if isinstance(data, list):
                 values[at] = [await io.decode(codec, item, what) for item in data]
             elif isinstance(data, dict):
                 values[at] = {n: await io.decode(codec, item, what) for n, item in data.items()}
+            elif isinstance(data, type):
+                values[at] = data
             elif data is not ABSENT:
                 values[at] = await io.decode(codec, data, what)
+        for name, order in encoded.orders.items():
+            restore_dict_order(values[self._names.index(name)], order, self._types.registry)
         return values
 
     def possible_addresses(
@@ -151,7 +193,7 @@ class KeyBuilder:
         for parameters in (self.keyed, self.parameters):
             try:
                 values = self._complete(inspect.Signature(parameters).bind_partial(*args, **kwargs))
-                address = self.address(values, b"", tagged=False)
+                address = self.address(values, b"", exact=False)
                 found[address.name] = address
             except TypeError as error:
                 errors.append(error)
@@ -165,17 +207,34 @@ class KeyBuilder:
         for it in self.keyed:
             if it.name not in bound.arguments:
                 raise TypeError(f"{it.name!r} is missing")
+            if is_fastapi_marker(marker := bound.arguments[it.name]):
+                if not hasattr(marker, "is_required") or marker.is_required():
+                    raise TypeError(f"{it.name!r} is missing")
+                bound.arguments[it.name] = marker.get_default(call_default_factory=True)
         return [bound.arguments.get(name, ABSENT) for name in self._names]
 
 
+def is_fastapi_marker(default: object) -> bool:
+    """Whether a default is one that FastAPI replaces, such as `Depends(...)` or `Query(1)`."""
+    return type(default).__module__ == "fastapi.params"
+
+
+def _is_in_class(function: Callable[..., Any]) -> bool:
+    owner = function.__qualname__.rpartition(".")[0]
+    return bool(owner) and not owner.endswith("<locals>")
+
+
 def _key(parameter: Parameter, value: Any, codec: ValueCodec, what: str) -> Any:
-    if parameter.kind is Parameter.VAR_POSITIONAL:
+    kind = parameter.kind
+    if kind is Parameter.VAR_POSITIONAL:
         return [codec.key(item, what) for item in value]
-    if parameter.kind is Parameter.VAR_KEYWORD:
+    if kind is Parameter.VAR_KEYWORD:
         return [(name, codec.key(value[name], what)) for name in sorted(value)]
+    if isinstance(value, type) and parameter.name == "cls":
+        return default_name(value)
     try:
-        return codec.key(value, what)
-    except (InvalidArgument, TooLarge):
-        if value is parameter.default:  # such as a sentinel, which no other value can equal
-            return None
-        raise
+        return codec.argument_key(value, what)
+    except (InvalidArgument, ConfigError) as error:
+        advice = f'If the result does not depend on it, add ignore=["{parameter.name}"]'
+        problem = type(error)(f"{error}. {advice}")
+    raise problem

@@ -2,22 +2,23 @@
 
 import logging
 import math
-import sys
+from collections.abc import AsyncIterator, Iterator
 from contextvars import Context, copy_context
 from time import monotonic
 from typing import Any
 
 from tarry._cache import entries, invalidation
+from tarry._cache.copies.copier import NotLoaded
 from tarry._cache.entries import LoadLease, LookupResult, NewEntry
-from tarry._cache.io_backend import IOBackend
+from tarry._cache.io_backend import SYNC_IO, IOBackend
 from tarry._cache.local_tier import LocalEntry
 from tarry._cache.policy import MAX_VALUE_BYTES
 from tarry._cache.quota import OVERHEAD
-from tarry._cache.request import UNDECODABLE, CacheRequest
+from tarry._cache.request import UNDECODABLE, CacheRequest, CacheSpec
 from tarry._cache.runtime import CacheRuntime
 from tarry._cache.single_flight import LoadFailure, SingleFlight, loading
 from tarry._cache.stats import CacheCounters
-from tarry._core.checks import printable
+from tarry._cache.warn_once import warn_once
 from tarry._core.ids import new_id
 from tarry._errors import StoreUnavailable
 from tarry._stores.contract import Transaction
@@ -25,7 +26,6 @@ from tarry._stores.contract import Transaction
 log = logging.getLogger("tarry")
 
 _LOCAL_ONLY_TTL = 1.0  # how long a value that is not in the store is served
-_warned: set[str] = set()
 
 
 class CacheLoad:
@@ -115,6 +115,7 @@ class CacheLoad:
     async def _lookup(self) -> LookupResult | None:
         """Use the stored value if it can be served. Returns None if the store is down."""
         runtime, flight, address = self.runtime, self.flight, self.address
+        spec = self.request.spec
         self.version, flight.outdated = runtime.tier.version, False
         found, entry = (
             (None, None) if runtime.down else await self.io.call_store(runtime.lookup, address)
@@ -130,10 +131,11 @@ class CacheLoad:
             and is_servable(runtime, self.request, entry, entry.as_of)
         ):
             try:
-                await self._set_result(entry)
+                value = await self.io.decode(spec.codec, entry.data, spec.what)
             except UNDECODABLE:
                 flight.last = None
             else:
+                self._set_result(entry, value)
                 if entry.fresh_until > entry.as_of:
                     runtime.flights.record_success(address)
                 self._keep_locally(entry)
@@ -160,8 +162,16 @@ class CacheLoad:
         runtime, flight, spec = self.runtime, self.flight, self.request.spec
         runtime.leases.forget(flight)
         flight.lease = flight.lease or new_id()
-        data = await self._run_loader()
+        value, data = await self._run_loader()
         load_time, ttl = monotonic() - flight.began, self.policy.jittered_ttl()
+        if isinstance(data, bytes):
+            try:  # the leader gets what a hit would give
+                value = await self.io.decode(spec.codec, data, spec.what)
+            except Exception as error:
+                data = error
+        if isinstance(data, Exception):
+            await self._return_unstored(value, data, lease, broadcast)
+            return
         address, loaded = self.address, monotonic()
         entry = LocalEntry(
             flight.lease, address.names, address.call_hash, data, 0.0, load_time, flight.began
@@ -183,18 +193,42 @@ class CacheLoad:
             self.counts.unstored += 1
             entry.local_only = True
             entry.fresh_until = min(monotonic() + min(ttl, _LOCAL_ONLY_TTL), keep_until)
-        await self._set_result(entry)
+        self._set_result(entry, value)
         if not flight.outdated or stored:
             self._keep_locally(entry)
 
-    async def _run_loader(self) -> bytes:
+    async def _return_unstored(
+        self, value: Any, problem: Exception, lease: LoadLease | None, broadcast: bool
+    ) -> None:
+        """Give the waiting callers a value that cannot be encoded, and delete the older entry."""
+        flight, spec, address = self.flight, self.request.spec, self.address
+        self.counts.unstored += 1
+        warn_once(("unstored", spec.name), f"A value of {spec.name} is not cached: {problem}")
+        entry = LocalEntry(
+            flight.lease, address.names, address.call_hash, b"", 0.0, 0.0, flight.began
+        )
+        entry.local_only, entry.value = True, value
+        if not _is_for_one_caller(value):
+            entry.codec, entry.has_value, entry.immutable = spec.codec, True, True
+        try:
+            if lease:
+                await self.io.call_store(self._store, entry, lease, None, broadcast)
+        except StoreUnavailable as error:
+            if broadcast:
+                raise
+            log.debug("A lease was not released: %s", error)
+        self.runtime.tier.drop([address.name])
+        flight.value, flight.entry = value, entry
+
+    async def _run_loader(self) -> tuple[Any, bytes | Exception]:
+        """Return the value, and its bytes or the reason why it has none."""
         runtime, flight, spec = self.runtime, self.flight, self.request.spec
         flight.loaded, flight.began = True, monotonic()
         outer = loading.set((*loading.get(), flight))
         try:
             context = self._context_without_carried() if self.policy.shared else None
             value = await self.io.load(self.request.loader, context)
-            data = spec.codec.encode(value, spec.what, sys.maxsize)
+            data = await encode_loaded(spec, value, self.io, context)
         except Exception as error:
             self.counts.errors += 1
             runtime.flights.record_failure(flight, LoadFailure(error, error.__traceback__))
@@ -205,7 +239,7 @@ class CacheLoad:
             if flight in loading.get():  # false while an abandoned coroutine is garbage-collected
                 loading.reset(outer)
         runtime.flights.record_success(self.address)
-        return data
+        return value, data
 
     def _context_without_carried(self) -> Context | None:
         """The caller's context without its carried values."""
@@ -250,9 +284,8 @@ class CacheLoad:
         entry.as_of = checked
         return new_entry is not None
 
-    async def _set_result(self, entry: LocalEntry) -> None:
+    def _set_result(self, entry: LocalEntry, value: Any) -> None:
         spec = self.request.spec
-        value: Any = await self.io.decode(spec.codec, entry.data, spec.what)
         if not self.policy.strict:
             entry.keep_decoded(value, spec.codec, self.runtime.core.codec, self.policy.copy)
         self.flight.value, self.flight.entry = value, entry
@@ -260,6 +293,26 @@ class CacheLoad:
     def _keep_locally(self, entry: LocalEntry) -> None:
         if not self.policy.strict:
             self.runtime.tier.put(entry, self.version)
+
+
+async def encode_loaded(
+    spec: CacheSpec, value: Any, io: IOBackend, context: Context | None = None
+) -> bytes | Exception:
+    """Run the value's lazy queries and encode it. Only an error from such a query is raised."""
+    while True:
+        try:
+            return spec.codec.encode(value, spec.what)
+        except NotLoaded as lazy:
+            queries = lazy.queries
+        except Exception as error:
+            return error
+        for query in queries:
+            await io.load(query.run if io is SYNC_IO else query.arun, context)
+
+
+def _is_for_one_caller(value: Any) -> bool:
+    """An iterator is used up. Middleware adds its caller's cookies to an HTTP response."""
+    return isinstance(value, Iterator | AsyncIterator) or hasattr(type(value), "set_cookie")
 
 
 def is_servable(
@@ -285,10 +338,9 @@ def make_entry(
 ) -> NewEntry | None:
     if len(data) <= MAX_VALUE_BYTES:
         return NewEntry(runtime.core.cipher.seal(data), ttl, grace, load_time)
-    if name not in _warned:
-        _warned.add(name)
-        log.warning(
-            "A value of %s is not cached: its %.1f MiB are over the limit of %d MiB",
-            printable(name), len(data) / 2**20, MAX_VALUE_BYTES >> 20,
-        )  # fmt: skip
+    warn_once(
+        ("size", name),
+        f"A value of {name} is not cached: "
+        f"its {len(data) / 2**20:.1f} MiB are over the limit of {MAX_VALUE_BYTES >> 20} MiB",
+    )
     return None

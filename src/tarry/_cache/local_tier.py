@@ -4,7 +4,7 @@ import dataclasses
 import sys
 import threading
 from collections import Counter, OrderedDict, deque
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -15,7 +15,7 @@ from typing import Any
 from uuid import UUID
 
 from tarry._cache.stats import CacheCounters
-from tarry._codec import Codec, ValueCodec
+from tarry._codec import Codec
 
 _OVERHEAD = 900  # bytes of bookkeeping for a value, and for each of its tags
 _PER_TAG = 450
@@ -35,13 +35,14 @@ class LocalEntry:
 
     __slots__ = (
         "as_of", "call_hash", "codec", "counts", "data", "fast_path", "fresh_until", "has_value",
-        "id", "immutable", "load_time", "local_only", "names", "no_refresh_until", "refresh_due",
-        "size", "tier", "used", "value",
+        "id", "immutable", "load_time", "local_only", "names", "native", "no_refresh_until",
+        "refresh_due", "size", "tier", "used", "value",
     )  # fmt: skip
 
     # These are set with `fast_path`, for the code in fast_path.py.
     no_refresh_until: float
     counts: CacheCounters
+    native: Callable[[bytes], Any] | None
     tier: "LocalTier"
 
     def __init__(
@@ -61,11 +62,11 @@ class LocalEntry:
         self.refresh_due = False  # a hit has asked for an early refresh
         self.used = self.has_value = self.immutable = False
         self.value: Any = None
-        self.codec: ValueCodec | None = None
+        self.codec: object = None  # the one that decoded `value`
         self.fast_path: tuple[FastPathIndex, Hashable] | None = None
         self.size = len(data) + _OVERHEAD + _PER_TAG * (len(names) - 1)
 
-    def keep_decoded(self, value: Any, codec: ValueCodec, types: Codec, copy: bool) -> None:
+    def keep_decoded(self, value: Any, codec: object, types: Codec, copy: bool) -> None:
         """Keep the decoded value too, if callers may share it."""
         self.codec = codec
         references = tuple(cls for cls, it in types.registry.items() if it.is_reference)

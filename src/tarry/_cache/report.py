@@ -35,7 +35,7 @@ class CacheStats:
     loads_avoided: int  # calls that found no fresh value and still ran no load
     errors: int
     timeouts: int
-    unstored: int  # loads whose value the store did not take
+    unstored: int  # loads whose value could not be encoded, or that the store did not take
     peak_waiters: int  # for one load, in all processes together
     entries: int
     size: int  # in bytes
@@ -106,7 +106,7 @@ def _advice(row: CacheStats, settings: StoredPolicy, stampede_waiters: int) -> s
     if row.unstored and row.unstored * 5 >= row.loads:
         return (
             f"{row.unstored:,} of {row.loads:,} loaded values were not stored: "
-            "they are too large, or the store was full or down"
+            "they cannot be encoded or are too large (see the log), or the store was full or down"
         )
     if row.timeouts:
         return f"{row.timeouts:,} calls gave up waiting: speed the loader up, or raise wait="

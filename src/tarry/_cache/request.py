@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from tarry._cache.address import CacheAddress
 from tarry._cache.io_backend import IOBackend, Work
 from tarry._cache.policy import CachePolicy
-from tarry._codec import MissingReference, ValueCodec
+from tarry._cache.value_codec import CachedValueCodec
+from tarry._codec import MissingReference
 from tarry._errors import InvalidArgument, TooLarge
 
 # An entry of another type, or one that refers to a row that is gone, is a miss.
@@ -22,7 +23,7 @@ class CacheSpec(NamedTuple):
     name: str
     prefix: str
     policy: CachePolicy
-    codec: ValueCodec
+    codec: CachedValueCodec
     what: str  # starts a message about the value
 
 

@@ -2,7 +2,6 @@
 
 import atexit
 import math
-import sys
 import threading
 import weakref
 from contextlib import suppress
@@ -10,8 +9,8 @@ from time import monotonic
 
 from tarry._cache import entries, invalidation, quota
 from tarry._cache.address import TAG_VERSIONS, CacheAddress, tag_name
-from tarry._cache.io_backend import AsyncIO, IOBackend
-from tarry._cache.load import entry_overhead, make_entry
+from tarry._cache.io_backend import SYNC_IO, AsyncIO, IOBackend, run_sync
+from tarry._cache.load import encode_loaded, entry_overhead, make_entry
 from tarry._cache.read import MISSING, CacheRead
 from tarry._cache.report import CacheStats, report
 from tarry._cache.request import CacheRequest, CacheSpec
@@ -81,7 +80,9 @@ class CacheService:
 
     def put(self, spec: CacheSpec, address: CacheAddress, value: object) -> None:
         runtime, policy, ring = self.runtime(), spec.policy, invalidation.random_ring()
-        data = spec.codec.encode(value, spec.what, sys.maxsize)
+        data = run_sync(encode_loaded(spec, value, SYNC_IO))
+        if isinstance(data, Exception):
+            raise data
         new_entry = make_entry(runtime, spec.name, data, policy.jittered_ttl(), policy.grace, 0.0)
         runtime.stats.counts(spec.name, spec.prefix, policy)
 

@@ -41,10 +41,3 @@ class TaskRegistry(dict[str, Definition]):
     def runnable(self, name: str) -> Definition | None:
         """Return the task of this name, if this worker can run it."""
         return None if name in self.missing_in_children else self.get(name)
-
-
-def is_reloaded(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
-    """Whether `new` is `old` compiled again, and not a second function from the same factory."""
-    a, b = old.__code__, new.__code__
-    same_place = (a.co_filename, a.co_firstlineno) == (b.co_filename, b.co_firstlineno)
-    return old is new or (same_place and a is not b)
