@@ -54,6 +54,8 @@ nav:
       - operating/http-api.md
       - operating/alerts.md
       - operating/monitoring.md
+      - operating/logging.md
+      - operating/sentry.md
       - operating/tracing.md
       - operating/runbook-cron.md
       - operating/runbook-cache.md
