@@ -196,3 +196,9 @@ def test_an_entry_from_before_a_migration_is_a_miss(app):
     app.cache.set("bed", before(id=1), ttl=60, type=before)
     assert inspect(app.cache.get("bed", type=before)).transient
     assert app.cache.get("bed", type=after) is None
+
+
+def test_a_reader_that_has_not_seen_the_classes_finds_them_by_name(app, sessions):
+    with sessions() as session:
+        app.cache.set("row", session.execute(select(Doctor)).first(), ttl=60, type=object)
+    assert app.cache.get("row").Doctor.name == "a"

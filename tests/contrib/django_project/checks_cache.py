@@ -190,3 +190,9 @@ def test_a_row_as_an_argument_is_keyed_by_its_id(app):
     changed = Doctor.objects.get(name="a")
     changed.name = "other"
     assert (name(changed), name(Doctor.objects.get(name="b"))) == ("a", "b")
+
+
+def test_a_reader_that_has_not_seen_the_classes_finds_them_by_name(app):
+    app.cache.set("wards", Ward.objects.prefetch_related("doctors"), ttl=60, type=object)
+    with queries(0):
+        assert app.cache.get("wards")[0].doctors.count() == 3
