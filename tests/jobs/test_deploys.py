@@ -6,7 +6,7 @@ from msgspec import json
 import tarry
 from tarry._jobs.runtime.admission import admit
 from tarry._stores.contract import FORMAT, NewJob
-from tarry.testing import drain, enqueued
+from tarry.testing import Clock, drain, enqueued
 from tests.support.jobs import totals
 
 pytestmark = pytest.mark.logic
@@ -113,3 +113,14 @@ def test_a_job_that_needs_a_later_release_is_left_alone(app):
     with pytest.raises(tarry.InvalidState, match="newer release"):
         app.job(job_id).cancel()
     assert totals(app) == {"ready": 1}
+
+
+def test_an_edge_that_the_first_release_left_behind_keeps_no_job(local):
+    task = local.task(lambda: None, name="task", keep=0)
+    first, second = local.chain(task.prepare(), task.prepare())
+    drain(local)
+    local._core.store.transact(lambda tx: tx.put(f"edge/{first.id}/{second.id}", b""))
+    for _ in range(2):
+        drain(local)
+        Clock(local).advance(60)
+    assert totals(local) == {}

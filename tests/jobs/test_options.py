@@ -330,3 +330,47 @@ def test_a_batch_gives_its_results_in_the_order_of_its_calls(app):
     assert app.batch([]).results() == []
     with pytest.raises(tarry.JobFailed, match="ZeroDivisionError"):
         bad.results()
+
+
+def test_a_soft_timeout_stops_the_tasks_of_a_task_group(app):
+    stopped = []
+
+    async def child():
+        try:
+            await asyncio.sleep(170)
+        finally:
+            stopped.append(True)
+
+    @app.task(soft_timeout=0.01, attempts=1)
+    async def parent() -> int:
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(child())
+        except tarry.SoftTimeout:
+            return len(stopped)
+        return -1
+
+    job = parent.enqueue()
+    drain(app)
+    assert job.result(0) == 1
+
+
+def test_a_debounced_job_takes_the_options_of_the_last_call(app):
+    task = app.task(lambda: 1 / 0, name="task", debounce=5, backoff=0)
+    job, _ = (task.using(attempts=n).enqueue() for n in (1, 3))
+    Clock(app).advance(6)
+    drain(app)
+    assert job.status().attempt == 3
+
+
+def test_until_started_keeps_the_key_of_a_job_that_its_breaker_refused(app):
+    breaker = app.breaker("partner", failures=1, reset=3600)
+    with pytest.raises(OSError, match="down"), breaker:
+        raise OSError("down")
+    task = app.task(
+        lambda: None, name="task", breaker=breaker, unique=tarry.Unique(until="started")
+    )
+    for _ in range(3):
+        task.enqueue()
+        drain(app)
+    assert totals(app) == {"waiting": 1}

@@ -66,3 +66,8 @@ def uses_signals_and_the_loop() -> list[int]:
 @task(isolate=True)
 async def is_on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+@task(isolate=True)
+def sets_alarm() -> int:
+    return signal.alarm(170)

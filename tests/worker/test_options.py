@@ -60,6 +60,31 @@ def test_on_crash_fail_never_starts_a_job_twice(cluster, worker, send, how):
     reaches(started, "succeeded")
 
 
+def test_an_alarm_that_a_job_leaves_set_does_not_reach_the_next_job(worker, send):
+    jobs = [send("sets_alarm") for _ in range(5)]
+    assert worker("--burst", "--threads", 1).wait() == 0
+    assert [job.result(0) for job in jobs] == [0] * 5
+
+
+@pytest.mark.logic
+def test_an_embedded_worker_stops_beside_a_running_job_and_an_async_hook():
+    app, stopped = tarry.App("memory://"), []
+
+    @app.on_stop
+    async def stop():
+        await asyncio.sleep(0)
+        stopped.append(True)
+
+    @app.task
+    async def waits() -> None:
+        await asyncio.sleep(170)
+
+    with app.worker(grace=0):
+        job = waits.enqueue()
+        reaches(job, "running")
+    assert (stopped, job.status().state) == ([True], "ready")
+
+
 def test_a_child_that_starts_above_the_memory_limit_is_kept(cluster, worker, send):
     cluster.open("go")
     jobs = [send("gated", {"gate": "go"}) for _ in range(5)]

@@ -62,7 +62,7 @@ def describe(app: App, row: JobRow) -> dict[str, Any]:
 
 def _related_jobs(app: App, row: JobRow, metadata: JobMetadata) -> dict[str, Any]:
     related = metadata.of(UpstreamMetadata)
-    store, before, after = app._core.store, list(dict.fromkeys(related.after)), []
+    store, before, after = app._core.store, related.ids, []
     if related.dependants:
         prefix = edges_of(row.id)
         edges = store.scan(prefix, MAX_RELATED, values=False)

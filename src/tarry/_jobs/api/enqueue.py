@@ -180,7 +180,6 @@ class Chain(Submission):
             own = job.metadata.of(UpstreamMetadata)
             own.after[:0] = [previous.id for previous in jobs[-1:]]
             own.order_only = [i for i in dict.fromkeys(earlier) if i not in own.after]
-            own.after += own.order_only
 
         for call, job_id in zip(self.calls, self.ids, strict=True):
             job = add_job(self.engine, tx, call, job_id, link)

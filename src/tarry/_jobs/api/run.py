@@ -59,6 +59,7 @@ class Run:
     # Set on the instance when they change, which keeps the start of a tiny job cheap.
     _cancelled = False
     _completed = False
+    _passed_breaker = False
     _on_main_thread = False  # of a child process in which it runs alone
     _job_loop: Callable[[], Any] | None = None  # returns the loop of its worker child
     _error: BaseException | None = None  # what ended the attempt
@@ -129,8 +130,7 @@ class Run:
             ResultNotStored: The result of one of them could not be stored.
         """
         if self._upstream is None:
-            own = self._metadata.of(UpstreamMetadata)
-            after = [i for i in own.after if i not in own.order_only]
+            after = self._metadata.of(UpstreamMetadata).after
             rows = self._engine.core.store.get(after) if after else {}
             for job_id in after:
                 if job_id not in rows:

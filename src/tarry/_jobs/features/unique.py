@@ -100,6 +100,7 @@ class Deduplication(NamedTuple):
 class UniqueMetadata(FeatureMetadata):
     unique: str | None = None  # the key of the record that the job holds
     debounce: str | None = None
+    freed: str | None = msgspec.field(name="unique_freed", default=None)  # for until="started"
 
     @property
     def key(self) -> str | None:
@@ -192,9 +193,6 @@ class UniqueKeys(JobFeature):
         job.row.state = State.SCHEDULED if job.row.run_at > tx.now else State.READY
         if earlier is None:
             return False
-        if earlier.row.min_format < job.row.min_format:  # a stored job's format cannot change
-            lifecycle.cancel(self._engine, tx, earlier, f"replaced by job {job.row.id}")
-            return False
         _replace_call(tx, earlier, job)
         return True
 
@@ -216,9 +214,18 @@ class UniqueKeys(JobFeature):
         own, stored = task.settings(Deduplication), job.metadata.of(UniqueMetadata)
         if own and own.until_started and stored.unique:
             self.on_end(tx, job)
-            stored.unique = None  # so that neither a retry nor a replay takes the key again
+            stored.unique, stored.freed = None, stored.unique
             tx.save(job)
         return True
+
+    def on_unstarted(self, tx: JobTransaction, job: LoadedJob) -> None:
+        stored = job.metadata.of(UniqueMetadata)
+        if stored.freed and tx.record(stored.freed) is None:
+            stored.unique = stored.freed
+            tx.put(stored.unique, job.row.id.encode())
+
+    def on_release(self, tx: JobTransaction, job: LoadedJob) -> None:
+        job.metadata.of(UniqueMetadata).freed = None  # neither a retry nor a replay takes it again
 
     def on_end(self, tx: JobTransaction, job: LoadedJob) -> None:
         key = job.metadata.of(UniqueMetadata).key
@@ -259,6 +266,7 @@ def _can_replace_call(earlier: LoadedJob, job: LoadedJob) -> bool:
         old.state in (State.SCHEDULED, State.READY)
         and old.token is None
         and not earlier.metadata.blocked_by
+        and old.min_format >= new.min_format  # a stored job's format cannot change
         and (old.queue, old.priority, old.owner) == (new.queue, new.priority, new.owner)
         and earlier.metadata.of(UpstreamMetadata).after == job.metadata.of(UpstreamMetadata).after
     )
@@ -270,6 +278,7 @@ def _replace_call(tx: JobTransaction, earlier: LoadedJob, job: LoadedJob) -> Non
     row.payload, row.state, row.run_at = job.row.payload, job.row.state, job.row.run_at
     metadata.of(LimitMetadata).keys = job.metadata.of(LimitMetadata).keys
     metadata.expires_at, metadata.expires_in = job.metadata.expires_at, job.metadata.expires_in
+    metadata.timeout, metadata.attempts = job.metadata.timeout, job.metadata.attempts
     if metadata.expires_in is not None:
         metadata.expires_in += tx.now - row.enqueued_at
     file_refs.attach(tx, earlier, job.metadata.of(FileMetadata).ids)

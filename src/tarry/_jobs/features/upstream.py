@@ -27,11 +27,15 @@ _EDGES_AT_ONCE = 500
 
 class UpstreamMetadata(FeatureMetadata):
     after: list[str] = msgspec.field(default_factory=list)
-    # Those of `after` whose results the job does not receive
+    # More jobs that it waits for. They are not in `after`, so it does not receive their results.
     order_only: list[str] = msgspec.field(default_factory=list)
-    # Those of `after` that have not succeeded yet
+    # Those of its upstream jobs that have not succeeded yet.
     awaiting: list[str] = msgspec.field(default_factory=list)
     dependants: int = msgspec.field(name="followers", default=0)  # how many it has ever had
+
+    @property
+    def ids(self) -> list[str]:
+        return list(dict.fromkeys([*self.after, *self.order_only]))
 
 
 def edges_of(upstream_id: str) -> str:
@@ -45,11 +49,18 @@ def _has_failed(job: LoadedJob) -> bool:
 
 
 def _upstream_jobs(tx: JobTransaction, job: LoadedJob) -> list[LoadedJob]:
-    return list(filter(None, map(tx.job, dict.fromkeys(job.metadata.of(UpstreamMetadata).after))))
+    return list(filter(None, map(tx.job, job.metadata.of(UpstreamMetadata).ids)))
 
 
 def _first_failed(tx: JobTransaction, job: LoadedJob) -> LoadedJob | None:
     return next(filter(_has_failed, _upstream_jobs(tx, job)), None)
+
+
+def _delete_left_over_edges(tx: JobTransaction, edges: Sequence[str]) -> None:
+    for edge in edges:
+        dependant = tx.job(edge.split("/")[2])
+        if dependant is None or dependant.row.state is State.SUCCEEDED:
+            tx.delete(edge)
 
 
 class UpstreamJobs(JobFeature):
@@ -70,9 +81,9 @@ class UpstreamJobs(JobFeature):
 
     def on_enqueue(self, tx: JobTransaction, job: LoadedJob, task: Definition | None) -> None:
         """The upstream jobs must exist already, so no cycle can form."""
-        if not (after := job.metadata.of(UpstreamMetadata).after):
+        if not (ids := job.metadata.of(UpstreamMetadata).ids):
             return
-        for upstream_id in dict.fromkeys(after):
+        for upstream_id in ids:
             if (upstream := tx.job(upstream_id)) is None:
                 raise JobNotFound(
                     f"after: no job has the id {upstream_id!r}; it may have been pruned"
@@ -117,10 +128,18 @@ class UpstreamJobs(JobFeature):
     def pinned(self, jobs: Sequence[LoadedJob]) -> set[str]:
         store = self._engine.core.store
         ids = (job.row.id for job in jobs if job.metadata.of(UpstreamMetadata).dependants)
-        return {job_id for job_id in ids if store.scan(edges_of(job_id), 1, values=False)}
+        edges = [edge.key for i in ids for edge in store.scan(edges_of(i), 1, values=False)]
+        dependants = store.get([edge.split("/")[2] for edge in edges]) if edges else {}
+        needed = {i for i, row in dependants.items() if row.state is not State.SUCCEEDED}
+        # The first release does not know `order_only`, so it leaves those edges behind.
+        if left_over := [edge for edge in edges if edge.split("/")[2] not in needed]:
+            self._engine.transact_each(
+                left_over, _delete_left_over_edges, lambda e: e.split("/")[2:]
+            )
+        return {edge.split("/")[1] for edge in edges}
 
     def on_delete(self, tx: JobTransaction, job: LoadedJob) -> None:
-        for upstream_id in job.metadata.of(UpstreamMetadata).after:
+        for upstream_id in job.metadata.of(UpstreamMetadata).ids:
             tx.delete(edges_of(upstream_id) + job.row.id)
 
     def repair(self, tx: JobTransaction, job: LoadedJob) -> str | None:

@@ -49,6 +49,7 @@ def execute(run: Run) -> Success | Outcome:
                 args, kwargs = _decode(task, encoded)
                 if task.policy.breaker:
                     stack.enter_context(task.policy.breaker)
+                    run._passed_breaker = True
                 if task.policy.soft_timeout and run._on_main_thread:
                     stack.enter_context(soft_timeout.on_main_thread(task.policy.soft_timeout))
                 value = callables.finish(task.call(*args, **kwargs), run._job_loop)
@@ -76,6 +77,7 @@ async def aexecute(run: Run) -> Success | Outcome:
                 args, kwargs = await _adecode(task, encoded)
                 if task.policy.breaker:
                     await stack.enter_async_context(task.policy.breaker)
+                    run._passed_breaker = True
                 timer = await stack.enter_async_context(asyncio.timeout(run._timeout))
                 call = task.call(*args, **kwargs)
                 soft = task.policy.soft_timeout
@@ -204,7 +206,9 @@ def _outcome_of(run: Run, error: BaseException) -> Outcome:
     if isinstance(error, Snooze):
         return Outcome(job_id, token, OutcomeKind.RELEASED, delay=error.delay)
     if policy.breaker and policy.breaker._refused(error):
-        return Outcome(job_id, token, OutcomeKind.RELEASED, delay=1.0, breaker=policy.breaker.name)
+        refused = Outcome(job_id, token, OutcomeKind.RELEASED, delay=1.0)
+        refused.breaker, refused.never_started = policy.breaker.name, not run._passed_breaker
+        return refused
     if is_decode_error(error):
         # No traceback: those of validation libraries quote the arguments.
         failure = Failure.of(error, trace=False)

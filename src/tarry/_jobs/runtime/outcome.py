@@ -4,6 +4,7 @@ from enum import StrEnum
 
 import msgspec
 
+from tarry._errors import SoftTimeout
 from tarry._jobs.model.failure import Failure
 
 MAX_CRASHES = 3
@@ -38,6 +39,12 @@ class Outcome(msgspec.Struct, array_like=True):
     cut_off: bool = False  # released because its worker stopped while it ran
     result_error: str | None = None  # why its result could not be stored
     reported: bool = False  # the job's own process has logged the failure
+
+    @property
+    def ran_out_of_time(self) -> bool:
+        """Whether a timeout of either kind ended it. Then the programs that it started must end."""
+        soft = self.failure is not None and self.failure.type == SoftTimeout.__name__
+        return soft or self.kind is OutcomeKind.TIMED_OUT
 
     @classmethod
     def unstarted(cls, job_id: str, token: str) -> "Outcome":

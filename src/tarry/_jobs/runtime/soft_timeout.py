@@ -10,9 +10,12 @@ from typing import Any
 
 from tarry._errors import SoftTimeout
 
+# asyncio's own code, such as TaskGroup, stops what it waits for only on a CancelledError.
+_InTask: type[SoftTimeout] = type("SoftTimeout", (SoftTimeout, asyncio.CancelledError), {})
 
-def _error(seconds: float) -> SoftTimeout:
-    return SoftTimeout(f"the soft timeout of {seconds:g} s has passed")
+
+def _error(seconds: float, kind: type[SoftTimeout] = SoftTimeout) -> SoftTimeout:
+    return kind(f"the soft timeout of {seconds:g} s has passed")
 
 
 @contextlib.contextmanager
@@ -58,7 +61,7 @@ def in_task(awaitable: Awaitable[Any], seconds: float) -> Generator[Any, Any, An
                 if due and isinstance(error, asyncio.CancelledError):
                     due = False
                     if not task.uncancel():  # unless the job has really been cancelled as well
-                        error = _error(seconds)
+                        error = _error(seconds, _InTask)
                 waits_for = inner.throw(error)
             else:
                 waits_for = inner.send(sent)

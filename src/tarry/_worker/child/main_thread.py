@@ -8,7 +8,9 @@ from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
 from tarry._jobs.api.run import Run
+from tarry._jobs.runtime.outcome import Outcome
 from tarry._jobs.state.engine import Engine
+from tarry._stores.contract import Success
 from tarry._worker.child.event_loop import JobLoop
 from tarry._worker.child.runner import Runner
 from tarry._worker.protocol import Command, Event
@@ -21,13 +23,12 @@ class MainThreadRunner(Runner):
 
     def __init__(self, engine: Engine, send: Callable[[Event], None]) -> None:
         super().__init__(engine, 1, send, JobLoop())
-        self._idle_threads = 1  # the main thread
         self._loop_is_used = False
         self._helper: threading.Thread | None = None
 
     def serve(self, commands: Iterable[Command]) -> None:
         """Run jobs until there are no more commands."""
-        handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT)}
+        self._handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT)}
         threading.Thread(target=self._read, args=[commands], name="tarry commands").start()
         while True:
             self._run_loop_until(lambda: not self._for_threads.empty())
@@ -37,10 +38,13 @@ class MainThreadRunner(Runner):
                 self._running_loop()
             self._run_sync_jobs(run)
             self._take_loop_back()
-            # What one job has set must not kill the process later.
-            signal.alarm(0)
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+
+    def _done(self, run: Run, outcome: Success | Outcome) -> None:
+        # What one job has set must not kill the process during the next.
+        signal.alarm(0)
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+        super()._done(run, outcome)
 
     def _read(self, commands: Iterable[Command]) -> None:
         try:
@@ -51,12 +55,19 @@ class MainThreadRunner(Runner):
             self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _dispatch(self, run: Run) -> bool:
-        super()._dispatch(run)
         if run._task.is_async:
             self._loop_is_used = True
+            self._loop.call_soon_threadsafe(self._start_when_on_main_thread, run)
         else:
+            self._for_threads.put(run)
             self._loop.call_soon_threadsafe(self._loop.stop)
         return True
+
+    def _start_when_on_main_thread(self, run: Run) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._start_task(run)
+        else:  # a sync job has just ended, and the main thread is about to take the loop back
+            self._loop.call_soon(self._start_when_on_main_thread, run)
 
     def _run_on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> None:
         self._loop_is_used = True

@@ -198,9 +198,7 @@ class Runner:
         self._tasks[run] = asyncio.current_task()  # type: ignore[assignment]
         outcome = await _aexecute(run)
         del self._tasks[run]
-        stopped = run._cancelled or (
-            type(outcome) is Outcome and outcome.kind is OutcomeKind.TIMED_OUT
-        )
+        stopped = run._cancelled or (type(outcome) is Outcome and outcome.ran_out_of_time)
         if isinstance(self._loop, JobLoop):
             self._loop.end_programs(run, kill=stopped)
         self._done(run, outcome)
@@ -254,16 +252,20 @@ class Runner:
         except IndexError:
             pass
 
-    def close(self) -> None:
-        """Ask what still runs to stop, and let the threads end."""
-        self._closed = True
-        self._busy.set()
-        self._pending.clear()
+    def interrupt_all(self) -> None:
+        """Start no more jobs, and ask those that still run to stop."""
+        for job, token, _ in self._pending.copy():
+            self._drop_pending(job.id, token)
         for run in list(self._runs.values()):
             self._interrupt(run)
+
+    def close(self) -> None:
+        """Let the threads end."""
+        self._closed = True
+        self._busy.set()
+        self._flush()
         for _ in range(self._threads):
             self._for_threads.put(None)
-        self.run_stop_hooks()
         if isinstance(loop := vars(self).get("_loop"), JobLoop):
             loop.finish()
 

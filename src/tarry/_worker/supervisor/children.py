@@ -191,5 +191,13 @@ class ChildThreads(Child):
     def kill(self) -> None:
         if self.killed_at is None:
             self.retiring, self.killed_at = True, self._clock.now()
-            self._on_exit(self, "was stopped")
-            self._runner.close()
+            self._runner.interrupt_all()
+            # On another thread, because the caller holds the pool's lock, which reports need.
+            threading.Thread(target=self._exit, name="tarry stop", daemon=True).start()
+
+    def _exit(self) -> None:
+        hooks = threading.Thread(target=self._runner.run_stop_hooks, daemon=True)
+        hooks.start()
+        hooks.join(_TO_EXIT)
+        self._runner.close()
+        self._on_exit(self, "was stopped")

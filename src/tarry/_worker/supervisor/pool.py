@@ -191,7 +191,7 @@ class ChildPool:
                 claim.released_unstarted = True
             elif outcome.kind is OutcomeKind.SUCCEEDED:
                 self._successes.add([job])
-            elif outcome.kind is OutcomeKind.TIMED_OUT and child.role is Role.ISOLATED:
+            elif outcome.ran_out_of_time and child.role is Role.ISOLATED:
                 child.kill()  # to end the threads and programs that the job started
         self._complete(ended)
         if (done or ended) and self._monitor.on_jobs_ended(child):

@@ -157,9 +157,10 @@ class Supervisor:
             for record in records(self._store, prefix):
                 kill = record.key.startswith(prefix + lifecycle.KILL)
                 run = record.key.rpartition("/")[2], record.value.decode()
-                if not self._pool.interrupt(run, kill):
+                on_its_way = run[1] == self._claimer.claiming  # read first, as in `_holds`
+                if not self._pool.interrupt(run, kill) and not on_its_way:
                     done.append(record.key)
-            if done and not self._claimer.claiming:  # or the job may be on its way to a child
+            if done:
                 self._store.transact(lambda tx: tx.deletes.update(done))
         return 0.5
 
