@@ -1,8 +1,8 @@
 import subprocess
 import sys
-from datetime import date
+from datetime import date, datetime
 from ipaddress import IPv4Address
-from typing import Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import pydantic
 import pytest
@@ -10,7 +10,7 @@ from pydantic import AwareDatetime, BaseModel, Field, HttpUrl, RootModel, Secret
 
 from tarry._codec import Codec
 from tarry._errors import InvalidArgument
-from tests.codec.samples import DAY, REPEATED, Cat, taking, through
+from tests.codec.samples import DAY, REPEATED, Cat, Colour, taking, through
 
 pytestmark = pytest.mark.logic
 
@@ -62,6 +62,80 @@ class Room:
 def test_a_model_comes_back_as_it_was(value):
     back = through(type(value), value)
     assert (back, repr(back)) == (value, repr(value))
+
+
+class Event(BaseModel):
+    meta: dict[str, Any] = {}
+    at: datetime | None = None
+    note: str = None
+
+
+class Signup(Event):
+    user: int = 1
+
+
+class Log(BaseModel):
+    events: list[Event]
+
+
+class Painted(BaseModel, use_enum_values=True):
+    colour: Colour
+
+
+class Parsed(BaseModel):
+    tags: Annotated[list[str], pydantic.BeforeValidator(lambda text: text.split(","))] = ()
+    settings: pydantic.Json[list[int]] = None
+    blob: pydantic.Base64Bytes = b""
+    cents: int = Field(0, ge=0)
+
+    @pydantic.field_validator("cents")
+    @classmethod
+    def from_dollars(cls, dollars):
+        return dollars * 100
+
+
+class Words(RootModel[Annotated[list[str], pydantic.BeforeValidator(str.split)]]):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Event, Event(meta={"on": DAY}, at=datetime(2030, 1, 1))),
+        (Event, Event().model_copy(update={"note": None})),
+        (Log, Log(events=[Event(), Signup()])),
+        (Painted, Painted(colour=Colour.RED)),
+        (Parsed, Parsed(tags="a,b")),
+        (Parsed, Parsed(settings="[1]", blob=b"YQ==")),
+        (Parsed, Parsed(cents=2)),
+        (Words, Words("a b")),
+        (Page[Card], Page(items=[Card(kind="card")], cursor=(1,))),
+        (Page, Page[Card](items=[Card(kind="card")])),
+        (Booking, Booking(site="https://example.org/", host="192.0.2.1")),
+    ],
+)
+def test_every_valid_model_comes_back_equal_with_or_without_an_annotation(annotation, value):
+    for declared in (annotation, annotation | None, Any):
+        back, signature = through(declared, value), taking(declared)
+        assert (back, back.model_fields_set) == (value, value.model_fields_set)
+        assert signature.key(signature.encode((back,), {})) == signature.key(
+            signature.encode((value,), {})
+        )
+    dumped = value.model_dump(warnings=False)
+    assert through(Any, dumped) == dumped
+
+
+@pytest.mark.parametrize(
+    "value", [Parsed.model_construct(cents=-1), Painted.model_construct(colour="green")]
+)
+def test_a_model_that_validation_cannot_have_made_is_refused(value):
+    with pytest.raises(InvalidArgument, match=r"^f\(\): 'x' at \.(cents|colour) "):
+        through(type(value), value)
+
+
+def test_a_naive_datetime_is_refused_where_the_annotation_asks_for_a_zone():
+    with pytest.raises(InvalidArgument, match="must have a time zone"):
+        through(AwareDatetime, datetime(2030, 1, 1))
 
 
 def test_unset_fields_stay_unset_and_do_not_change_the_key():

@@ -11,7 +11,7 @@ from tarry._codec.compiler import Compiler, compiler_for
 from tarry._codec.containers import sorted_json
 from tarry._codec.custom import afetch, fetch
 from tarry._codec.file_ids import FILE_KEY, escape_non_files
-from tarry._codec.format_mark import VALUE_MARK, mark_value, without_mark
+from tarry._codec.format_mark import mark_value, needs_format_2, without_mark
 from tarry._codec.nodes import (
     MAX_BYTES,
     TOO_DEEP,
@@ -180,7 +180,7 @@ class ValueCodec:
         self, data: bytes, what: str, loaded: dict[Any, Any] | None
     ) -> tuple[Any, Walk | None]:
         _, node, native, _ = self._compile(what)
-        marked = data.startswith(VALUE_MARK)
+        marked = needs_format_2(data)
         if native and not marked:
             try:
                 return native(data), None
