@@ -130,6 +130,8 @@ class DictNode(Node):
         if type(value) is not dict and isinstance(value, dict) and dict(value.items()) != value:
             raise self.wrong_value(value)
         key_node = self.key
+        if key_node is STR and not walk.tags:
+            return self._dump_object(value, walk, depth)
         if walk.extended and self.any_key and not self.fit_an_object(value):
             key_node = self.any_key
         pairs = []
@@ -154,6 +156,16 @@ class DictNode(Node):
             if not walk.tags or tag_of(data) is None:
                 return data
         return walk.tagged(PAIRS, sorted(pairs, key=sorted_json) if walk.canonical else pairs)
+
+    def _dump_object(self, value: Any, walk: Walk, depth: int) -> dict[str, Any]:
+        """The usual case. Its errors need no path, because the second pass repeats them."""
+        dump, data = self.item.dump, {}
+        for key, item in value.items():
+            name = STR.dump(key, walk, depth)
+            data[name] = dump(item, walk, depth)
+        if len(data) != len(value):
+            raise Mismatch("has two keys that are the same in JSON")
+        return data
 
     def fit_an_object(self, keys: Any) -> bool:
         return all(type(key) is str for key in keys)

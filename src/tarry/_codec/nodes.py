@@ -77,22 +77,22 @@ class Walk:
     keys. Only a value that it refuses gets a second pass, which is `extended`.
     """
 
+    # Most walks change few of these, and a walk is made for every call.
     extended = False  # accept what format 1 refuses
     tags = False  # an object with the keys "$type" and "value" is a tag, wherever it is
     new_forms = 0  # how many parts of the JSON need format 2
+    union_budget = 4 * MAX_BYTES  # the work that unions may spend on members that do not fit
+    subject = ""
+    loaded: dict[Any, Any] | None = None
 
     def __init__(self, limit: int = 2**62, *, canonical: bool = False, lenient: bool = False):
         self.limit = limit
         # The walk subtracts a low estimate of each part. So a huge value fails before it is copied.
         self.bytes_left = limit
-        # How much work unions may spend on members that turn out not to fit.
-        self.union_budget = 4 * MAX_BYTES
         self.canonical = canonical
         self.lenient = lenient  # ignore stored fields that a class no longer has
-        self.subject = ""
         self.pending: list[Any] = []  # the references that are not loaded yet
         self.file_ids: list[str] = []  # of the `File` values in the value
-        self.loaded: dict[Any, Any] | None = None
 
     def extend(self, *, tags: bool = True) -> "Walk":
         self.extended, self.tags = True, tags

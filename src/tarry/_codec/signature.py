@@ -12,13 +12,14 @@ from tarry._codec.binding import Arguments, Parameters
 from tarry._codec.compiler import compiler_for
 from tarry._codec.containers import CollectionNode, sorted_json
 from tarry._codec.custom import afetch, fetch
-from tarry._codec.file_ids import escape_non_files
+from tarry._codec.file_ids import FILE_KEY, escape_non_files
 from tarry._codec.format_mark import mark_arguments, needs_format_2, without_mark
 from tarry._codec.nodes import (
     JSON_KINDS,
     MAX_BYTES,
     Node,
     Unresolved,
+    ValueProblem,
     Walk,
     suggestion,
     too_big,
@@ -104,14 +105,17 @@ class Signature:
 
     def _dump(self, compiled: _CompiledSignature, values: dict[str, Any]) -> bytes:
         if not compiled.marked:
+            nodes, walk, parts = compiled.nodes, Walk(MAX_BYTES), {}
             try:
-                return self._dump_with(compiled, values, Walk(MAX_BYTES))
-            except InvalidArgument:
-                pass
-        return self._dump_with(compiled, values, Walk(MAX_BYTES).extend())
-
-    def _dump_with(self, compiled: _CompiledSignature, values: dict[str, Any], walk: Walk) -> bytes:
-        parts = {}
+                for name, value in values.items():
+                    if name not in nodes:
+                        STR.dump(name, walk, 0)
+                    parts[name] = (nodes.get(name) or compiled.node(name)).dump(value, walk, 0)
+            except (ValueProblem, RecursionError):
+                pass  # the second pass stores the value, or says what is wrong
+            else:
+                return encode_object(parts, f"{self._name}()", walk)
+        walk, parts = Walk(MAX_BYTES).extend(), {}
         for name, value in values.items():
             if (node := compiled.nodes.get(name)) is None:
                 name = run_node(STR.dump, name, walk, f"{self._name}(): the name of an argument")
@@ -227,7 +231,10 @@ class Signature:
     ) -> tuple[dict[str, Any], Walk]:
         walk.loaded, walk.union_budget, values = loaded, 32 * size + 10_000, {}
         for name, item in items.items():
-            values[name] = run_node(compiled.node(name).load, item, walk, self._subject(name))
+            if type(item) in compiled.verbatim.get(name, ()):
+                values[name] = item
+            else:
+                values[name] = run_node(compiled.node(name).load, item, walk, self._subject(name))
         return values, walk
 
     def _compile(self) -> _CompiledSignature:
@@ -260,7 +267,9 @@ class Signature:
 
 def encode_object(parts: dict[str, Any], owner: str, walk: Walk, marked: bool = False) -> bytes:
     """The JSON of dumped arguments. If it is too large, the error names the largest argument."""
-    data = escape_non_files(to_json(parts), set(walk.file_ids))
+    data = to_json(parts)
+    if FILE_KEY in data:
+        data = escape_non_files(data, set(walk.file_ids))
     if marked or walk.new_forms:
         data = mark_arguments(data)
     if len(data) > MAX_BYTES:

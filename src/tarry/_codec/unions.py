@@ -62,6 +62,8 @@ class UnionNode(Node):
         return self.named.get(tag_of(data) or "")
 
     def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        if value is None and NONE in self.tags:
+            return None
         nodes = [node for node in self.members if node.accepts(value)]
         if len(nodes) > 1:
             cls = type(value)

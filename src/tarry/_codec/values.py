@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -11,7 +12,7 @@ from tarry._codec.compiler import Compiler, compiler_for
 from tarry._codec.containers import sorted_json
 from tarry._codec.custom import afetch, fetch
 from tarry._codec.file_ids import FILE_KEY, escape_non_files
-from tarry._codec.format_mark import mark_value, needs_format_2, without_mark
+from tarry._codec.format_mark import VALUE_MARK, mark_value, needs_format_2, without_mark
 from tarry._codec.nodes import (
     MAX_BYTES,
     TOO_DEEP,
@@ -33,6 +34,7 @@ from_json = msgspec.json.Decoder().decode
 SHORT_JSON = 4096
 
 _REFUSED: Any = object()
+_NATIVE_ERRORS = (msgspec.DecodeError, ValueError, TypeError, RecursionError)
 
 
 def parse(data: bytes | msgspec.Raw, subject: str) -> Any:
@@ -84,7 +86,8 @@ def equals_default(node: Node, value: Any, default: Any) -> bool:
         return False
 
 
-class _CompiledValue(NamedTuple):
+@dataclass(slots=True)
+class _CompiledValue:
     registry: Registrations
     node: Node
     native: Callable[[bytes], Any] | None
@@ -147,7 +150,8 @@ class ValueCodec:
         return self._compile("").needs_format_2
 
     def encode(self, value: Any, what: str, limit: int = MAX_BYTES) -> bytes:
-        _, node, _, marked = self._compile(what)
+        compiled = self._compile(what)
+        node, marked = compiled.node, compiled.needs_format_2
         if value is None and type(None) in node.verbatim:
             return b"null"
         walk = Walk(limit)
@@ -167,6 +171,13 @@ class ValueCodec:
         return mark_value(data) if marked else data
 
     def decode(self, data: bytes, what: str) -> Any:
+        compiled = self._compiled
+        if compiled and compiled.native and compiled.registry is self._types.registry:
+            try:
+                if not data.startswith(VALUE_MARK):
+                    return compiled.native(data)
+            except _NATIVE_ERRORS:
+                pass
         value, walk = self._load(data, what, None)
         return self._load(data, what, fetch(walk.pending))[0] if walk and walk.pending else value
 
@@ -179,12 +190,13 @@ class ValueCodec:
     def _load(
         self, data: bytes, what: str, loaded: dict[Any, Any] | None
     ) -> tuple[Any, Walk | None]:
-        _, node, native, _ = self._compile(what)
+        compiled = self._compile(what)
+        node, native = compiled.node, compiled.native
         marked = needs_format_2(data)
         if native and not marked:
             try:
                 return native(data), None
-            except (msgspec.DecodeError, ValueError, TypeError, RecursionError):
+            except _NATIVE_ERRORS:
                 pass  # the node says what is wrong, without showing the value
         if not marked:
             walk = Walk(lenient=True)

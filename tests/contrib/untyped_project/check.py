@@ -40,7 +40,7 @@ def main():
         (tasks.purge.enqueue(datetime(2010, 1, 1)), ("purge", (1, {"shop.Order": 1}))),
         (tasks.newest_order.enqueue([ada, bob]), order),
     ]
-    worker = [sys.executable, "-m", "django", "tarry", "worker", "--burst", "-p", "1"]
+    worker = [sys.executable, "-m", "django", "tarry", "worker", "--burst", "-p", "1", "-t", "1"]
     subprocess.run(worker, check=True)
     for job, result in expected:
         assert repr(job.result(0)) == repr(result), job.status()
