@@ -11,11 +11,6 @@ class Payload(msgspec.Struct, gc=False):
     args: msgspec.Raw
     context: dict[str, msgspec.Raw] | None = None
 
-    def min_format(self) -> int:
-        """The `min_format` that the values need, for a job that reuses a stored payload."""
-        parts = (self.args, *(self.context or {}).values())
-        return 2 if any(needs_format_2(bytes(part)) for part in parts) else 1
-
 
 _decode = msgspec.json.Decoder(Payload).decode
 
