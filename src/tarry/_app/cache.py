@@ -29,6 +29,8 @@ _PURGE_EVERY = 60.0
 
 
 class CacheDecorator(Protocol):
+    """What `App.cached` returns: the decorator that makes a function cached."""
+
     def __call__(self, function: Callable[P, R], /) -> Cached[P, R]: ...
 
 

@@ -35,7 +35,7 @@ class HookMethods(AppBase):
         """
         if callables.is_async(_function(hook, "on_enqueue")):
             raise ConfigError("on_enqueue() takes a sync function, because enqueue() cannot await")
-        self._engine.on_enqueue.append(hook)
+        self._engine.enqueue_listeners.append(hook)
         return hook
 
     def on_failure(self, hook: StatusHook, /) -> StatusHook:

@@ -15,6 +15,8 @@ _MAX_DRAW = 30.0  # -ln(rand) is above this once in 10^13 draws
 
 
 class CacheOptions(TypedDict, total=False):
+    """The options that `App.cached` and `Cache.get_or_load` share, and describe."""
+
     stale: Duration
     stale_if_error: Duration
     early: float
@@ -27,6 +29,8 @@ class CacheOptions(TypedDict, total=False):
 
 
 class FunctionOptions(CacheOptions, total=False):
+    """The options of `App.cached`, which describes each of them."""
+
     name: str
     key: str
     ignore: Sequence[str]

@@ -13,7 +13,7 @@ from starlette.routing import compile_path
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class NoQuery(msgspec.Struct):
+class EmptyQuery(msgspec.Struct):
     pass
 
 
@@ -23,7 +23,7 @@ class Route:
         self.pattern, self.path, variables = compile_path(path)
         self.variables = list(variables)
         hints = typing.get_type_hints(handler)
-        self.query: type[Any] = hints.get("query", NoQuery)
+        self.query: type[Any] = hints.get("query", EmptyQuery)
         self.body: type[Any] | None = hints.get("body")
         self.returns = hints["return"]
 

@@ -16,6 +16,8 @@ R = TypeVar("R")
 
 
 class HandlerDecorator(Protocol):
+    """What `App.handler` returns when it is given only options."""
+
     @overload
     def __call__(self, target: type[R], /) -> type[R]: ...  # type: ignore[overload-overlap]
     @overload

@@ -73,7 +73,7 @@ def _reads(engine: Engine, calls: Iterable[Call[Any]], phase: Phase) -> tuple[li
 
 
 def _announce(call: Call[Any]) -> None:
-    for hook in call._engine.on_enqueue:
+    for hook in call._engine.enqueue_listeners:
         callables.finish(hook(call), None)
 
 
@@ -124,7 +124,7 @@ class Submission:
                     raise InvalidArgument("calls enqueued together must share one connection")
                 self.connection = own
             self.plain = self.plain and call._plain
-        for call in self.calls if engine.on_enqueue else ():
+        for call in self.calls if engine.enqueue_listeners else ():
             _announce(call)
         self.ids = series(new_id(len(self.calls)), len(self.calls))
 

@@ -180,6 +180,8 @@ class AsyncTask(Task[P, R]):
 
 
 class TaskDecorator(Protocol):
+    """What `App.task` returns when it is given only options."""
+
     @overload
     def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...  # type: ignore[overload-overlap]
     @overload

@@ -31,7 +31,7 @@ class Engine:
         self.middleware: list[Callable[..., Iterator[Any]]] = []
         self.on_start: list[Callable[[], Any]] = []
         self.on_stop: list[Callable[[], Any]] = []
-        self.on_enqueue: list[Callable[[Any], object]] = []  # each takes a Call
+        self.enqueue_listeners: list[Callable[[Any], object]] = []  # each takes a Call
         # Each takes a Run and its Outcome. Called inside the job after an attempt that raised.
         self.outcome_listeners: list[Callable[[Any, Any], None]] = []
         # Called for each stored error that the job's own process did not report, such as a crash.

@@ -100,7 +100,7 @@ class ChildMonitor:
             child.deadlines[key] = deadline
 
     def on_jobs_ended(self, child: Child) -> bool:
-        """Return whether the child has grown too large, and so must be replaced."""
+        """Check the child's memory, and return whether it is retiring."""
         now, limit = self._clock.now(), child.memory_limit
         child.used_at = now
         child.deadlines = {key: d for key, d in child.deadlines.items() if key in child.jobs}

@@ -35,7 +35,7 @@ def next_crash_group(held: int, settings: WorkerSettings) -> int:
 
 
 def _room_for_suspects(children: Iterable[Child], settings: WorkerSettings) -> int:
-    """How many more children may hold suspects: two per shared child, and one per halving."""
+    """How many more children may hold suspects: two per shared child, and one per group size."""
     most = 2 * settings.processes + settings.threads.bit_length()
     return most - sum(bool(child.crash_group and child.jobs) for child in children)
 
