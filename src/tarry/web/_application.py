@@ -16,7 +16,7 @@ from tarry.web import _api, _metrics, _openapi, _pages, _rendering, _schedule_pa
 from tarry.web._auth import Auth, TokenAuth, authenticator, refuse_cross_origin
 from tarry.web._http import HttpError, decode_body, json_response, read_body, read_query, root_of
 from tarry.web._rendering import Page
-from tarry.web._routes import NoQuery, Route, Routes
+from tarry.web._routes import EmptyQuery, Route, Routes
 from tarry.web._tokens import User
 
 audit = logging.getLogger("tarry.audit")
@@ -121,7 +121,7 @@ class WebApplication:
         self, request: Request, user: User, route: Route, variables: dict[str, Any]
     ) -> Response:
         query = read_query(request, route.query, strict=route in _api.ROUTES)
-        if route.query is not NoQuery:
+        if route.query is not EmptyQuery:
             variables["query"] = query
         body = b""
         if route.method == "POST":
