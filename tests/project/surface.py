@@ -84,6 +84,23 @@ def released():
     return set(RELEASED.read_text().splitlines())
 
 
+def lost(before, now):
+    """The facts that no longer hold. A function may require fewer arguments than it did."""
+
+    def required(some):
+        pairs = (fact.split(" requires ") for fact in some if " requires (" in fact)
+        return {name: set(re.findall(r"\w+", names)) for name, names in pairs}
+
+    def is_relaxed(fact):
+        return any(
+            name in required_now and required_now[name] <= names
+            for name, names in required([fact]).items()
+        )
+
+    required_now = required(now)
+    return {fact for fact in before - now if not is_relaxed(fact)}
+
+
 if __name__ == "__main__":
     written = facts({name: (ROOT / "docs" / name).read_text() for name in READERS})
     RELEASED.write_text("".join(f"{fact}\n" for fact in sorted(released() | written)))

@@ -32,7 +32,7 @@ def test_the_public_surface_is_as_the_reference_says(pages, path):
 
 
 def test_everything_that_was_released_is_still_there(pages):
-    assert sorted(surface.released() - surface.facts(pages)) == []
+    assert sorted(surface.lost(surface.released(), surface.facts(pages))) == []
 
 
 @pytest.mark.parametrize(
@@ -49,4 +49,4 @@ def test_everything_that_was_released_is_still_there(pages):
 )
 def test_a_breaking_change_is_noticed(pages, old, new, lost):
     changed = {path: text.replace(old, new) for path, text in pages.items()}
-    assert lost in surface.released() - surface.facts(changed)
+    assert lost in surface.lost(surface.released(), surface.facts(changed))
