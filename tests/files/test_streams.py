@@ -172,7 +172,7 @@ def test_a_file_is_a_value(files):
 def test_a_file_cut_short_in_its_storage_is_an_error(tmp_path):
     file = tarry.App("memory://", files=str(tmp_path)).files.save(DATA)
     os.truncate(tmp_path / "default" / file.id, len(DATA) - 1)
-    with pytest.raises(tarry.FileGone, match="cut short"):
+    with pytest.raises(tarry.FileGone, match="truncated"):
         file.open().read()
 
 

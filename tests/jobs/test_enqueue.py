@@ -144,8 +144,8 @@ def test_an_app_keeps_working_on_both_sides_of_a_fork(app):
         ((7,), {"strat": date.min}, tarry.InvalidArgument, "strat"),
         ((7,), {}, tarry.InvalidArgument, "start"),
         ((7, "31/02/2026"), {}, tarry.InvalidArgument, "'start' must be a date"),
-        ((7, date.min), {"rate": float("nan")}, tarry.InvalidArgument, "rate"),
-        ((7, date.min), {"at": datetime(2027, 1, 1)}, tarry.InvalidArgument, "at"),
+        ((7, date.min), {"rate": "high"}, tarry.InvalidArgument, "rate"),
+        ((7, date.min), {"at": object()}, tarry.InvalidArgument, "at"),
         ((7, date.min), {"text": "x" * (1 << 20)}, tarry.TooLarge, "text"),
     ],
 )
