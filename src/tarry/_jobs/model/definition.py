@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from tarry._codec import Codec
 from tarry._core import callables, checks
-from tarry._core.callables import default_name as default_name
 from tarry._errors import ConfigError, InvalidArgument
 from tarry._jobs.model.injection import dependencies, has_async_dependency, with_dependencies
 from tarry._jobs.model.policy import ALL_ARGUMENTS, KEEP, Policy
@@ -25,7 +24,9 @@ class Definition:
         )
         self.set_function(function)
         function = self.function
-        self.name = checks.name(options.get("name") or default_name(function), "a task's name")
+        self.name = checks.name(
+            options.get("name") or callables.default_name(function), "a task's name"
+        )
         self.policy = policy = Policy(options)
         self.names = list(dict.fromkeys([self.name, *policy.aliases]))
         self.signature = codec.signature(function, function.__name__, dependencies(function))
