@@ -76,7 +76,7 @@ test-lowest: .venv-lowest/installed
 	    tests/cli/test_commands.py tests/codec/test_types.py tests/cron/test_expression.py \
 	    tests/context/test_encryption.py tests/files/test_streams.py tests/worker/test_serving.py \
 	    tests/web/test_monitoring.py tests/web/test_pages.py tests/contrib/test_otel.py \
-	    tests/contrib/test_django.py tests/brokers/test_kafka.py
+	    tests/contrib/test_django.py tests/contrib/test_sentry.py tests/brokers/test_kafka.py
 
 pin: .venv/dev
 	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt

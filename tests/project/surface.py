@@ -6,7 +6,6 @@
 
 import ast
 import re
-from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -100,19 +99,6 @@ def lost(before, now):
 
     required_now = required(now)
     return {fact for fact in before - now if not is_relaxed(fact)}
-
-
-def lost(pages):
-    """The released facts that no longer hold. A function may come to require fewer arguments."""
-    now = facts(pages)
-
-    def is_relaxed(fact):
-        name, found, before = fact.partition(" requires ")
-        after = [it.removeprefix(name + found) for it in now if it.startswith(name + found)]
-        words = re.compile(r"\w+").findall
-        return found and any(Counter(words(it)) <= Counter(words(before)) for it in after)
-
-    return sorted(fact for fact in released() - now if not is_relaxed(fact))
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ def test_work_does_not_grow_with_the_table(store, backend, namespace, statistics
 
 def test_a_burst_of_equal_notifications_is_merged_and_no_write_notifies(store, url, namespace):
     with psycopg.connect(url, autocommit=True) as listener:
-        listener.execute(f"LISTEN tarry_{namespace}_notifications")
+        listener.execute(f"LISTEN tarry_{namespace}_hints")
         store.insert([new(1)])
         for _ in range(5000):
             store.publish("jobs", "q")
