@@ -42,10 +42,9 @@ chaos: .venv/dev
 	for store in $(STORES); do \
 	    $(BIN)/python -m tests.chaos --store $$store --jobs 100000 --seed $(SEED) || exit 1; done
 
-# `make test` runs the first 200 seeds.
 SEEDS ?= 5000
 simulate: .venv/dev
-	$(BIN)/python -m tests.simulation --seed $(SEED) --count $(SEEDS)
+	$(BIN)/python -m tests.simulation --seed $(SEED) --count $(SEEDS) --processes 2
 
 soak: .venv/dev
 	$(BIN)/pytest -n 4 --dist loadgroup --all-stores -m soak

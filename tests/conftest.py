@@ -188,6 +188,10 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
+    # Tests log lone surrogates on purpose, and xdist cannot send those to the main process.
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
     if call.excinfo and call.excinfo.errisinstance(Missing):
         report.outcome, report.longrepr = "skipped", (*report.location[:2], str(call.excinfo.value))
     if report.skipped and os.environ.get("CI"):

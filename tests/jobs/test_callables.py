@@ -649,3 +649,20 @@ def test_a_reloaded_module_replaces_its_tasks(app, tmp_path, monkeypatch):
         app.task(module.work)
     path.write_text("\n\n\n\ndef work(): return 'edited'\n")
     assert run(app, app.task(importlib.reload(module).work)) == "edited"
+
+
+def test_a_wrapper_can_fill_a_parameter_whose_type_cannot_be_stored(app):
+    def with_session(function):
+        @functools.wraps(function)
+        def wrapper(*args, **kwargs):
+            kwargs["session"] = threading.Event()
+            return function(*args, **kwargs)
+
+        return wrapper
+
+    @app.task
+    @with_session
+    def save(n: int, session: threading.Event | None = None) -> str:
+        return f"{n} {type(session).__name__}"
+
+    assert run(app, save, 7) == "7 Event"

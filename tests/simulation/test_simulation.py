@@ -16,9 +16,8 @@ def simulate(*flags):
     return subprocess.run(argv, cwd=ROOT, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("first", [0, 100])
-def test_the_promises_hold(first):
-    done = simulate("--seed", first, "--count", 100)
+def test_the_promises_hold():
+    done = simulate("--count", 30)  # CI runs more, with `make simulate`
 
     assert done.returncode == 0, done.stdout + done.stderr
     checks = (ROOT / "tests/simulation/checks.py").read_text()

@@ -17,6 +17,7 @@ from tarry._codec.format_mark import mark_arguments, needs_format_2, without_mar
 from tarry._codec.nodes import (
     JSON_KINDS,
     MAX_BYTES,
+    Mismatch,
     Node,
     Unresolved,
     ValueProblem,
@@ -38,6 +39,19 @@ from tarry._codec.values import (
     to_json,
 )
 from tarry._errors import ConfigError, InvalidArgument, TooLarge
+
+
+class _NeverPassed(Node):
+    """For a parameter that a decorator may fill, whose type cannot be stored."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def dump(self, value: Any, walk: Walk, depth: int) -> Any:
+        raise Mismatch(self._reason)
+
+    def load(self, data: Any, walk: Walk, depth: int) -> Any:
+        raise Mismatch(self._reason)
 
 
 class _CompiledSignature:
@@ -71,6 +85,7 @@ class Signature:
         self._types, self._name = types, name
         self._signature = signature_of(function)
         self._scope = scope_of(function)
+        self._is_decorated = hasattr(function, "__wrapped__")
         types.packages |= self._scope.packages()
         self._parameters = Parameters(self._signature, name, skip)
         self._compiled: _CompiledSignature | None = None
@@ -244,7 +259,13 @@ class Signature:
             nodes, extra = dict[str, Node](), None
             for name in self.names:
                 parameter = self._signature.parameters[name]
-                node = compile_for(self._subject(name), parameter.annotation, self._scope, compiler)
+                subject = self._subject(name)
+                try:
+                    node = compile_for(subject, parameter.annotation, self._scope, compiler)
+                except ConfigError as error:
+                    if parameter.default is parameter.empty or not self._is_decorated:
+                        raise
+                    node = _NeverPassed(str(error).removeprefix(f"{subject} "))
                 if parameter.kind is inspect.Parameter.VAR_KEYWORD:
                     extra = node
                 elif parameter.kind is inspect.Parameter.VAR_POSITIONAL:
