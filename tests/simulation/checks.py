@@ -8,6 +8,7 @@ import tarry
 from tarry._jobs.features.batches import BatchMetadata
 from tarry._jobs.features.steps import record_key
 from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.runtime.outcome_log import ERROR_FIELD
 from tarry._stores.contract import FINAL, JobFilter, State
 from tests.simulation.workload import LIMIT, PERIOD, RATE
 
@@ -37,7 +38,8 @@ class Checks(logging.Handler):
             self.violations.append(f"{name}: {detail}, at {self._kernel.now():.3f} s")
 
     def emit(self, record):
-        self.require("no internal error", not record.exc_info, self.format(record))
+        is_internal = record.exc_info and not hasattr(record, ERROR_FIELD)  # not a job's own error
+        self.require("no internal error", not is_internal, is_internal and self.format(record))
 
     def rows(self, **where):
         return self._store.find(JobFilter(**where), 10_000)
