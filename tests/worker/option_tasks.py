@@ -71,3 +71,30 @@ async def is_on_main_thread() -> bool:
 @task(isolate=True)
 def sets_alarm() -> int:
     return signal.alarm(170)
+
+
+@app.on_failure
+def any_failure(status) -> None:
+    note("failed", task=status.task, args=status.args)
+
+
+@task(on_cancel=lambda status: note("cancelled", args=status.args), ignore_result=True)
+def ignored(n: int) -> int:
+    return n
+
+
+@task(unique=tarry.Unique(until="started"))
+def refresh() -> bool:
+    return refresh.using(queue="unserved").enqueue().duplicate
+
+
+@task(debounce=tarry.Debounce(0.1, max_wait=0.1))
+def index(pair):
+    return pair, tarry.current().is_last_attempt
+
+
+@task()
+def enqueues() -> list[str]:
+    """The test's own app knows no task, so their options would not apply to what it sends."""
+    jobs = [refresh.enqueue(), index.using(attempts=1).enqueue((1, 2))]
+    return [job.id for job in jobs]

@@ -18,7 +18,7 @@ def worker(cluster):
 
 @pytest.mark.stores("shared")
 def test_the_options_hold_with_a_real_worker(cluster, worker, send):
-    process = worker()
+    process = worker("--queues", "default")
     neighbour, victim = (send("gated", {"gate": gate}) for gate in ("go", "never"))
     cluster.sees("start", 2)
     victim.cancel(kill=True)
@@ -36,6 +36,15 @@ def test_the_options_hold_with_a_real_worker(cluster, worker, send):
     assert len(cluster.journal("charge", how="crash")) == 1
     timed = reaches(send("gated", {"gate": "never"}, timeout=0.1, attempts=1), "failed")
     assert timed.errors[0].message == "stopped after 0.1 s"
+    cluster.sees("failed", task="charge", args={"how": "crash"})
+
+    hurried = send("ignored", {"n": 2}, delay=3600)
+    hurried.run_now()
+    assert hurried.result(60) is None
+    send("ignored", {"n": 3}, expires=0)
+    cluster.sees("cancelled", args={"n": 3})
+    refresh, index = map(cluster.app.job, send("enqueues").result(60))
+    assert (refresh.result(60), index.result(60)) == (False, ((1, 2), True))
 
     last = send("gated", {"gate": "go"}).result(60)
     assert process.stop() == 0
