@@ -5,6 +5,7 @@ import contextlib
 import sqlite3
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -311,6 +312,25 @@ def test_one_held_row_of_a_tiny_table_blocks_no_other(store, connect):
     store.transact(lambda tx: tx.put("b", b""), jobs=job_ids(0, 2, 5), records=["b", "e"])
     assert claim(store) == [2]
     assert finish(store, 0, 2) == job_ids(0)
+
+
+@pytest.mark.stores("mysql")
+@pytest.mark.parametrize(
+    ("growing", "held"), [("timer/", "unique/a"), ("edge/", "fence/a"), ("step/", "timer/a")]
+)
+def test_a_held_record_does_not_block_the_end_of_the_prefix_before_it(
+    store, connect, growing, held
+):
+    store.purge(100, 0)
+    store.transact(lambda tx: tx.put(held, b""))
+    connect().transact(store, lambda tx: None, records=[held])
+    # The table's pages split while it grows, and merge while it shrinks.
+    for turn in range(8):
+        keys = [f"{growing}{turn}/{n:0100}" for n in range(500)]
+        store.transact(lambda tx, keys=keys: [tx.put(key, b"") for key in keys])
+        store.transact(lambda tx, keys=keys: tx.deletes.update(keys))
+        time.sleep(0.1)  # InnoDB removes deleted rows in the background
+    assert [record.key for record in store.scan("", 10)] == [held]
 
 
 @pytest.mark.stores("mysql")

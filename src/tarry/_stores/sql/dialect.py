@@ -64,6 +64,7 @@ class Dialect(ABC):
     by_expiry = "{records}"  # the records table, when it is read in order of expiry
     locks_rows = False  # if False, a transaction locks the whole database
     locks_gaps = False  # a search for an absent row would block inserts of nearby keys
+    separators: tuple[str, ...] = ()  # empty records that `purge` keeps in place and `scan` hides
 
     def in_state(self, state: State) -> str:
         """The condition for a state, written so that the planner sees its partial indexes."""

@@ -156,6 +156,9 @@ def scan(
     if PAUSE_KEYS[0].startswith(prefix) or prefix.startswith(PAUSE_KEYS[0]):
         conditions.append("NOT (name >= ? AND name < ?)")  # the store's own records
         params += PAUSE_KEYS
+    hidden = [key for key in sql.separators if key.startswith(prefix)]
+    conditions += ["name <> ?"] * len(hidden)
+    params += hidden
     rows = yield Statement(
         f"SELECT name, {'value' if values else 'NULL'}, expires, LENGTH(value) FROM {{records}} "
         f"WHERE {' AND '.join(conditions)} AND {unexpired} ORDER BY name LIMIT ?",

@@ -40,6 +40,8 @@ def make_ready(sql: Dialect, rows: Rows, was: State, deltas: CountDeltas) -> Pro
 
 def purge(sql: Dialect, limit: int, at_most: int) -> Program[Purged]:
     yield from sql.merge_counts()
+    if sql.separators:
+        yield from sql.put_records([(key, b"", None) for key in sql.separators])
     now = yield from sql.now()
     groups = yield from reads.groups()
     prunable: list[tuple[object, str, str, str, str, bool]] = []

@@ -68,6 +68,10 @@ class MySQLDialect(Dialect):
     rest_due, wait_queue_due = "rest_due", "gate_due"
     by_expiry = "{records} FORCE INDEX (expiring)"
     locks_rows = True
+    # When pages split or merge, InnoDB turns a caller's row lock at REPEATABLE READ into a lock on
+    # the gap before that row. Keys under edge/, step/ and timer/ grow with time, so every new one
+    # would fall into the gap before the next prefix. These keys sort between the prefixes.
+    separators = ("edge0", "step0", "timer0")
 
     def __init__(self, prefix: str, timeout: float, locks_gaps: bool = False) -> None:
         self._prefix, self._timeout = prefix, timeout
