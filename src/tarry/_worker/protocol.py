@@ -6,9 +6,14 @@ from typing import Any
 
 import msgspec
 
+from tarry._errors import ConfigError, FileGone, LeaseLost, StoreUnavailable, TarryError, TooLarge
 from tarry._jobs.model.metadata import ProgressReport
+from tarry._jobs.model.requests import Answer, Request
 from tarry._jobs.runtime.outcome import Outcome
 from tarry._stores.contract import Claimed, Success
+
+# A reply names its error by the position of the first of these that fits.
+_ERRORS = (LeaseLost, StoreUnavailable, FileGone, TooLarge, ConfigError, TarryError)
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True):
@@ -44,8 +49,37 @@ class Report(_Message):
     progress: list[tuple[str, str, ProgressReport]]
 
 
-Command = Start | Interrupt
-Event = Ready | Started | Report
+class Requests(_Message):
+    items: list[tuple[int, Request]]  # each with a number, which its reply repeats
+
+
+class Reply(msgspec.Struct, array_like=True, gc=False):
+    number: int
+    answer: Answer = None
+    error: tuple[int, str] | None = None
+    unanswered: bool = False  # made by the child itself, when it has no supervisor to ask
+
+    @classmethod
+    def of(cls, number: int, result: Answer | Exception) -> "Reply":
+        if not isinstance(result, Exception):
+            return cls(number, result)
+        for position, kind in enumerate(_ERRORS):
+            if isinstance(result, kind):
+                return cls(number, error=(position, str(result)))
+        return cls.of(number, TarryError(f"the worker's supervisor raised {result!r}"))
+
+    def unwrap(self) -> Answer:
+        if self.error:
+            raise _ERRORS[self.error[0]](self.error[1])
+        return self.answer
+
+
+class Replies(_Message):
+    items: list[Reply]
+
+
+Command = Start | Interrupt | Replies
+Event = Ready | Started | Report | Requests
 
 _encode = msgspec.msgpack.Encoder().encode
 

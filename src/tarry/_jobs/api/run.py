@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 from tarry._core import checks
 from tarry._errors import InvalidArgument, InvalidState, LeaseLost
 from tarry._jobs.api.batch import Batch
-from tarry._jobs.features import deferred_hooks, file_refs, steps
+from tarry._jobs.features import deferred_hooks, file_refs, step_storage, steps
 from tarry._jobs.features.batches import BatchMetadata
 from tarry._jobs.features.steps import StepMetadata
 from tarry._jobs.features.upstream import UpstreamMetadata
@@ -19,6 +19,7 @@ from tarry._jobs.model.current import CURRENT_RUN
 from tarry._jobs.model.definition import Definition
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata, ProgressReport
+from tarry._jobs.model.requests import Link, ReadSteps, SaveStep
 from tarry._jobs.state import lifecycle
 from tarry._jobs.state.commit import acommit_in_user_transaction, commit_in_user_transaction
 from tarry._jobs.state.engine import Engine
@@ -64,7 +65,8 @@ class Run:
     _job_loop: Callable[[], Any] | None = None  # returns the loop of its worker child
     _error: BaseException | None = None  # what ended the attempt
     _upstream: list[Any] | None = None
-    _stepped: frozenset[str] = frozenset()
+    _link: Link | None = None  # to its worker's supervisor
+    _stored_steps: dict[str, bytes] | None = None  # what earlier attempts stored, once it is read
 
     def __init__(
         self,
@@ -187,14 +189,16 @@ class Run:
             raise InvalidArgument(f"step {name!r} is async: use `await run.astep(...)`")
         value: T
         if self._begin_step(name):
-            value = self._load_step(name, function)
+            if self._stored_steps is None:
+                self._stored_steps = self._store_link().ask(self._read_request())
+            value = self._decode_step(name, function)
         else:
             value = function(*args, **kwargs)
             if inspect.iscoroutine(value):  # from a lambda or a wrapper that looked sync
                 value.close()
                 raise InvalidArgument(f"step {name!r} is async: use `await run.astep(...)`")
-            self._save_step(name, function, value)
-        self._stepped |= {name}
+            self._store_link().ask(self._save_request(name, function, value))
+        self._stepped.add(name)
         return value
 
     @overload
@@ -211,14 +215,24 @@ class Run:
         """The async form of `step`. `function` may be sync or async."""
         offload = self._engine.core.offload
         if self._begin_step(name):
-            value = await offload(self._load_step, name, function)
+            if self._stored_steps is None:
+                self._stored_steps = await self._store_link().aask(self._read_request())
+            value = await offload(self._decode_step, name, function)
         else:
             value = function(*args, **kwargs)
             if inspect.isawaitable(value):
                 value = await value
-            await offload(self._save_step, name, function, value)
-        self._stepped |= {name}
+            await self._store_link().aask(await offload(self._save_request, name, function, value))
+        self._stepped.add(name)
         return value
+
+    @property
+    def _stepped(self) -> set[str]:
+        stepped: set[str] = vars(self).setdefault("_step_names", set())  # safe across threads
+        return stepped
+
+    def _store_link(self) -> Link:
+        return self._link or step_storage.DirectLink(self._engine, self._job)
 
     def _begin_step(self, name: str) -> bool:
         """Whether an earlier attempt finished this step."""
@@ -229,17 +243,19 @@ class Run:
             raise Abort(f"a job may have at most {steps.MAX_STEPS} steps")
         return name in self._metadata.of(StepMetadata).finished
 
-    def _load_step(self, name: str, function: Callable[..., Any]) -> Any:
-        core, key = self._engine.core, steps.record_key(self.id, name)
-        data = core.store.read([key]).get(key)
-        if data is None:
-            raise self._lost()
-        return steps.decode(core, name, function, data)
+    def _read_request(self) -> ReadSteps:
+        return ReadSteps(self.id, self._token, self._metadata.of(StepMetadata).finished)
 
-    def _save_step(self, name: str, function: Callable[..., Any], value: object) -> None:
+    def _decode_step(self, name: str, function: Callable[..., Any]) -> Any:
+        if not self._stored_steps or name not in self._stored_steps:
+            raise step_storage.lost(self.id)
+        return steps.decode(self._engine.core, name, function, self._stored_steps[name])
+
+    def _save_request(self, name: str, function: Callable[..., Any], value: object) -> SaveStep:
         core = self._engine.core
         data = steps.encode(core, name, function, value)
-        self._engine.transact(lambda tx: steps.save(core, tx, self._own(tx), name, data), [self.id])
+        files = file_refs.mentioned(data)
+        return SaveStep(self.id, self._token, name, core.cipher.seal(data), files)
 
     def complete(self, *, connection: object, result: object = None) -> None:
         """Finish the job inside your own transaction, so its database effects happen exactly once.
@@ -296,11 +312,8 @@ class Run:
     def _own(self, tx: JobTransaction) -> LoadedJob:
         job = tx.job(self.id)
         if job is None or not job.held_by(self._token):
-            raise self._lost()
+            raise step_storage.lost(self.id)
         return job
-
-    def _lost(self) -> LeaseLost:
-        return LeaseLost(f"this run no longer owns job {self.id}")
 
     def _check_open(self) -> None:
         if self._completed:

@@ -11,7 +11,6 @@ from tarry._codec import Codec, ValueCodec
 from tarry._codec.annotations import scope_of, signature_of
 from tarry._core.core import Core
 from tarry._errors import InvalidArgument, TooLarge
-from tarry._jobs.features import file_refs
 from tarry._jobs.model.control import Abort
 from tarry._jobs.model.metadata import FeatureMetadata
 from tarry._jobs.state.feature import JobFeature
@@ -23,6 +22,10 @@ MAX_STEPS = 1000
 
 class StepMetadata(FeatureMetadata):
     finished: list[str] = msgspec.field(name="steps", default_factory=list)
+
+    def add(self, name: str) -> None:
+        if name not in self.finished:
+            self.finished.append(name)
 
 
 def record_key(job_id: str, name: str) -> str:
@@ -51,15 +54,6 @@ def encode(core: Core, name: str, function: Callable[..., Any], value: object) -
 
 def decode(core: Core, name: str, function: Callable[..., Any], stored: bytes) -> Any:
     return _codec_for(core.codec, function).decode(core.cipher.open(stored), f"step {name!r}")
-
-
-def save(core: Core, tx: JobTransaction, job: LoadedJob, name: str, data: bytes) -> None:
-    finished = job.metadata.of(StepMetadata).finished
-    if name not in finished:
-        finished.append(name)
-    tx.put(record_key(job.row.id, name), core.cipher.seal(data))
-    file_refs.attach(tx, job, file_refs.mentioned(data))
-    tx.save(job)
 
 
 class Steps(JobFeature):

@@ -24,7 +24,8 @@ from tarry._jobs.runtime.outcome import Outcome, OutcomeKind, RunKey
 from tarry._jobs.state.engine import Engine
 from tarry._stores.contract import Claimed, Success
 from tarry._worker.child.event_loop import JobLoop
-from tarry._worker.protocol import Command, Event, Ready, Report, Start, Started
+from tarry._worker.child.link import SupervisorLink
+from tarry._worker.protocol import Command, Event, Ready, Replies, Report, Start, Started
 
 log = logging.getLogger("tarry")
 
@@ -62,12 +63,18 @@ class Runner:
         self._progress_due = 0.0
         self._busy = threading.Event()
         self._closed = False
+        self._link = SupervisorLink(engine, self._send_in_turn)
 
     def start(self) -> None:
         for hook in self._engine.on_start:
             self._call_hook(hook)
         threading.Thread(target=self._report_regularly, name="tarry reports", daemon=True).start()
+        self._link.start()
         self._send(Ready(list(self._engine.tasks)))
+
+    def _send_in_turn(self, event: Event) -> None:
+        with self._sending:
+            self._send(event)
 
     def _call_hook(self, hook: Callable[[], Any]) -> None:
         if inspect.iscoroutine(result := hook()):
@@ -104,6 +111,8 @@ class Runner:
                 self._continue(self._next())
             if self._pending:
                 self._busy.set()
+        elif isinstance(command, Replies):
+            self._link.on_replies(command)
         elif run := self._runs.get((command.id, command.token)):
             self._interrupt(run)
         else:
@@ -142,11 +151,11 @@ class Runner:
                 self._flush()
                 return None
         run = self._runs[job.id, token] = Run(self._engine, job, token, self._note_progress)
-        run._job_loop = self._running_loop
+        run._job_loop, run._link = self._running_loop, self._link
         if run._task.policy.timeout or run._metadata.timeout or self.runs_alone:
             run._on_main_thread = self.runs_alone
-            with self._sending:  # now, since the job may never let another thread run
-                self._send(Started(job.id, token, run._timeout, run._task.is_async))
+            # Now, since the job may never let another thread run.
+            self._send_in_turn(Started(job.id, token, run._timeout, run._task.is_async))
         return run
 
     def _continue(self, run: Run | None) -> None:
@@ -262,6 +271,7 @@ class Runner:
     def close(self) -> None:
         """Let the threads end."""
         self._closed = True
+        self._link.close()
         self._busy.set()
         self._flush()
         for _ in range(self._threads):

@@ -10,7 +10,7 @@ from tarry._jobs.runtime.outcome import Outcome, OutcomeKind, RunKey
 from tarry._jobs.state.engine import Engine
 from tarry._stores.contract import Claimed
 from tarry._worker.logs import SuccessLog
-from tarry._worker.protocol import Event, Interrupt, Ready, Report, Start, Started
+from tarry._worker.protocol import Event, Interrupt, Ready, Report, Requests, Start, Started
 from tarry._worker.settings import WorkerSettings
 from tarry._worker.supervisor import placement
 from tarry._worker.supervisor.child_monitor import ChildMonitor
@@ -47,6 +47,7 @@ class ChildPool:
         self._quarantined: RunKey | None = None
         self.has_capacity: Callable[[], None] = lambda: None
         self.needs_supervision: Callable[[], None] = lambda: None
+        self.on_requests: Callable[[Child, Requests], None] = lambda *_: None
 
     @property
     def held(self) -> int:
@@ -158,6 +159,9 @@ class ChildPool:
     # What children report
 
     def _on_event(self, child: Child, event: Event) -> None:
+        if isinstance(event, Requests):
+            self.on_requests(child, event)
+            return
         with self._lock:
             if isinstance(event, Report):
                 self._take_report(child, event)

@@ -26,6 +26,7 @@ from tarry._worker.supervisor.heartbeat import Heartbeat
 from tarry._worker.supervisor.meter import Meter
 from tarry._worker.supervisor.pool import ChildPool
 from tarry._worker.supervisor.rescuer import Rescuer
+from tarry._worker.supervisor.responder import Responder
 from tarry._worker.supervisor.scheduler import Periodic, PeriodicThread
 
 log = logging.getLogger("tarry")
@@ -83,12 +84,15 @@ class Supervisor:
         self._claiming = repeat(MaintenanceTask("claiming", claimer.step))
         self._recording = repeat(MaintenanceTask("recording", completer.step))
         retrying = repeat(MaintenanceTask("recording locked jobs", completer.retry_locked))
+        responder = Responder(engine)
+        responding = repeat(MaintenanceTask("answering children", responder.general_step))
         self._supervising = repeat(MaintenanceTask("watching children", self._supervise))
         self._interrupting = repeat(MaintenanceTask("interrupting", self._interrupt))
         self._heartbeating = repeat(MaintenanceTask("heartbeat", heartbeat.step))
         # These run until the last outcome is stored. The maintenance stops with the claiming.
         self._essential = [
             self._recording, retrying, self._supervising, self._interrupting, self._heartbeating,
+            responding,
         ]  # fmt: skip
         maintenance = [
             MaintenanceTask("rescue", Rescuer(engine, heartbeat, self._holds).step),
@@ -106,6 +110,7 @@ class Supervisor:
         )
         completer.has_work, pool.needs_supervision = self._recording.wake, self._supervising.wake
         completer.has_locked = retrying.wake
+        pool.on_requests, responder.has_general_work = responder.add, responding.wake
         heartbeat.running = lambda: pool.held
 
     @property

@@ -1,0 +1,103 @@
+"""Carrying out the requests of all children in batches, and replying to them."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from tarry._errors import StoreUnavailable, TarryError
+from tarry._jobs.features import step_storage
+from tarry._jobs.features.step_storage import Save
+from tarry._jobs.model.requests import Answer, ReadSteps, Request, SaveStep
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.splitting import split_around_locks
+from tarry._stores.contract import Claimed, RecordLocked
+from tarry._worker.protocol import Replies, Reply, Requests
+from tarry._worker.supervisor.children import Child
+
+log = logging.getLogger("tarry")
+
+_IDLE = 60.0
+_LOCKED_RETRY = 0.05
+
+
+class _Asked(NamedTuple):
+    child: Child
+    number: int
+    request: Request
+    job: Claimed | None
+    at: float
+
+
+class Responder:
+    """Every request gets one reply, which is an error if the store cannot be reached."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._general: deque[_Asked] = deque()
+        self.has_general_work: Callable[[], None] = lambda: None
+
+    def add(self, child: Child, requests: Requests) -> None:
+        now = self._engine.clock.now()
+        for number, request in requests.items:
+            held = child.jobs.get((request.id, request.token))
+            self._general.append(_Asked(child, number, request, held[0] if held else None, now))
+        self.has_general_work()
+
+    def general_step(self) -> float:
+        batch = _drain(self._general)
+        reads = [asked for asked in batch if isinstance(asked.request, ReadSteps)]
+        saves = [asked for asked in batch if isinstance(asked.request, SaveStep)]
+        unanswered = {id(asked): asked for asked in batch}
+
+        def answer(some: Sequence[_Asked]) -> None:
+            _reply(zip(some, self._carry_out(some), strict=True))
+            for asked in some:
+                del unanswered[id(asked)]
+
+        try:
+            locked = split_around_locks(reads, answer).locked
+            locked += split_around_locks(saves, answer).locked
+        except StoreUnavailable as error:
+            # Those that came meanwhile fail too, or they would wait for a second timeout.
+            _reply((asked, error) for asked in (*unanswered.values(), *_drain(self._general)))
+            return _IDLE
+        too_old = self._engine.clock.now() - self._engine.core.store.timeout
+        _reply((asked, _still_locked(asked)) for asked in locked if asked.at <= too_old)
+        self._general.extend(asked for asked in locked if asked.at > too_old)
+        return _LOCKED_RETRY if locked else _IDLE
+
+    def _carry_out(self, batch: Sequence[_Asked]) -> Sequence[Answer | Exception]:
+        """`batch` holds requests of one kind."""
+        try:
+            if reads := [a.request for a in batch if isinstance(a.request, ReadSteps)]:
+                return step_storage.read(self._engine, reads)
+            return step_storage.transact(self._engine, _saves(batch), wait=False)
+        except StoreUnavailable:
+            raise
+        except Exception as error:
+            if len(batch) > 1:  # one job's trouble must not fail the others
+                return [result for asked in batch for result in self._carry_out([asked])]
+            if not isinstance(error, TarryError):
+                log.exception("Could not carry out a request of job %s", batch[0].request.id)
+            return [error]
+
+
+def _saves(batch: Sequence[_Asked]) -> list[Save]:
+    return [Save(a.request, a.job) for a in batch if isinstance(a.request, SaveStep)]
+
+
+def _still_locked(asked: _Asked) -> RecordLocked:
+    return RecordLocked(f"another transaction holds job {asked.request.id}, or one of its files")
+
+
+def _drain(queue: deque[_Asked]) -> list[_Asked]:
+    return [queue.popleft() for _ in range(len(queue))]
+
+
+def _reply(results: Iterable[tuple[_Asked, Answer | Exception]]) -> None:
+    by_child: dict[Child, list[Reply]] = {}
+    for asked, result in results:
+        by_child.setdefault(asked.child, []).append(Reply.of(asked.number, result))
+    for child, replies in by_child.items():
+        child.send(Replies(replies))
