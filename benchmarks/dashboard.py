@@ -9,7 +9,7 @@ import time
 
 import httpx
 
-from benchmarks import workloads
+from benchmarks import stopwatch, workloads
 from benchmarks.filling import fill
 from benchmarks.harness import Workers, table, wait_for
 from benchmarks.servers import STORES
@@ -141,7 +141,7 @@ def slowdown(jobs, rounds):
         for number in range(rounds):
             seconds = {}
             for needs_hooks in (True, False) if number % 2 else (False, True):
-                workloads.forget()
+                stopwatch.shared.clear()
                 workloads.enqueue(workloads.plain, jobs)
                 with watching(client) if needs_hooks else contextlib.nullcontext():
                     seconds[needs_hooks] = workloads.drain(jobs, "--no-cron")

@@ -3,11 +3,11 @@
 import os
 import statistics
 
-from benchmarks import workloads
+from benchmarks import stopwatch, workloads
 from benchmarks.harness import table
 from benchmarks.servers import chosen_stores
 from benchmarks.trial import trial
-from benchmarks.workloads import app, drain, enqueue, forget, plain, worker
+from benchmarks.workloads import app, drain, enqueue, plain, worker
 
 JOBS = 100_000
 
@@ -28,7 +28,7 @@ def held():
     enqueue(workloads.limited, JOBS, "north", 60)
     with worker() as workers:
         workloads.wait_until_serving(JOBS)
-        forget()
+        stopwatch.shared.clear()
         waits = workloads.waits(workloads.limited, range(1, 41), "south", 0, gap=0.05)
         return waits[-1], workloads.cpu_share(workers, 5)
 

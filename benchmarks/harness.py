@@ -43,6 +43,14 @@ class Workers:
         """Summed RSS in MiB."""
         return sum(process.memory_info().rss for process in self.processes()) / 2**20
 
+    def pss(self):
+        """In MiB. A page that several processes share counts once."""
+        total = 0
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += process.memory_full_info().pss
+        return total / 2**20
+
     def cpu(self):
         return sum(sum(process.cpu_times()[:2]) for process in self.processes())
 
@@ -67,16 +75,24 @@ def wait_for(condition, pause=0.02, limit=600):
     return time.monotonic()
 
 
-def drain_seconds(total, settled=None):
+def drain_seconds(total, settled=None, limit=600):
     """From the first job's start until every outcome is stored, or else to the last job's start."""
     watch = stopwatch.shared
     # A cheap check, while many jobs are left.
-    wait_for(lambda: watch.counts[max(total - 200, 0)], 0.01)
-    wait_for(lambda: not watch.pending(total), 0.01)
-    end = wait_for(settled, 0.01) if settled else max(watch.starts[:total])
+    wait_for(lambda: watch.counts[max(total - 200, 0)], 0.01, limit)
+    wait_for(lambda: not watch.pending(total), 0.01, limit)
+    end = wait_for(settled, 0.01, limit) if settled else max(watch.starts[:total])
     if watch.counts[:total].tobytes().count(1) != total:
         raise AssertionError("a job ran more than once")
     return end - min(watch.starts[:total])
+
+
+def succeeded(app):
+    """How many jobs have succeeded. It raises if any has ended in another way."""
+    queues = app.counts().values()
+    if any(states.get("failed") or states.get("cancelled") for states in queues):
+        raise AssertionError("a job did not succeed")
+    return sum(states.get("succeeded", 0) for states in queues)
 
 
 def in_subprocess(module, url, *args):

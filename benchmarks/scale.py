@@ -5,11 +5,12 @@ import os
 import statistics
 import time
 
+from benchmarks import stopwatch
 from benchmarks.filling import fill
 from benchmarks.harness import table
 from benchmarks.servers import chosen_stores
 from benchmarks.trial import trial
-from benchmarks.workloads import app, drain, enqueue, forget, plain
+from benchmarks.workloads import app, drain, enqueue, plain
 
 STORED = 1_000_000
 JOBS = 40_000
@@ -17,7 +18,7 @@ FILTERS = [{}, {"state": "succeeded"}, {"state": "failed"}, {"queue": "mail"}, {
 
 
 def rate():
-    forget()
+    stopwatch.shared.clear()
     enqueue(plain, JOBS)
     return JOBS / drain(JOBS)
 

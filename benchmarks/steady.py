@@ -9,7 +9,7 @@ import psycopg
 from benchmarks import stopwatch, workloads
 from benchmarks.harness import table, wait_for
 from benchmarks.trial import trial
-from benchmarks.workloads import app, forget, worker
+from benchmarks.workloads import app, worker
 
 RATE = 2000
 AT_ONCE = 100
@@ -24,7 +24,7 @@ def brief(number: int) -> None:
 
 def _load(seconds):
     """The waits of jobs that arrive at RATE."""
-    forget()
+    stopwatch.shared.clear()
     start, asked = time.monotonic(), {}
     for first in range(0, RATE * seconds, AT_ONCE):
         time.sleep(max(start + first / RATE - time.monotonic(), 0))
@@ -35,7 +35,7 @@ def _load(seconds):
 
 
 def _burst():
-    forget()
+    stopwatch.shared.clear()
     app.queue("default").pause()
     workloads.enqueue(brief, BURST)
     app.queue("default").resume()

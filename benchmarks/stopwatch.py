@@ -19,6 +19,10 @@ class Stopwatch:
         self.starts[number] = time.monotonic()
         self.counts[number] += 1
 
+    def clear(self):
+        """Let the jobs' numbers be used again."""
+        self.counts[:] = bytes(CAPACITY)
+
     def pending(self, total):
         return self.counts[:total].tobytes().count(0)
 

@@ -3,6 +3,7 @@
 import importlib
 import json
 import sys
+import time
 
 from benchmarks.harness import in_subprocess
 from benchmarks.servers import server
@@ -11,10 +12,13 @@ from benchmarks.servers import server
 def trial(function, store, *args):
     """The function's result, on a fresh server."""
     module = function.__globals__["__spec__"].name
+    start = time.monotonic()
     with server(store) as fresh:
         call = (module, function.__name__, json.dumps(args))
         result = json.loads(in_subprocess("benchmarks.trial", fresh.url, *call))
-    print(store, function.__name__, *args, result, file=sys.stderr)
+    shown = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.4g}"))
+    took = f"({time.monotonic() - start:.1f} s)"
+    print(store, function.__name__, *args, shown, took, file=sys.stderr)
     return result
 
 

@@ -91,8 +91,3 @@ def cpu_share(workers, seconds):
     before = workers.cpu()
     time.sleep(seconds)
     return (workers.cpu() - before) / seconds
-
-
-def forget():
-    """Clear the stopwatch, so that the jobs' numbers can be used again."""
-    stopwatch.shared.counts[:] = bytes(stopwatch.CAPACITY)
