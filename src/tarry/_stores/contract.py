@@ -150,6 +150,33 @@ class Success(Struct, gc=False, array_like=True):
     keep: float  # seconds until it may be pruned
 
 
+class Ending(Struct, gc=False):
+    """A success that a transaction stores without reading the job, whatever its `needs_hooks`."""
+
+    id: str
+    token: str
+    result: bytes
+    keep: float
+    expected: bytes  # the job's metadata, as the caller knows it
+    metadata: bytes | None = None  # replaces it
+
+
+class Finishing(Struct):
+    """What `transact` does, besides its reads, for a worker that stores successes.
+
+    The jobs that the transaction reads come with their payloads if there are `queues`, because the
+    worker may then run them next.
+    """
+
+    # Each is applied if its job is running under its token and has the expected metadata. A job
+    # appears once at most, and is not among the transaction's `jobs`.
+    endings: list[Ending]
+    # Wait queues, and how many of the first jobs of each to read too. Locked jobs are skipped.
+    waiters: dict[str, int] = {}
+    # Queues to check for `Transaction.empty_queues`, each with the record that pauses it.
+    queues: dict[str, str] = {}
+
+
 class PollResult(Struct):
     now: float
     ready: dict[str, float]  # each queue with a job to claim, and the `due` of its first job
@@ -193,6 +220,10 @@ class Transaction:
         self.puts: dict[str, tuple[bytes, float | None]] = {}
         self.deletes: set[str] = set()
         self.unblocks: dict[str, int] = {}
+        # The answers to `Finishing`
+        self.finished: set[str] = set()  # the ids of the endings that are part of the transaction
+        self.waiters: list[JobRow] = []  # those of one wait queue are in order; also in `jobs`
+        self.empty_queues: set[str] = set()  # not paused, and without a ready job
 
     def add(self, job: JobRow) -> None:
         """Store a new job, in any state. If its id may be stored already, ask for it first."""
@@ -276,6 +307,7 @@ class Store(ABC):
         jobs: Collection[str] = (),
         records: Collection[str] = (),
         skip_locked: bool = False,
+        finishing: Finishing | None = None,
     ) -> T:
         """Read jobs and records, call `decide`, and apply its writes as one atomic step.
 
@@ -285,7 +317,8 @@ class Store(ABC):
 
         With `skip_locked`, a job that another transaction holds may be left out instead of waited
         for. A held record that is read, put or deleted is waited for only briefly. After that,
-        `RecordLocked` is raised and nothing is written.
+        `RecordLocked` is raised and nothing is written. `finishing` needs `skip_locked`. An ending
+        whose job is held is left out, or raises `RecordLocked` after the same brief wait.
         """
 
     @abstractmethod

@@ -31,7 +31,7 @@ def is_new_work(tx: Transaction, headers: Mapping[str, bytes | None]) -> bool:
     if not tx.added:
         return any(key.startswith(_FILE_PREFIX) for key in tx.puts)
     # A job that ends may add another job, such as its `on_failure` callback.
-    ends_a_job = any(
+    ends_a_job = tx.finished or any(
         job.state in FINAL and rows.state_of(headers[job_id] or b"") not in FINAL
         for job_id, job in tx.saved.items()
     )

@@ -10,6 +10,7 @@ from tarry._stores.contract import (
     FORMAT,
     Claimed,
     Decide,
+    Finishing,
     JobFilter,
     JobRow,
     NewJob,
@@ -116,8 +117,9 @@ class RedisStore(Store):
         jobs: Collection[str] = (),
         records: Collection[str] = (),
         skip_locked: bool = False,
+        finishing: Finishing | None = None,
     ) -> T:
-        return self._transactor.run(decide, jobs, records)
+        return self._transactor.run(decide, jobs, records, finishing or Finishing([]))
 
     def get(self, ids: Collection[str]) -> dict[str, JobRow]:
         return self._transactor.read(ids).jobs if ids else {}

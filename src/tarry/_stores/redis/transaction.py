@@ -4,11 +4,13 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import groupby
+from operator import attrgetter
 
 from tarry._errors import StoreUnavailable
-from tarry._stores.contract import Decide, T, Transaction
+from tarry._stores.common import marked_queues
+from tarry._stores.contract import Decide, Ending, Finishing, T, Transaction
 from tarry._stores.redis import memory, rows, scripts
 from tarry._stores.redis.client import RedisClient
 from tarry._stores.redis.hot_keys import HotKeys
@@ -16,22 +18,38 @@ from tarry._stores.redis.queue_names import QueueNames
 from tarry._stores.redis.scripts import Argument, counted
 from tarry._stores.timeouts import call_timeout
 
+_shared_fields = attrgetter("token", "result", "keep", "metadata")
+
 
 class _ReadSet:
     """Jobs and records as they were at one moment."""
 
     def __init__(
-        self, client: RedisClient, ids: list[str], keys: list[str], since: float | None = None
+        self,
+        client: RedisClient,
+        ids: list[str],
+        keys: list[str],
+        finishing: Finishing,
+        since: float | None = None,
     ) -> None:
-        loaded = client.run_script(scripts.LOAD, *counted(ids, keys), since=since)
-        now, headers, self.revisions, payloads, records = loaded
+        queues, waiters = finishing.queues, finishing.waiters
+        stored = [(q, name) for q in queues for name in (q, *marked_queues.claimable_names(q))]
+        keys = list(dict.fromkeys([*keys, *queues.values()]))
+        lists = counted(ids, keys, waiters, waiters.values(), [name for _, name in stored])
+        loaded = client.run_script(scripts.LOAD, *lists, since=since)
+        now, headers, revisions, payloads, records, waiting, have_jobs = loaded
         self.now = float(now)
+        self.waiters = [job_id.decode() for job_id in waiting]
+        ids = ids + self.waiters
+        self.revisions: dict[str, bytes | None] = dict(zip(ids, revisions, strict=True))
         self.headers: dict[str, bytes | None] = dict(zip(ids, headers, strict=True))
         self.payloads: dict[str, bytes | None] = dict(zip(ids, payloads, strict=True))
         self.records: dict[str, bytes | None] = dict(zip(keys, records, strict=True))
+        self.empty_queues = {queue for queue, key in queues.items() if not self.records[key]}
+        self.empty_queues -= {q for (q, _), has in zip(stored, have_jobs, strict=True) if has}
 
     def begin(self, names: QueueNames) -> Transaction:
-        return Transaction(
+        tx = Transaction(
             self.now,
             {
                 i: names.decode_job(i, raw, self.payloads[i])
@@ -40,9 +58,12 @@ class _ReadSet:
             },
             {key: raw[rows.RECORD_HEADER_BYTES :] for key, raw in self.records.items() if raw},
         )
+        tx.waiters = [tx.jobs[job_id] for job_id in self.waiters if job_id in tx.jobs]
+        tx.empty_queues = self.empty_queues
+        return tx
 
     def expected_versions(self) -> list[Argument]:
-        revisions = [revision or b"" for revision in self.revisions]
+        revisions = [revision or b"" for revision in self.revisions.values()]
         versions = [(raw or b"")[: rows.VERSION_BYTES] for raw in self.records.values()]
         return counted(self.headers, revisions, self.records, versions)
 
@@ -54,10 +75,17 @@ class Transactor:
         self._hot_keys = HotKeys()
 
     def read(self, jobs: Collection[str]) -> Transaction:
-        return _ReadSet(self._client, list(jobs), []).begin(self._names)
+        return _ReadSet(self._client, list(jobs), [], Finishing([])).begin(self._names)
 
-    def run(self, decide: Decide[T], jobs: Collection[str], records: Collection[str]) -> T:
+    def run(
+        self,
+        decide: Decide[T],
+        jobs: Collection[str],
+        records: Collection[str],
+        finishing: Finishing,
+    ) -> T:
         client = self._client
+        endings = finishing.endings  # taken to hold, until a commit refuses some
         ids, keys = list(dict.fromkeys(jobs)), list(dict.fromkeys(records))
         version, arrived = os.urandom(rows.VERSION_BYTES), time.monotonic()
         reserved: list[str] = []
@@ -69,10 +97,13 @@ class Transactor:
                     self._wait(cleanup.enter_context(self._hot_keys.queue_for(hot_key)), arrived)
                     queued = True
                 started = time.monotonic()
-                snapshot = _ReadSet(client, ids, keys, arrived)
+                snapshot = _ReadSet(client, ids, keys, finishing, arrived)
                 began = began or snapshot.now - (started - arrived)  # on the server's clock
-                result = decide(tx := snapshot.begin(self._names))
-                if not (tx.added or tx.saved or tx.removed or tx.puts or tx.deletes or tx.unblocks):
+                tx = snapshot.begin(self._names)
+                tx.finished = {ending.id for ending in endings}
+                result = decide(tx)
+                changes_jobs = endings or tx.added or tx.saved or tx.removed or tx.unblocks
+                if not (changes_jobs or tx.puts or tx.deletes):
                     if reserved:
                         self._release(version, reserved)
                     return result
@@ -83,7 +114,7 @@ class Transactor:
                     scripts.COMMIT_NEW_WORK if is_new_work else scripts.COMMIT,
                     version, began, reserve_for, *memory.cache_limit(tx, snapshot.records),
                     *counted(reserved), *snapshot.expected_versions(),
-                    *_writes(snapshot, tx, version),
+                    *_endings(endings), *_writes(snapshot, tx, version),
                 )  # fmt: skip
                 if outcome == b"done":
                     return result
@@ -92,6 +123,10 @@ class Transactor:
                         f"{client.description} is nearly out of memory, and keeps the rest for "
                         "jobs: cache less, or raise maxmemory"
                     )
+                if outcome == b"refused":
+                    refused = {job_id.decode() for job_id in conflict[0]}
+                    endings = [ending for ending in endings if ending.id not in refused]
+                    continue
                 hot_key, conflicts = conflict[0].decode(), conflicts + 1
                 if reserve_for and hot_key not in reserved:
                     reserved.append(conflict[0].decode())
@@ -107,11 +142,20 @@ class Transactor:
 
     def _release(self, version: bytes, reserved: list[str]) -> None:
         """Commit nothing, which ends the reservations. If this fails, they expire."""
-        empty_lists: list[list[Argument]] = [[]] * 15
+        empty_lists: list[list[Argument]] = [[]] * 17
         with contextlib.suppress(StoreUnavailable):
             self._client.run_script(
                 scripts.COMMIT, version, 0, 0, 0, 0, *counted(reserved, *empty_lists)
             )
+
+
+def _endings(endings: Sequence[Ending]) -> list[Argument]:
+    """The endings, in the order in which lua/endings.lua reads them."""
+    arguments = counted([ending.id for ending in endings], [ending.expected for ending in endings])
+    for (token, result, keep, metadata), run in groupby(endings, _shared_fields):
+        texts = rows.optional(token), rows.optional(result)
+        arguments += *texts, float(keep), rows.optional(metadata), len(list(run))
+    return arguments
 
 
 def _writes(snapshot: _ReadSet, tx: Transaction, version: bytes) -> list[Argument]:

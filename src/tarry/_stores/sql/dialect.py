@@ -2,11 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from tarry._stores.contract import Claimed, JobRow, NewJob, State, Success
+from tarry._stores.contract import Claimed, Ending, JobRow, NewJob, State, Success
 from tarry._stores.sql.schema import SchemaVersion
 from tarry._stores.sql.statements import Program, Rows, Statement, key_batches
 
@@ -83,6 +83,11 @@ class Dialect(ABC):
         """A table in a statement that finds rows by their key, and must lock no others."""
         return f"{{{table}}}"
 
+    @property
+    def by_id(self) -> str:
+        """The jobs table, in a statement that finds jobs by id and also names their state."""
+        return f"{{jobs}}{self.using('id')}"
+
     def ordered_id(self, index: str) -> str:
         """The id, written as one of the indexes orders it."""
         return "id"
@@ -106,6 +111,53 @@ class Dialect(ABC):
     def finish_unlocked(self, successes: Sequence[Success]) -> Program[list[str]]:
         """`finish`, after it raised `RecordLocked`. It skips the jobs that others hold."""
         return self.finish(successes)
+
+    def end_jobs(self, endings: Sequence[Ending]) -> Program[set[str]]:
+        """Apply the endings that hold, and return their ids."""
+        by_token: dict[str, list[str]] = {}
+        for ending in endings:
+            by_token.setdefault(ending.token, []).append(ending.id)
+        found = []
+        for token, ids in by_token.items():
+            among, params = self.among("id", sorted(ids))
+            text = (
+                f"SELECT id, notes, queue, task FROM {self.by_id} WHERE {among} "
+                f"AND token = ? AND state = 'running'{self.skip_locked}"
+            )
+            found.append((token, (yield Statement(text, (*params, token), wait=False))))
+        now = yield from self.now()
+        running = {(row[0], token): row for token, rows in found for row in rows}
+        alike: dict[tuple[bytes, float, bytes | None], list[str]] = {}
+        deltas = CountDeltas()
+        for ending in endings:
+            if (row := running.get((ending.id, ending.token))) and row[1] == ending.expected:
+                alike.setdefault((ending.result, ending.keep, ending.metadata), []).append(row[0])
+                deltas[State.SUCCEEDED, row[2], row[3]] += 1
+        for (result, keep, metadata), ids in alike.items():
+            among, params = self.among("id", ids)
+            yield Statement(
+                f"UPDATE {self.by_id} SET state = 'succeeded', result = ?, finished_at = ?, "
+                f"due = ?, notes = COALESCE(?, notes) WHERE {among}",
+                (result, now, now + keep, metadata, *params),
+                wait=False,
+            )
+        yield from self.update_counts(deltas)
+        return {id for ids in alike.values() for id in ids}
+
+    def lock_waiters(self, columns: str, counts: Mapping[str, int]) -> Program[Rows]:
+        """Lock the first jobs of wait queues, and give their columns. Skip jobs that are locked."""
+        found = []
+        for place, params in enumerate(sorted(counts.items()), 1):
+            text = self._first_waiters(columns, "?", "?")
+            found.append((yield Statement(text, params, wait=place == len(counts))))
+        return [row for rows in found for row in rows]
+
+    def _first_waiters(self, columns: str, wait_queue: str, count: str) -> str:
+        return (
+            f"SELECT {columns} FROM {{jobs}}{self.using('gated')} WHERE gate = {wait_queue} "
+            f"ORDER BY {self.by_priority}, {self.wait_queue_due}, seq "
+            f"LIMIT {count}{self.skip_locked}"
+        )
 
     def reserve_jobs(self, ids: Sequence[str]) -> Program[None]:
         """Insert a placeholder for each of the sorted ids that is absent, where rows are locked."""

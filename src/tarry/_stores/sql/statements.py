@@ -49,6 +49,29 @@ def in_turn(statements: Iterable[Statement]) -> Program[None]:
         yield last._replace(wait=False)
 
 
+def together(
+    programs: Sequence[Program[Any]], last: Callable[[], Program[T]]
+) -> Program[list[Any]]:
+    """Run programs side by side, so that they share round trips. Return all their results.
+
+    `last` must wait. It ends each round trip, and its latest result comes after the others.
+    """
+    results: list[Any] = [None] * (len(programs) + 1)
+    waiting: dict[int, Any] = dict.fromkeys(range(len(programs)))  # the rows that each gets next
+    while waiting:
+        answered, waiting = waiting, {}
+        for place, rows in answered.items():
+            try:
+                while not (statement := programs[place].send(rows)).wait:
+                    rows = yield statement
+                waiting[place] = yield statement._replace(wait=False)
+            except StopIteration as stop:
+                results[place] = stop.value
+        if waiting or results[-1] is None:
+            results[-1] = yield from last()
+    return results
+
+
 def run(program: Program[T], execute: Callable[[Statement], Rows]) -> T:
     try:
         statement = next(program)

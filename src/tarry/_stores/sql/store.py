@@ -10,6 +10,7 @@ from tarry._stores.common import marked_queues
 from tarry._stores.contract import (
     Claimed,
     Decide,
+    Finishing,
     JobFilter,
     JobRow,
     NewJob,
@@ -149,11 +150,12 @@ class SQLStore(Store):
         jobs: Collection[str] = (),
         records: Collection[str] = (),
         skip_locked: bool = False,
+        finishing: Finishing | None = None,
     ) -> T:
         if not self._checked:
             self._check_schema()
-        call = Transact(decide, jobs, records, skip_locked)
-        if not jobs and not records:
+        call = Transact(decide, jobs, records, skip_locked, finishing)
+        if not (jobs or records or finishing):
             call.decide_early(self.now())
         commit = self._commit_or_give_up if skip_locked else self._commit
         while True:

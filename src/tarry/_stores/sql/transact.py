@@ -4,7 +4,7 @@ from collections.abc import Collection, Container, Sequence
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from tarry._stores.contract import Decide, JobRow, State, Transaction
+from tarry._stores.contract import Decide, Finishing, JobRow, State, Transaction
 from tarry._stores.sql import marked, writes
 from tarry._stores.sql.dialect import (
     COLUMNS,
@@ -14,7 +14,8 @@ from tarry._stores.sql.dialect import (
     CountDeltas,
     Dialect,
 )
-from tarry._stores.sql.statements import Program, Rows, Statement, key_batches
+from tarry._stores.sql.finishing import empty_queues
+from tarry._stores.sql.statements import Program, Rows, Statement, key_batches, together
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ class _Decision(Generic[T]):
 
     def __init__(self, decide: Decide[T], tx: Transaction, rows: JobRows) -> None:
         started = monotonic()
-        self.inputs = rows, dict(tx.records)
+        self.inputs = rows, dict(tx.records), tx.finished, tx.empty_queues
         self.result = decide(tx)
         # A job that was added and removed again was never stored.
         self.removed = [id for id in tx.removed if id in rows]
@@ -68,8 +69,9 @@ class Transact(Generic[T]):
         ids: Collection[str],
         keys: Collection[str],
         skip_locked: bool = False,
+        finishing: Finishing | None = None,
     ) -> None:
-        self._decide = decide
+        self._decide, self._finishing = decide, finishing
         self._ids, self._keys = sorted(set(ids)), sorted(set(keys))
         self.skip_locked = skip_locked
         self._decision: _Decision[T] | None = None
@@ -97,22 +99,50 @@ class Transact(Generic[T]):
     def _read_and_decide(self, sql: Dialect) -> Program[set[str]]:
         """Return the keys of the absent records that were locked with a placeholder."""
         # Lock jobs before records, each in key order. Then transactions wait and do not deadlock.
+        # The time is read after the locks, which may have taken long.
+        finishing = self._finishing or Finishing([])
+        if self.skip_locked:  # then no job needs a second statement, which would break that order
+            finished, rows, found, waiters, empty, now = yield from together(
+                [
+                    sql.end_jobs(finishing.endings) if finishing.endings else _nothing(set()),
+                    self._lock_jobs(sql),
+                    self._lock_records(sql),
+                    sql.lock_waiters(COLUMNS, finishing.waiters)
+                    if finishing.waiters
+                    else _nothing([]),
+                    empty_queues(sql, finishing.queues),
+                ],
+                sql.now,
+            )
+            rows |= {row[0]: row for row in waiters}
+        else:
+            rows = yield from self._lock_jobs(sql)
+            found = yield from self._lock_records(sql)
+            finished, waiters, empty, now = set(), [], set(), (yield from sql.now())
+        stored = [record for batch in found for record in batch]
+        records = {key: value for key, value, expires in stored if expires is None or expires > now}
+        last = self._decision
+        if not (last and last.was_slow and last.inputs == (rows, records, finished, empty)):
+            tx = Transaction(now, (yield from marked.load_jobs(sql, rows.values())), records)
+            tx.finished, tx.empty_queues = finished, empty
+            tx.waiters = [tx.jobs[row[0]] for row in waiters]
+            self._decision = _Decision(self._decide, tx, rows)
+        return {key for key, _, expires in stored if expires == NO_EXPIRY}
+
+    def _lock_jobs(self, sql: Dialect) -> Program[JobRows]:
         rows: JobRows = {}
         for ids, _ in key_batches(self._ids):
             rows |= yield from _lock_jobs(sql, ids, self.skip_locked)
+        return rows
+
+    def _lock_records(self, sql: Dialect) -> Program[list[Rows]]:
+        """The rows are there once the next statement that waits has run."""
         found: list[Rows] = []
         for keys, more in key_batches(self._keys):
             if self.skip_locked:
                 yield from sql.wait_briefly_for(keys)
             found.append((yield from sql.lock_records(keys, wait=more)))
-        now = yield from sql.now()  # after the locks, which may have taken long
-        stored = [record for batch in found for record in batch]
-        records = {key: value for key, value, expires in stored if expires is None or expires > now}
-        last = self._decision
-        if not (last and last.was_slow and last.inputs == (rows, records)):
-            jobs = yield from marked.load_jobs(sql, rows.values())
-            self._decision = _Decision(self._decide, Transaction(now, jobs, records), rows)
-        return {key for key, _, expires in stored if expires == NO_EXPIRY}
+        return found
 
     def _write(self, sql: Dialect, decision: _Decision[T], placeholders: set[str]) -> Program[None]:
         puts, deletes = decision.puts, decision.deletes
@@ -125,13 +155,8 @@ class Transact(Generic[T]):
         if decision.added:
             yield from sql.add_jobs(decision.added)
         deltas = decision.deltas.copy()
-        for wait_queue, count in sorted(decision.unblocks.items()):
-            rows = yield Statement(
-                f"SELECT {sql.handle}, queue, task FROM {{jobs}}{sql.using('gated')} "
-                f"WHERE gate = ? ORDER BY {sql.by_priority}, {sql.wait_queue_due}, seq "
-                f"LIMIT ?{sql.skip_locked}",
-                (wait_queue, count),
-            )
+        if decision.unblocks:
+            rows = yield from sql.lock_waiters(f"{sql.handle}, queue, task", decision.unblocks)
             yield from writes.make_ready(sql, rows, State.WAITING, deltas)
         if sql.locks_gaps:
             puts = puts | dict.fromkeys(deletes.difference(self._keys), (b"", NO_EXPIRY))
@@ -140,6 +165,11 @@ class Transact(Generic[T]):
         unused = placeholders.difference(puts)
         yield from sql.delete("records", "name", sorted(deletes | unused))
         yield from sql.update_counts(deltas)
+
+
+def _nothing(result: T) -> Program[T]:
+    yield from ()
+    return result
 
 
 def _lock_jobs(sql: Dialect, ids: Sequence[str], skip_locked: bool) -> Program[JobRows]:

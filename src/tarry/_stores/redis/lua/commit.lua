@@ -1,5 +1,5 @@
 -- Applies a transaction's writes if nothing that it read has changed. transaction.py builds ARGV.
--- Returns {'done'}, {'full'}, {'stale', name} or {'reserved', name}.
+-- Returns {'done'}, {'full'}, {'stale', name}, {'reserved', name} or {'refused', ids of endings}.
 -- A name is 'j' and a job's id, or 'r' and a record's key.
 local saved_reply, save_reply = deduplicate()
 if saved_reply then
@@ -10,6 +10,7 @@ local version, began, reserve_for = take(), tonumber(take()), tonumber(take())
 local memory_share, growth = tonumber(take()), tonumber(take())
 local contended = take_list()
 local read_ids, revisions, read_keys, versions = take_list(), take_list(), take_list(), take_list()
+local refused, apply_endings = plan_endings()
 local ids, headers, payloads = take_list(), take_list(), take_list()
 local keys, values, expiries = take_list(), take_list(), take_list()
 local wait_queues, counts = take_list(), take_list()
@@ -128,6 +129,9 @@ local function write_records()
 end
 
 local function run()
+  if #refused > 0 then
+    return { 'refused', refused }
+  end
   local reserved = find_reserved()
   local conflict = reserved or find_stale()
   if conflict then
@@ -141,6 +145,7 @@ local function run()
   if exceeds_memory_share() then
     return { 'full' }
   end
+  apply_endings()
   if #ids > 0 then
     change_jobs()
   end

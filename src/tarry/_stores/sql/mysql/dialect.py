@@ -3,7 +3,7 @@
 InnoDB locks every row that it looks at, so each locking statement names its index.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tarry._errors import StoreUnavailable
@@ -35,6 +35,7 @@ _INDEXES = {"id": "PRIMARY", "ready": "line", "running": "line"}
 _BYTES_AT_ONCE = 400_000  # under 1 MiB even in hex
 _KEYS_AT_ONCE = 2000
 _DELETE_AT_ONCE = 250
+_WAIT_QUEUES_AT_ONCE = 250
 _INTO = (
     "INSERT INTO {jobs} (id, task, queue, priority, payload, owner, notes, enqueued_at, due, state)"
 )
@@ -223,6 +224,16 @@ class MySQLDialect(Dialect):
         yield from self.update_counts(deltas)
         done = {id for ids in alike.values() for id in ids}
         return [success.id for success in successes if success.id not in done]
+
+    def lock_waiters(self, columns: str, counts: Mapping[str, int]) -> Program[Rows]:
+        # One result for many wait queues, because the driver is slow to read a result's header.
+        first, pairs = f"({self._first_waiters(columns, '?', '?')})", sorted(counts.items())
+        found = []
+        for start in range(0, len(pairs), _WAIT_QUEUES_AT_ONCE):
+            some = pairs[start : start + _WAIT_QUEUES_AT_ONCE]
+            text, params = " UNION ALL ".join([first] * len(some)), [v for p in some for v in p]
+            found.append((yield Statement(text, params, wait=start + len(some) == len(pairs))))
+        return [row for rows in found for row in rows]
 
     def reserve_jobs(self, ids: Sequence[str]) -> Program[None]:
         row = f"(?,'','',0,'',NULL,'',0,0,'{NO_STATE}')"

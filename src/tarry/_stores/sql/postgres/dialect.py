@@ -5,11 +5,11 @@ planner has only one way to run it, with the settings in `session.py`.
 """
 
 import zlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from tarry._stores.contract import Claimed, JobRow, NewJob, Success
+from tarry._stores.contract import Claimed, Ending, JobRow, NewJob, Success
 from tarry._stores.sql.dialect import (
     BRIEF_WAIT,
     COLUMNS,
@@ -29,7 +29,7 @@ _TYPES = {
     "text": "id task queue owner state gate token name",
     "float8": "enqueued_at due started_at finished_at delay at keep expires",
     "int8": "priority attempt n",
-    "bytea": "payload notes result value",
+    "bytea": "payload notes result value expected metadata",
     "bool": "watched",
 }
 _TYPE_OF = {column: kind for kind, columns in _TYPES.items() for column in columns.split()}
@@ -93,13 +93,13 @@ UNION ALL SELECT NULL, NULL, NULL, NULL, NULL FROM unpaused WHERE mixed
 _SAME_ID = "j.id = ANY(ARRAY[u.id])"
 
 
-def _finish(result: str, keep: str, which: str) -> str:
+def _finish(result: str, keep: str, which: str, more: str = "") -> str:
     # The || hides the index of running jobs, which always looks empty to the planner.
     return f"""
 WITH done AS (
     UPDATE {{jobs}} AS j SET state = 'succeeded', result = {result},
-        finished_at = (SELECT {_NOW}), due = (SELECT {_NOW}) + {keep}
-    {which} AND j.state || '' = 'running' AND NOT j.watched RETURNING j.id, j.queue, j.task
+        finished_at = (SELECT {_NOW}), due = (SELECT {_NOW}) + {keep}{more}
+    {which} AND j.state || '' = 'running' RETURNING j.id, j.queue, j.task
 ), tallied AS (
     INSERT INTO {{tallies}} (state, queue, task, n)
     SELECT 'succeeded', queue, task, COUNT(*) FROM done GROUP BY queue, task
@@ -109,11 +109,20 @@ SELECT NULL WHERE (SELECT COUNT(*) FROM done) = 0
 """
 
 
-_FINISH_ALIKE = _finish("?", "?::float8", "WHERE j.id = ANY(?::text[]) AND j.token = ?")
+_ALIKE = "WHERE j.id = ANY(?::text[]) AND j.token = ?"
+_EACH = f"WHERE {_SAME_ID} AND j.token = u.token"
+_FINISH_ALIKE = _finish("?", "?::float8", f"{_ALIKE} AND NOT j.watched")
 _FINISH_EACH = _finish(
+    "u.result", "u.keep", f"FROM {_unnest(*Success.__struct_fields__)} {_EACH} AND NOT j.watched"
+)
+_END_ALIKE = _finish(
+    "?", "?::float8", f"{_ALIKE} AND j.notes = ?", ", notes = COALESCE(?, j.notes)"
+)
+_END_EACH = _finish(
     "u.result",
     "u.keep",
-    f"FROM {_unnest(*Success.__struct_fields__)} WHERE {_SAME_ID} AND j.token = u.token",
+    f"FROM {_unnest(*Ending.__struct_fields__)} {_EACH} AND j.notes = u.expected",
+    ", notes = COALESCE(u.metadata, j.notes)",
 )
 _WAIT_BRIEFLY = Statement(
     f"SELECT set_config('lock_timeout', '{BRIEF_WAIT * 1000:.0f}', true)", wait=False
@@ -254,6 +263,32 @@ class PostgresDialect(Dialect):
             if rows := (yield Statement(text, [*params, len(asked)], alone=alone)):
                 missed |= set(asked).difference(row[0] for row in rows)
         return [id for id in ids if id in missed] if missed else []
+
+    def end_jobs(self, endings: Sequence[Ending]) -> Program[set[str]]:
+        def weigh(ending: Ending) -> int:
+            return _ROW_BYTES + len(ending.result) + len(ending.expected)
+
+        yield _WAIT_BRIEFLY
+        kinds = set(map(attrgetter("result", "keep", "metadata", "token", "expected"), endings))
+        if len(kinds) == 1:
+            result, keep, metadata, token, expected = kinds.pop()
+            ids = [ending.id for ending in endings]
+            batches = [(_END_ALIKE, [result, keep, metadata, ids, token, expected], ids)]
+        else:
+            batches = []
+            for part in split(sorted(endings, key=attrgetter("id")), weigh, _BYTES_AT_ONCE):
+                arrays = [list(map(attrgetter(name), part)) for name in Ending.__struct_fields__]
+                batches.append((_END_EACH, arrays, arrays[0]))
+        ended: set[str] = set()
+        for text, params, asked in batches:
+            rows = yield Statement(text, [*params, len(asked)])
+            ended.update([row[0] for row in rows if row[0]] if rows else asked)
+        return ended
+
+    def lock_waiters(self, columns: str, counts: Mapping[str, int]) -> Program[Rows]:
+        first = self._first_waiters(columns, "u.name", "u.n")
+        text = f"SELECT w.* FROM {_unnest('name', 'n')}, LATERAL ({first}) AS w"
+        return (yield Statement(text, (list(counts), list(counts.values()))))
 
     def reserve_jobs(self, ids: Sequence[str]) -> Program[None]:
         yield Statement(
