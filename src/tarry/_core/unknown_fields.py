@@ -3,6 +3,8 @@
 Only fields at the top level of a JSON object are kept, so later releases must add theirs there.
 """
 
+from functools import cache
+
 import msgspec
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -14,7 +16,12 @@ def unknown_fields(stored: bytes | None, kind: type[msgspec.Struct]) -> dict[str
     if not stored:
         return {}
     fields = _decode_fields(stored)
-    return {name: fields[name] for name in sorted(fields.keys() - kind.__struct_encode_fields__)}
+    return {name: fields[name] for name in sorted(fields.keys() - _declared(kind))}
+
+
+@cache
+def _declared(kind: type[msgspec.Struct]) -> frozenset[str]:
+    return frozenset(kind.__struct_encode_fields__)
 
 
 def encode_over(stored: bytes | None, value: msgspec.Struct) -> bytes:

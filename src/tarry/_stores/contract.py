@@ -252,10 +252,11 @@ class Transaction:
     def unblock(self, wait_queue: str, count: int) -> None:
         """After the other writes, make the first `count` jobs of a wait queue ready.
 
-        They keep their `due`, and so their position in their own queue.
+        They keep their `due`, and so their position in their own queue. Counts add up, and a
+        negative one takes back earlier ones.
         """
-        if count > 0:
-            self.unblocks[wait_queue] = self.unblocks.get(wait_queue, 0) + count
+        if (total := self.unblocks.pop(wait_queue, 0) + count) > 0:
+            self.unblocks[wait_queue] = total
 
 
 Decide = Callable[[Transaction], T]

@@ -77,6 +77,7 @@ def _may_still_run(callback: LoadedJob) -> bool:
 
 class Batches(JobFeature):
     wait_reasons: Mapping[str, str] = {WAIT_QUEUE: "its batch"}
+    batched_fields = frozenset({"batch", "callback_of"})
 
     def records_read(self, metadata: JobMetadata, phase: Phase) -> list[str]:
         batch_id = phase is Phase.FINISH and metadata.of(BatchMetadata).member_of

@@ -39,6 +39,7 @@ class CallbackMetadata(FeatureMetadata):
 
 class Callbacks(JobFeature):
     options = frozenset({"on_failure", "on_cancel"})
+    batched_fields = frozenset({"on_cancel", "callback_jobs"})
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)

@@ -64,6 +64,8 @@ def _count_references(tx: JobTransaction, ids: list[str]) -> None:
 
 
 class FileReferences(JobFeature):
+    batched_fields = frozenset({"files"})
+
     def describe_call(
         self, task: Definition | None, args: bytes, settings: CallSettings, metadata: JobMetadata
     ) -> None:

@@ -88,6 +88,11 @@ def load(tx: JobTransaction, key: str) -> Limiter:
 
 
 def save(tx: JobTransaction, key: str, limiter: Limiter) -> None:
+    tx.save_record(key, limiter)
+    tx.settle_later(key, lambda: _settle(tx, key, limiter))
+
+
+def _settle(tx: JobTransaction, key: str, limiter: Limiter) -> None:
     """Unblock as many jobs as there is room for, set the next timer, and store the limiter."""
     now = tx.now
     if (count := min(limiter.waiting, limiter.available(now) - limiter.reserved)) > 0:

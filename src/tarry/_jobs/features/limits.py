@@ -28,7 +28,8 @@ from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import JobFilter, JobRow, State
 
-_PREFIXES = ("concurrency/", "rate/")
+_RATE = "rate/"
+_PREFIXES = ("concurrency/", _RATE)
 _NO_KEY = hashlib.sha256(b"").hexdigest()[:32]
 _UNBLOCK_AT_ONCE = 1000
 
@@ -95,7 +96,7 @@ class _TaskLimits(dict[str, _Rule]):
 
 
 class LimitMetadata(FeatureMetadata):
-    # The limiters that count the job. After admission, only those of concurrency limits.
+    # The limiters that count the job. The first release drops those of rates at admission.
     keys: list[str] = msgspec.field(name="limits", default_factory=list)
 
 
@@ -120,6 +121,15 @@ def _block(tx: JobTransaction, job: LoadedJob, key: str, limiter: Limiter) -> No
     lifecycle.block(tx, job, key)
 
 
+def _is_counted_until_now(job: LoadedJob, rate_key: str) -> bool:
+    """A rate counts a job as blocked or reserved only until its admission.
+
+    A claimed job that goes back to its queue without an admission keeps its reservation.
+    """
+    claimed = job.row.state in (State.RUNNING, State.SUCCEEDED)
+    return not claimed or job.metadata.blocked_by == rate_key or job.metadata.reason is not None
+
+
 def _task_name(key: str) -> str:
     return key.partition("/")[2].rpartition("/")[0]
 
@@ -128,6 +138,7 @@ class Limits(JobFeature):
     options = frozenset({"concurrency", "rate"})
     wait_reasons: Mapping[str, str] = {"concurrency": "a concurrency limit", "rate": "a rate limit"}
     checked_records: Mapping[str, int] = dict.fromkeys(_PREFIXES, 1000)
+    batched_fields = frozenset({"limits"})
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
@@ -148,7 +159,9 @@ class Limits(JobFeature):
         if rules:
             task.require_parameters(rule.per for rule in rules.values() if rule.per is not None)
             task.add_settings(rules)
-            task.has_metadata = task.checked_at_admission = True
+            task.has_metadata = task.counted_at_admission = True
+            # Only a job that is still ours may become a holder, or nothing would release it.
+            task.checked_at_admission |= limit is not None
 
     def describe_call(
         self, task: Definition | None, args: bytes, settings: CallSettings, metadata: JobMetadata
@@ -157,8 +170,13 @@ class Limits(JobFeature):
             metadata.of(LimitMetadata).keys = list(_rules(task, args))
 
     def records_read(self, metadata: JobMetadata, phase: Phase) -> list[str]:
+        if phase is Phase.FINISH:
+            return self.next_wait_queues(metadata)
         in_user_transaction = phase is Phase.ENQUEUE_IN_USER_TRANSACTION
         return [] if in_user_transaction else metadata.of(LimitMetadata).keys
+
+    def next_wait_queues(self, metadata: JobMetadata) -> list[str]:
+        return [key for key in metadata.of(LimitMetadata).keys if not key.startswith(_RATE)]
 
     def on_enqueue(self, tx: JobTransaction, job: LoadedJob, task: Definition | None) -> None:
         """Block a new job at once if it could not start, so it delays no other key's jobs."""
@@ -179,8 +197,10 @@ class Limits(JobFeature):
 
     def _current_rules(self, job: LoadedJob, task: Definition) -> dict[str, _Rule]:
         """Computed again: the job may have been sent by name, or before a limit was changed."""
+        keyed = any(rule.per for rule in (task.settings(_TaskLimits) or {}).values())
         try:
-            rules = _rules(task, bytes(payload.unpack(self._engine.core, job.row.payload).args))
+            args = payload.unpack(self._engine.core, job.row.payload).args if keyed else b""
+            rules = _rules(task, bytes(args))
         except TarryError:
             return {}  # the job fails on the same error before its function is called
         # Jobs from before a rename are counted under the old name, so this one must be too.
@@ -194,17 +214,17 @@ class Limits(JobFeature):
         loaded = {key: _load(tx, key, rules.get(key)) for key in [*rules, *own.keys]}
         for key, limiter in loaded.items():
             limiter.release(job, key)
-        job.metadata.blocked_by, own.keys = None, list(rules)
+        if job.metadata.blocked_by or own.keys != list(rules):
+            job.metadata.blocked_by, own.keys = None, list(rules)
+            tx.save(job)
         full = next((key for key in rules if loaded[key].available(tx.now) <= 0), None)
         if full:
             _block(tx, job, full, loaded[full])
         else:
             for key in rules:
                 loaded[key].acquire(job.row.id, tx.now)
-            own.keys = [key for key, rule in rules.items() if rule.period is None]
         for key, limiter in loaded.items():
             limiters.save(tx, key, limiter)
-        tx.save(job)
         return not full
 
     def on_unstarted(self, tx: JobTransaction, job: LoadedJob) -> None:
@@ -219,6 +239,8 @@ class Limits(JobFeature):
     def on_release(self, tx: JobTransaction, job: LoadedJob) -> None:
         keys = job.metadata.of(LimitMetadata).keys
         for key in keys:
+            if key.startswith(_RATE) and not _is_counted_until_now(job, key):
+                continue
             limiter = limiters.load(tx, key)
             limiter.release(job, key)
             limiters.save(tx, key, limiter)

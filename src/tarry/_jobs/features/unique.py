@@ -110,6 +110,7 @@ class UniqueMetadata(FeatureMetadata):
 class UniqueKeys(JobFeature):
     options = frozenset({"unique", "debounce"})
     checked_records: Mapping[str, int] = {"unique/": 100}
+    batched_fields = frozenset({"unique", "debounce"})
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)

@@ -1,7 +1,8 @@
 """Jobs that run after other jobs: `after=` and chains.
 
 There is one edge record for each pair of an upstream job and its dependant. When the upstream job
-ends, a timer follows its edges.
+ends, a timer follows its edges. A link of a chain has only one dependant, so its success updates
+that job in its own transaction if it can.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,6 +33,8 @@ class UpstreamMetadata(FeatureMetadata):
     # Those of its upstream jobs that have not succeeded yet.
     awaiting: list[str] = msgspec.field(default_factory=list)
     dependants: int = msgspec.field(name="followers", default=0)  # how many it has ever had
+    # The first of them. It is absent if the first release has rewritten the job.
+    first_dependant: str | None = None
 
     @property
     def ids(self) -> list[str]:
@@ -65,6 +68,7 @@ def _delete_left_over_edges(tx: JobTransaction, edges: Sequence[str]) -> None:
 
 class UpstreamJobs(JobFeature):
     wait_reasons: Mapping[str, str] = {_WAIT_QUEUE: "the jobs that it comes after"}
+    batched_fields = frozenset({"after", "order_only", "followers", "first_dependant"})
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
@@ -88,7 +92,9 @@ class UpstreamJobs(JobFeature):
                 raise JobNotFound(
                     f"after: no job has the id {upstream_id!r}; it may have been pruned"
                 )
-            upstream.metadata.of(UpstreamMetadata).dependants += 1
+            theirs = upstream.metadata.of(UpstreamMetadata)
+            theirs.first_dependant = theirs.first_dependant if theirs.dependants else job.row.id
+            theirs.dependants += 1
             tx.save(upstream)
         self._wait_for_upstream(tx, job)
 
@@ -109,10 +115,18 @@ class UpstreamJobs(JobFeature):
         verb = "failed" if upstream.row.state is State.FAILED else "was cancelled"
         lifecycle.cancel(self._engine, tx, job, f"upstream job {upstream.row.id} {verb}")
 
+    def next_jobs(self, metadata: JobMetadata) -> list[str]:
+        own = metadata.of(UpstreamMetadata)
+        return [own.first_dependant] if own.first_dependant and own.dependants == 1 else []
+
     def on_end(self, tx: JobTransaction, job: LoadedJob) -> None:
-        if job.metadata.of(UpstreamMetadata).dependants:
+        succeeded = job.row.state is State.SUCCEEDED
+        only = next(map(tx.job_if_read, self.next_jobs(job.metadata)), None)
+        if succeeded and only and only.row.wait_queue == _WAIT_QUEUE:
+            self._update_dependant(tx, only, job)
+        elif job.metadata.of(UpstreamMetadata).dependants:
             set_timer(tx, _TIMER, job.row.id)
-        if job.row.state is State.SUCCEEDED:
+        if succeeded:
             self.on_delete(tx, job)
 
     def on_replay(self, tx: JobTransaction, job: LoadedJob, was: JobRow) -> None:

@@ -41,6 +41,7 @@ class Definition:
         # A feature may switch these on in `Feature.configure`.
         self.has_metadata = bool(policy.hidden or self.keep is not None)  # calls `describe_call`
         self.checked_at_admission = policy.expires is not None  # calls `admit`
+        self.counted_at_admission = False  # the same, but the job is read only if `admit` saves it
         self.admitted_just_before_start = False  # not while the job still waits for a process
         self._settings: dict[type, Any] = {}
 

@@ -4,6 +4,8 @@ A plain job has no metadata. The engine's own fields are in `JobMetadata`. Each 
 its fields in a subclass of `FeatureMetadata`. The stored name of a field must never change.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -19,8 +21,8 @@ ProgressReport = tuple[float, float | None, str]  # done, total, message
 class FeatureMetadata(msgspec.Struct, omit_defaults=True):
     """One feature's fields. Each needs a default, and a name that no other feature uses.
 
-    While any field differs from its default, the job leaves the store's fast paths, so that the
-    hooks are called when it succeeds and when it is pruned.
+    While any field differs from its default, the hooks are also called when the job succeeds and
+    when it is pruned. See `Feature.batched_fields`.
     """
 
 
@@ -58,19 +60,14 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
     quarantined: bool = field(name="on_trial", default=False)
 
     def __post_init__(self) -> None:
-        # The stored fields of features, including those that only a later release knows.
-        self._other_fields: dict[str, msgspec.Raw] = {}
+        self._stored = b""
         self._loaded: dict[type, FeatureMetadata] = {}
 
     def of(self, kind: type[F]) -> F:
         """Return one feature's fields. Changes to them are stored when the job is saved."""
         fields = self._loaded.get(kind)
         if fields is None:
-            if self._other_fields.keys().isdisjoint(kind.__struct_encode_fields__):
-                fields = kind()
-            else:
-                fields = msgspec.json.decode(_encode(self._other_fields), type=kind)
-            self._loaded[kind] = fields
+            fields = self._loaded[kind] = _decoder(kind)(self._stored) if self._stored else kind()
         assert isinstance(fields, kind)
         return fields
 
@@ -78,6 +75,18 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
     def needs_hooks(self) -> bool:
         """Whether anything else has to change when this job succeeds or is pruned."""
         return self._needs_hooks(self._feature_fields())
+
+    @property
+    def changes_at_success(self) -> bool:
+        """Whether the engine's own fields make a success more than a change of state."""
+        return bool(
+            self.reason
+            or self.hooks_deferred
+            or self.schedule
+            or self.blocked_by
+            or self.revivable
+            or self.quarantined
+        )
 
     def encode(self) -> tuple[bytes, bool]:
         """Return the stored form, and `needs_hooks`."""
@@ -96,7 +105,7 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
         if not data:
             return JobMetadata()
         metadata = _decode(data)
-        metadata._other_fields = unknown_fields(data, JobMetadata)
+        metadata._stored = data
         return metadata
 
     def _needs_hooks(self, others: dict[str, Any]) -> bool:
@@ -110,12 +119,23 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
         )
 
     def _feature_fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = dict(self._other_fields)
+        """The stored fields of features, including those that only a later release knows."""
+        fields: dict[str, Any] = unknown_fields(self._stored, JobMetadata)
         for loaded in self._loaded.values():
             for name in loaded.__struct_encode_fields__ if fields else ():
                 fields.pop(name, None)
             fields |= msgspec.to_builtins(loaded)
         return fields
+
+
+def feature_field_names(stored: bytes) -> tuple[str, ...]:
+    """The stored names of the fields that belong to features."""
+    return tuple(unknown_fields(stored, JobMetadata))
+
+
+@cache
+def _decoder(kind: type[FeatureMetadata]) -> Callable[[bytes], FeatureMetadata]:
+    return msgspec.json.Decoder(kind).decode
 
 
 _encode = msgspec.json.Encoder().encode

@@ -34,7 +34,7 @@ def needs_own_process(task: Definition, metadata: JobMetadata) -> bool:
     return task.isolated or (metadata.timeout is not None and not task.is_async)
 
 
-def _runs_apart(task: Definition, metadata: JobMetadata) -> bool:
+def runs_apart(task: Definition, metadata: JobMetadata) -> bool:
     return metadata.crash_suspect or needs_own_process(task, metadata)
 
 
@@ -50,7 +50,7 @@ def waits_for_process(engine: Engine, claimed: Sequence[Claimed]) -> dict[str, C
     return {
         job.id: job
         for job in (claimed if late else ())
-        if (task := late.get(job.task)) and _runs_apart(task, JobMetadata.load(job.metadata))
+        if (task := late.get(job.task)) and runs_apart(task, JobMetadata.load(job.metadata))
     }
 
 
@@ -61,15 +61,18 @@ def admit(
     shared: list[Claimed] = []
     isolated: list[Claimed] = []
     checked: list[Claimed] = []
-    records: dict[str, list[str]] = {}
+    unread: set[str] = set()  # those of `checked` that the transaction need not read
+    decoded = {data: JobMetadata.load(data) for data in {job.metadata for job in claimed} if data}
     tasks = {name: engine.tasks.runnable(name) for name in {job.task for job in claimed}}
     for job in claimed:
         task = tasks[job.task]
-        metadata = JobMetadata.load(job.metadata) if job.metadata else None
+        metadata = decoded.get(job.metadata)
         if task is None or task.checked_at_admission or (metadata and _needs_check(metadata)):
             checked.append(job)
-            records[job.id] = engine.records_read(metadata, Phase.ADMIT) if metadata else []
-        elif task.isolated or (metadata and _runs_apart(task, metadata)):
+        elif task.counted_at_admission:
+            checked.append(job)
+            unread.add(job.id)
+        elif task.isolated or (metadata and runs_apart(task, metadata)):
             isolated.append(job)
         else:
             shared.append(job)
@@ -83,14 +86,21 @@ def admit(
         taken = any(job.metadata.quarantined for job in passed.values())
         quarantine_is_free = may_quarantine and not taken
         for claim in some:
-            job = tx.job(claim.id)
-            if job and job.held_by(token) and _may_start(engine, tx, job, quarantine_is_free):
+            if tx.asked_for(claim.id):
+                job = tx.job(claim.id)
+            else:
+                job = LoadedJob.unread(
+                    claim, token, JobMetadata.load(claim.metadata), State.RUNNING
+                )
+            if job and job.held_by(token) and may_start(engine, tx, job, quarantine_is_free):
                 more[claim.id] = job
                 quarantine_is_free = quarantine_is_free and not job.metadata.quarantined
         return more
 
     def check(some: Sequence[Claimed]) -> None:
-        ids, keys = [job.id for job in some], [key for job in some for key in records[job.id]]
+        ids = [job.id for job in some if job.id not in unread]
+        distinct = [decoded[data] for data in {job.metadata for job in some} if data]
+        keys = [key for one in distinct for key in engine.records_read(one, Phase.ADMIT)]
         passed.update(engine.transact(partial(decide, some), ids, keys, wait=False))
 
     locked = split_around_locks(checked, check).locked
@@ -98,7 +108,7 @@ def admit(
     for job in checked:
         if loaded := passed.get(job.id):
             job.metadata = loaded.row.metadata
-            apart = _runs_apart(engine.tasks[job.task], loaded.metadata)
+            apart = runs_apart(engine.tasks[job.task], loaded.metadata)
             (isolated if apart else shared).append(job)
             quarantined = job.id if loaded.metadata.quarantined else quarantined
     order = {job.id: place for place, job in enumerate(claimed)}
@@ -113,9 +123,7 @@ def _needs_check(metadata: JobMetadata) -> bool:
     )
 
 
-def _may_start(
-    engine: Engine, tx: JobTransaction, job: LoadedJob, quarantine_is_free: bool
-) -> bool:
+def may_start(engine: Engine, tx: JobTransaction, job: LoadedJob, quarantine_is_free: bool) -> bool:
     metadata, task = job.metadata, engine.tasks.runnable(job.row.task)
     expiry = lifecycle.expiry(job)
     if expiry is None and task and task.policy.expires is not None:  # sent by name

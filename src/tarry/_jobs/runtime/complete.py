@@ -19,13 +19,11 @@ _STOPPED = Failure("Crashed", "its worker was stopped while it ran")
 def finish(engine: Engine, successes: Sequence[Success]) -> list[Outcome]:
     """Store plain successes by the fast path. Return those that need `record` after all."""
     refused = set(engine.core.store.finish(successes))
-    if not refused:
-        return []
-    return [
-        Outcome(s.id, s.token, OutcomeKind.SUCCEEDED, result=s.result)
-        for s in successes
-        if s.id in refused
-    ]
+    return as_outcomes([s for s in successes if s.id in refused]) if refused else []
+
+
+def as_outcomes(successes: Sequence[Success]) -> list[Outcome]:
+    return [Outcome(s.id, s.token, OutcomeKind.SUCCEEDED, result=s.result) for s in successes]
 
 
 def record(

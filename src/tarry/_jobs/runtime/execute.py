@@ -176,7 +176,7 @@ def _returned(run: Run, value: object) -> Success | Outcome:
         return Outcome(job_id, token, OutcomeKind.COMPLETED, delay=run._retry_in())
     data, problem = run._encode_result(value)
     sealed = run._engine.core.cipher.seal(data)
-    if problem or file_refs.MARKER in data or (run._job.metadata and run._metadata.needs_hooks):
+    if problem or file_refs.MARKER in data:
         files, kind = file_refs.mentioned(data), OutcomeKind.SUCCEEDED
         return Outcome(job_id, token, kind, result=sealed, files=files, result_error=problem)
     return Success(job_id, token, sealed, max(task.policy.keep, run._metadata.min_keep))

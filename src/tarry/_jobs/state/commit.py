@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from msgspec.structs import replace
 
 from tarry._jobs.state.transaction import COMMIT_EXPECTED, JobTransaction
-from tarry._stores.contract import JOBS_CHANNEL, JobRow, RecordLocked, Store, Transaction
+from tarry._stores.contract import JOBS_CHANNEL, Finishing, JobRow, RecordLocked, Store, Transaction
 
 T = TypeVar("T")
 
@@ -66,23 +66,29 @@ def commit(
     records: Iterable[str] = (),
     skip_locked: bool = False,
     wait: bool = True,
+    finishing: Finishing | None = None,
 ) -> tuple[T, JobTransaction]:
     """Apply `decide`. Naming its jobs and records in advance saves round trips.
 
     With `wait=False`, anything that stays locked raises `RecordLocked`. `skip_locked` does the
-    same, except that a locked job among `jobs` looks absent.
+    same, except that a locked job among `jobs` looks absent. The ending of a job that `decide`
+    reads is left out of `finishing`.
     """
     decider = _Decider(decide, jobs, records)
     if skip_locked or not wait:
         decider.may_be_absent = set(decider.jobs) if skip_locked else set()
     pauses = iter(_LOCK_RETRIES)
     while True:
+        if finishing and decider.jobs:
+            unread = [ending for ending in finishing.endings if ending.id not in decider.jobs]
+            finishing = replace(finishing, endings=unread)
         try:
             result, tx = store.transact(
                 decider,
                 jobs=decider.jobs,
                 records=decider.records,
                 skip_locked=skip_locked or not wait,
+                finishing=finishing,
             )
         except _ReadMore:
             continue

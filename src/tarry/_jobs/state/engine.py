@@ -15,7 +15,7 @@ from tarry._jobs.state.registry import TaskRegistry
 from tarry._jobs.state.splitting import Applied, split_around_locks
 from tarry._jobs.state.timers import Timers
 from tarry._jobs.state.transaction import JobTransaction
-from tarry._stores.contract import JobRow
+from tarry._stores.contract import Finishing, JobRow
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -52,9 +52,10 @@ class Engine:
         records: Iterable[str] = (),
         skip_locked: bool = False,
         wait: bool = True,
+        finishing: Finishing | None = None,
     ) -> T:
         """Commit one transaction, as `commit` describes, and then do its follow-up work."""
-        result, tx = commit(self.core.store, decide, jobs, records, skip_locked, wait)
+        result, tx = commit(self.core.store, decide, jobs, records, skip_locked, wait, finishing)
         for row, failure in tx.unreported:
             for listener in self.error_listeners:
                 listener(row, failure, max(row.run_at - tx.now, 0))

@@ -34,6 +34,9 @@ class Feature:
     wait_reasons: Mapping[str, str] = {}
     # The key prefixes that `repair_record` checks, and how many records of each in one pass.
     checked_records: Mapping[str, int] = {}
+    # The stored names of its metadata fields that let a success stay on the batched path. There,
+    # `on_release` and `on_end` get a `LoadedJob.unread`, which they must not change.
+    batched_fields: frozenset[str] = frozenset()
 
     # Declaring a task and enqueueing a job
 
@@ -71,7 +74,8 @@ class Feature:
     def admit(self, tx: JobTransaction, job: LoadedJob, task: Definition) -> bool:
         """Decide whether a claimed job may start. To refuse, change its state and return False.
 
-        Called if the task is `checked_at_admission`, or if the job was blocked earlier.
+        Called if the task is `checked_at_admission` or `counted_at_admission`, or if the job was
+        blocked earlier.
         """
         return True
 
@@ -87,6 +91,14 @@ class Feature:
 
     def on_end(self, tx: JobTransaction, job: LoadedJob) -> None:
         """The job has reached a final state. For a success, only if its metadata `needs_hooks`."""
+
+    def next_jobs(self, metadata: JobMetadata) -> list[str]:
+        """Name jobs that this job's success may make ready. `tx.job_if_read` may then have them."""
+        return []
+
+    def next_wait_queues(self, metadata: JobMetadata) -> list[str]:
+        """Name the wait queues from which this job's success may unblock one job each."""
+        return []
 
     def on_replay(self, tx: JobTransaction, job: LoadedJob, was: JobRow) -> None:
         """A job that had ended is ready again."""

@@ -38,6 +38,12 @@ def make_ready(tx: JobTransaction, job: LoadedJob) -> None:
     move(tx, job, State.SCHEDULED if job.row.run_at > tx.now else State.READY)
 
 
+def claim(tx: JobTransaction, job: LoadedJob, token: str) -> None:
+    """Do for one ready job what `Store.claim` does."""
+    job.row.attempt, job.row.token, job.row.started_at = job.row.attempt + 1, token, tx.now
+    move(tx, job, State.RUNNING)
+
+
 def block(tx: JobTransaction, job: LoadedJob, wait_queue: str) -> None:
     """Put the job in a wait queue, which the record of the same name counts.
 

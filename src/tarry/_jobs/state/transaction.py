@@ -1,5 +1,6 @@
 """One atomic change to jobs and records."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
@@ -7,7 +8,7 @@ import msgspec
 from tarry._core.unknown_fields import encode_over
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata
-from tarry._stores.contract import FORMAT, JobRow, State, Transaction
+from tarry._stores.contract import FORMAT, Claimed, JobRow, State, Transaction
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -22,9 +23,18 @@ class LoadedJob:
 
     __slots__ = ("metadata", "row")
 
-    def __init__(self, row: JobRow) -> None:
+    def __init__(self, row: JobRow, metadata: JobMetadata | None = None) -> None:
         self.row = row
-        self.metadata = JobMetadata.load(row.metadata)
+        self.metadata = metadata or JobMetadata.load(row.metadata)
+
+    @staticmethod
+    def unread(job: Claimed, token: str, metadata: JobMetadata, state: State) -> "LoadedJob":
+        """The job as its worker knows it from the claim, without its priority, owner and times."""
+        row = JobRow(
+            job.id, job.task, job.queue, 0, None, 0, job.payload, state, 0, job.metadata,
+            attempt=job.attempt, token=token,
+        )  # fmt: skip
+        return LoadedJob(row, metadata)
 
     def held_by(self, token: str) -> bool:
         """Whether the claim with this fencing token still owns the job."""
@@ -60,6 +70,7 @@ class JobTransaction:
         self._changed: dict[str, LoadedJob] = {}
         self._structs: dict[str, msgspec.Struct | None] = {}
         self._expiries: dict[str, float | None] = {}  # of the structs to write
+        self._unsettled: dict[str, Callable[[], None]] = {}
 
     def job(self, job_id: str) -> LoadedJob | None:
         if job_id not in self.raw.jobs:
@@ -70,13 +81,26 @@ class JobTransaction:
             self._jobs[job_id] = LoadedJob(self.raw.jobs[job_id])
         return self._jobs[job_id]
 
+    def job_if_read(self, job_id: str) -> LoadedJob | None:
+        """`job`, but it never makes the function run again."""
+        return self.job(job_id) if job_id in self.raw.jobs else None
+
+    def asked_for(self, job_id: str) -> bool:
+        return job_id in self._asked_jobs
+
+    def made_ready(self) -> list[LoadedJob]:
+        """The ready jobs among those that have been saved."""
+        return [job for job in self._changed.values() if job.row.state is State.READY]
+
     def add(self, job: LoadedJob) -> None:
         self.raw.add(job.row)
         self._jobs[job.row.id] = job
         self.save(job)
 
     def save(self, job: LoadedJob) -> None:
-        """Store the job as it is when the transaction ends."""
+        """Store the job as it is when the transaction ends. An unread job is read first."""
+        if job.row.id not in self.raw.jobs and job.row.id not in self._asked_jobs:
+            self.missed_jobs.add(job.row.id)
         self._changed[job.row.id] = job
 
     def remove(self, job: LoadedJob) -> None:
@@ -87,6 +111,9 @@ class JobTransaction:
         if key not in self._asked_records and key not in self.raw.records:
             self.missed_records.add(key)
         return self.raw.records.get(key)
+
+    def has_read(self, key: str) -> bool:
+        return key in self._asked_records
 
     def load_record(self, key: str, kind: type[S]) -> S | None:
         """Return a record as a struct. Every call in this transaction gets the same object."""
@@ -103,8 +130,18 @@ class JobTransaction:
         """Store a struct as it is when the transaction ends. None deletes the record."""
         self._structs[key], self._expiries[key] = value, expires
 
+    def settle_later(self, key: str, work: Callable[[], None]) -> None:
+        """Do the work on a record once, however many jobs change it. It must not read more."""
+        self._unsettled[key] = work
+
+    def settle(self) -> None:
+        unsettled, self._unsettled = self._unsettled, {}
+        for work in unsettled.values():
+            work()
+
     def flush(self) -> None:
         """Pass the saved jobs and structs to the store's transaction."""
+        self.settle()
         for key, expires in self._expiries.items():
             if (value := self._structs[key]) is None:
                 self.delete(key)

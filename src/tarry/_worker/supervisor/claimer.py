@@ -1,9 +1,12 @@
 """Claiming jobs when there is room. Notifications say where to look, and polling finds the rest."""
 
 import itertools
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 from tarry._jobs.runtime.admission import Admitted, admit, waits_for_process
+from tarry._jobs.runtime.handoff import Handoff
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.queues import PAUSED
@@ -41,6 +44,9 @@ class Claimer:
         self._poll_at = self._polled_at = self._eager_since = 0.0
         self.wake: Callable[[], None] = lambda: None
         self.claiming: str | None = None  # the token of the claim that is under way
+        # Held by a claim or a handoff, so that they do not both fill the same free slots.
+        self._filling = threading.Lock()
+        completer.handoff = self._handoff
 
     def on_notification(self, notification: str) -> None:
         if notification == COMMIT_EXPECTED:
@@ -61,15 +67,50 @@ class Claimer:
             self._pool.place_startable(item, self._admit([item.job], item.claim.token))
             return 0
         if self._ready and self._heartbeat.is_fresh() and not self._completer.is_behind():
-            queue, count = self._pool.choose(set(self._ready))
-            if count:
-                self.claiming = next(self._tokens)
-                try:
-                    self._claim(queue, count, self.claiming)
-                finally:
-                    self.claiming = None
-                return 0
+            with self._new_token() as token:
+                queue, count = self._pool.choose(set(self._ready)) if token else ("", 0)
+                if token and count:
+                    self._claim(queue, count, token)
+                    return 0
         return self._poll_at - self._engine.clock.now()
+
+    @contextmanager
+    def _new_token(self) -> Iterator[str | None]:
+        """Give None if another thread is claiming."""
+        if not self._filling.acquire(blocking=False):
+            yield None
+            return
+        self.claiming = next(self._tokens)
+        try:
+            yield self.claiming
+        finally:
+            self.claiming = None
+            self._filling.release()
+
+    @contextmanager
+    def _handoff(self, queues: Collection[str]) -> Iterator[Handoff | None]:
+        """For the completer's thread. It makes no offer while other jobs may be ready."""
+        if not queues:
+            yield None
+            return
+        offer = None
+        try:
+            with self._new_token() as token:
+                # After the token is set, because a worker that stops waits for that.
+                stopping = self._heartbeat.record.stopping
+                if token and not (self._ready or stopping) and self._heartbeat.is_fresh():
+                    queue, room = self._pool.choose(queues)
+                    offer = Handoff(queue, room, token) if room else None
+                yield offer
+                if offer and offer.taken:
+                    size = sum([len(job.row.payload) for job in offer.taken])
+                    now = self._engine.clock.now()
+                    claim = Claim(offer.token, offer.queue, len(offer.taken), size, now)
+                    self._pool.place(claim, offer.admitted(self._engine))
+        finally:
+            if not (offer and offer.taken):
+                self._ready.update(queues)  # sooner than the notification
+            self.wake()
 
     def _poll(self) -> None:
         store = self._engine.core.store

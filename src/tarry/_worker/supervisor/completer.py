@@ -3,12 +3,17 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from msgspec.structs import replace
 
 from tarry._errors import StoreUnavailable
 from tarry._jobs.model.metadata import JobMetadata, ProgressReport
 from tarry._jobs.runtime import complete
+from tarry._jobs.runtime.handoff import Handoff
 from tarry._jobs.runtime.outcome import Outcome, RunKey
+from tarry._jobs.runtime.successes import SuccessBatch
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.hooks import Phase
 from tarry._jobs.state.splitting import split_around_locks
@@ -19,6 +24,7 @@ log = logging.getLogger("tarry")
 _AT_ONCE = 1000
 _BACKLOG = 3000
 _MOST_BYTES = 8 << 20
+_PROGRESS_EVERY = 0.1  # for jobs that still run
 
 
 class Completer:
@@ -34,11 +40,16 @@ class Completer:
         self._outcomes: list[Outcome] = []
         self._locked: deque[list[Outcome]] = deque()
         self._progress: dict[RunKey, ProgressReport] = {}
-        self._expected: dict[str, list[str]] = {}
+        self._progress_due = 0.0
+        self._claimed: dict[str, Claimed] = {}
         self._backlog = self._bytes = 0
         self.has_work: Callable[[], None] = lambda: None
         self.has_locked: Callable[[], None] = lambda: None
         self.has_capacity: Callable[[], None] = lambda: None
+        # Given queues, it offers to run the jobs that a batch makes ready in one of them.
+        self.handoff: Callable[[Collection[str]], AbstractContextManager[Handoff | None]] = (
+            lambda _: nullcontext()
+        )
 
     def is_idle(self) -> bool:
         return not (self._backlog or self._locked)
@@ -56,11 +67,9 @@ class Completer:
     def is_behind(self) -> bool:
         return self._backlog > _BACKLOG or self._bytes > _MOST_BYTES
 
-    def expect(self, job: Claimed) -> None:
-        """Note the records that storing this job's outcome will touch, to save a round trip."""
-        if job.metadata:
-            metadata = JobMetadata.load(job.metadata)
-            self._expected[job.id] = self._engine.records_read(metadata, Phase.FINISH)
+    def expect(self, jobs: Sequence[Claimed]) -> None:
+        """Note the metadata of jobs whose outcomes come next, so that they need not be read."""
+        self._claimed.update({job.id: replace(job, payload=b"") for job in jobs if job.metadata})
 
     def add(
         self,
@@ -82,17 +91,10 @@ class Completer:
         with self._lock:
             successes, others = self._successes[:_AT_ONCE], self._outcomes[:_AT_ONCE]
             progress = dict(self._progress)
-        if progress:  # first, since a job that has ended takes no more
-            complete.record_progress(self._engine, progress)
-            with self._lock:
-                self._progress = dict(self._progress.items() - progress.items())
         if successes:
-            refused = complete.finish(self._engine, successes)
-            with self._lock:
-                del self._successes[: len(successes)]
-                self._outcomes += refused
-                self._backlog -= len(successes) - len(refused)
-                self._bytes -= sum([len(success.result) for success in successes])
+            self._finish(successes, progress)
+        if progress:
+            self._record_progress(others)
         try:
             again = self._record(others) if others else []
         except RecordLocked:
@@ -102,9 +104,43 @@ class Completer:
             self._outcomes[: len(others)] = []
             self._outcomes += again
             self._backlog -= len(others) - len(again)
-            more = self._backlog > len(again) or self._progress
+            more = self._backlog > len(again)
         self.has_capacity()
-        return 0 if more else 0.05 if again else 1
+        return 0 if more else 0.05 if again or self._progress else 1
+
+    def _finish(self, successes: list[Success], progress: dict[RunKey, ProgressReport]) -> None:
+        batch = SuccessBatch(self._engine, successes, self._claimed, progress)
+        refused = complete.finish(self._engine, batch.plain) if batch.plain else []
+        if batch.batched:
+            with self.handoff(batch.next_queues) as offer:
+                refused += complete.as_outcomes(batch.store(offer))
+        refused += complete.as_outcomes(batch.general)
+        with self._lock:
+            del self._successes[: len(successes)]
+            self._outcomes += refused
+            self._backlog -= len(successes) - len(refused)
+            self._bytes -= sum([len(success.result) for success in successes])
+            if self._claimed or progress:
+                left = {outcome.id for outcome in refused}
+                for success in successes:
+                    if success.id not in left:
+                        self._claimed.pop(success.id, None)
+                        self._progress.pop((success.id, success.token), None)
+
+    def _record_progress(self, outcomes: list[Outcome]) -> None:
+        """Store the reports that no success will carry. A job that has ended takes no more."""
+        now = self._engine.clock.now()
+        with self._lock:
+            if now >= self._progress_due:
+                keys = self._progress.keys() - {(s.id, s.token) for s in self._successes}
+            else:
+                keys = self._progress.keys() & {(o.id, o.token) for o in outcomes}
+            reports = {key: self._progress[key] for key in sorted(keys)}
+        if reports:
+            complete.record_progress(self._engine, reports)
+            self._progress_due = now + _PROGRESS_EVERY
+            with self._lock:
+                self._progress = dict(self._progress.items() - reports.items())
 
     def add_locked(self, batch: list[Outcome]) -> None:
         with self._lock:
@@ -125,7 +161,9 @@ class Completer:
         return 0.05 if len(again) == len(batch) else 0
 
     def _record(self, batch: list[Outcome]) -> list[Outcome]:
-        expected = {key for outcome in batch for key in self._expected.pop(outcome.id, ())}
+        known = {job.metadata for o in batch if (job := self._claimed.pop(o.id, None))}
+        read = self._engine.records_read
+        expected = {key for data in known for key in read(JobMetadata.load(data), Phase.FINISH)}
         try:
             return complete.record(self._engine, batch, list(expected))
         except StoreUnavailable:

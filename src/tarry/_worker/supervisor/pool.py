@@ -182,15 +182,17 @@ class ChildPool:
         if child not in self._children:  # threads that outlived their worker
             return
         done = [child.jobs.pop((s.id, s.token)) for s in report.successes]
+        succeeded = [job for job, _ in done]
+        self._completer.expect(succeeded)
         self._completer.add(report.successes, (), report.progress)
-        self._successes.add([job for job, _ in done])
+        self._successes.add(succeeded)
         for (task, claim), count in Counter([(job.task, claim) for job, claim in done]).items():
             self._free_slots(claim, task, OutcomeKind.SUCCEEDED, count)
         ended = []
         for outcome in report.outcomes:
             job, claim = child.jobs.pop((outcome.id, outcome.token))
             ended.append((job, claim, outcome))
-            self._completer.expect(job)
+            self._completer.expect([job])
             if outcome.kind is OutcomeKind.RELEASED and outcome.delay is None:
                 claim.released_unstarted = True
             elif outcome.kind is OutcomeKind.SUCCEEDED:
