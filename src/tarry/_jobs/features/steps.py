@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tarry._codec import Codec, ValueCodec
-from tarry._codec.annotations import scope_of, signature_of
+from tarry._codec.annotations import AnnotationScope, scope_of, signature_of
 from tarry._core.core import Core
 from tarry._errors import InvalidArgument, TooLarge
 from tarry._jobs.model.control import Abort
@@ -36,12 +36,37 @@ def _codec_for(codec: Codec, function: Callable[..., Any]) -> ValueCodec:
     while isinstance(function, functools.partial):
         function = function.func
     function = inspect.unwrap(function)
-    annotation: Any = function if isinstance(function, type) else Any
-    if inspect.isfunction(function) or inspect.ismethod(function):
-        annotation = signature_of(function).return_annotation
+    if inspect.ismethod(function):
+        function = function.__func__
     scope = scope_of(function)
     # A library's function can return the application's classes too.
-    packages = scope.packages() | codec.packages
+    packages = frozenset(scope.packages() | codec.packages)
+    is_annotated = inspect.isfunction(function) or inspect.isclass(function)
+    if not scope.locals:
+        if not is_annotated or function.__name__ == "<lambda>":
+            return _lasting_codec(codec, None, packages)
+        if "<locals>" not in function.__qualname__:  # the cache must not keep a closure alive
+            return _lasting_codec(codec, function, packages)
+    return _new_codec(codec, function if is_annotated else None, scope, packages)
+
+
+@functools.lru_cache(1024)  # to make a codec takes longer than all the rest of a small step
+def _lasting_codec(
+    codec: Codec, function: Callable[..., Any] | None, packages: frozenset[str]
+) -> ValueCodec:
+    scope = AnnotationScope({}, {}) if function is None else scope_of(function)
+    return _new_codec(codec, function, scope, packages)
+
+
+def _new_codec(
+    codec: Codec,
+    function: Callable[..., Any] | None,
+    scope: AnnotationScope,
+    packages: frozenset[str],
+) -> ValueCodec:
+    annotation: Any = Any if function is None else function
+    if inspect.isfunction(function):
+        annotation = signature_of(function).return_annotation
     return ValueCodec(codec, annotation, scope, is_result=True, packages=packages)
 
 
