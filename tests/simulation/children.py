@@ -1,14 +1,17 @@
 """A worker's child process, with simulated threads in place of real ones."""
 
+import itertools
 from collections import deque
 from contextvars import Context
 from functools import partial
+
+import greenlet
 
 from tarry._jobs.api.run import Run
 from tarry._jobs.runtime.execute import execute
 from tarry._jobs.runtime.outcome import Outcome
 from tarry._worker.child.runner import RELEASE_UNSTARTED_AFTER
-from tarry._worker.protocol import Ready, Report, Start, Started
+from tarry._worker.protocol import Ready, Replies, Report, Requests, Start, Started
 from tarry._worker.supervisor.children import Child, Role
 from tests.simulation.kernel import Process
 
@@ -19,6 +22,7 @@ class SimulatedChild(Child):
         self._engine, self._kernel, self._free = engine, engine.clock, slots
         self._report, self._on_exit = partial(on_event, self), on_exit
         self._pending, self._runs = deque(), {}
+        self._numbers, self._asking, self._replies = itertools.count(), {}, {}
         self.process = Process("child", worker)
         self.process.crash = self.crash
         importing = self._kernel.random.choice([0.05, 0.3, 1.5])
@@ -47,13 +51,25 @@ class SimulatedChild(Child):
                 if (job, command.token) in self._pending:
                     self._pending.remove((job, command.token))
                     self._report(Report([], [Outcome.unstarted(job.id, command.token)], []))
+        elif isinstance(command, Replies):
+            for reply in command.items:
+                self._replies[reply.number] = reply
+                self._kernel.resume(self._asking.pop(reply.number))
         elif run := self._runs.get((command.id, command.token)):
             run._cancelled = True
+
+    def ask(self, request):
+        number = next(self._numbers)
+        self._asking[number] = greenlet.getcurrent()
+        self._report(Requests([(number, request)]))
+        self._kernel.sleep(1e9)  # until the reply
+        return self._replies.pop(number).unwrap()
 
     def _run_pending(self):
         while self._pending:
             job, token = self._pending.popleft()
             run = self._runs[job.id, token] = Run(self._engine, job, token, lambda *_: None)
+            run._link = self
             if run._timeout or self.role is Role.ISOLATED:
                 self._report(Started(job.id, token, run._timeout, is_async=False))
             outcome = Context().run(execute, run)

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from tarry._core.exit_handlers import run_exit_handlers
 from tarry._loading import load_app
+from tarry._stores.common.turns import Turns
 from tarry._worker import logs, protocol
 from tarry._worker.child.main_thread import MainThreadRunner
 from tarry._worker.child.runner import Runner
@@ -29,6 +30,7 @@ def main(spec: str, log_style: str, log_level: str, fd: str, slots: str) -> NoRe
     os.register_at_fork(after_in_child=_restore_signals)
     sock = socket.socket(fileno=int(fd))
     sock.set_inheritable(False)
+    Turns.at_once = 2
     app = load_app(spec)
     configure_logs = partial(logs.configure, log_style or None, log_level)
     configure_logs()

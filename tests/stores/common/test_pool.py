@@ -7,7 +7,9 @@ from time import monotonic
 import pytest
 
 from tarry._stores.common import pool as pools
+from tarry._stores.common import turns
 from tarry._stores.common.pool import ConnectionPool, PoolTimeout, ServerFull
+from tarry._stores.common.turns import Turns
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.logic
@@ -150,3 +152,45 @@ def test_a_forked_child_neither_uses_nor_closes_its_parents_connections():
     pool.give(busy)
     own = {pool.take(later()), pool.take(later())}
     assert len(own | {idle, busy}) == len(server.open) == 4
+
+
+@pytest.fixture
+def in_a_child(monkeypatch):
+    monkeypatch.setattr(Turns, "at_once", 2)
+    monkeypatch.setattr(turns, "PATIENCE", 30)
+
+
+def test_the_threads_of_a_child_take_turns_on_two_connections(in_a_child, background):
+    pool = ConnectionPool((server := FakeServer()).connect, None)
+    first, second = pool.take(later(120)), pool.take(later(120))
+    calls = [background(lambda: pool.give(pool.take(later(120)))) for _ in range(6)]
+    until(lambda: len(pool._turns._waiting) == 6)
+    pool.give(first)
+    for call in calls:
+        call.result()
+    assert server.open == {first, second}
+
+
+def test_calls_that_do_not_end_lose_their_turns(in_a_child, monkeypatch):
+    pool = ConnectionPool((server := FakeServer()).connect, None)
+    stuck = [pool.take(later()), pool.take(later())]
+    monkeypatch.setattr(turns, "PATIENCE", 0.01)
+    pool.give(pool.take(later()))
+    assert len(server.open) == 3
+    assert len(pool._turns._granted) == 1, "the next call need not wait"
+    for connection in stuck:
+        pool.discard(connection)
+    assert not pool._turns._granted
+
+
+def test_a_call_that_gets_no_connection_ends_its_turn(in_a_child):
+    pool = ConnectionPool(FakeServer(room=0).connect, None)
+    with pytest.raises(PoolTimeout):
+        pool.take(later(0.01))
+    assert not pool._turns._granted
+
+
+def test_a_pool_with_a_chosen_size_takes_no_turns(in_a_child):
+    pool = ConnectionPool(FakeServer().connect, 5)
+    assert len({pool.take(later()) for _ in range(5)}) == 5
+    assert not pool._turns._granted

@@ -14,7 +14,9 @@ from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
 from tarry._forking import reset_after_fork, start_thread
+from tarry._stores.common.turns import Turn, Turns
 
+DEFAULT_SIZE = 10
 CLOSE_SPARE_AFTER = 10.0  # seconds idle, for each connection but the last one
 CLOSE_LAST_AFTER = 60.0
 _RETRY_EVERY = 0.2  # at a full server, when the pool has no connection
@@ -51,6 +53,8 @@ class _Waiter(Generic[C]):
 class ConnectionPool(Generic[C]):
     """Up to `size` connections, given to callers in order of arrival.
 
+    `size` is None if the user chose none. In a worker's child, callers then also take turns.
+
     `connect(deadline)` opens one, and raises `ServerFull` if the server accepts no more.
     `check(connection, idle_seconds, deadline)` says whether an idle one still works.
     A connection's `close` must not raise, and may be called twice.
@@ -59,10 +63,11 @@ class ConnectionPool(Generic[C]):
     def __init__(
         self,
         connect: Callable[[float], C],
-        size: int,
+        size: int | None,
         check: Callable[[C, float, float], bool] | None = None,
     ) -> None:
-        self._connect, self._size, self._check = connect, size, check
+        self._connect, self._size, self._check = connect, size or DEFAULT_SIZE, check
+        self._turns, self._has_default_size = Turns(), size is None
         self._idle: list[tuple[C, float]] = []  # and since when; the most recent is last
         self.after_fork()
         reset_after_fork(self)
@@ -72,11 +77,16 @@ class ConnectionPool(Generic[C]):
         self._idle.clear()  # not closed, because that would end the parent's sessions
         self._lock = threading.Lock()
         self._in_use: dict[C, bool] = {}  # and whether to keep it when it comes back
+        self._turn_of: dict[C, Turn] = {}
         self._waiters: deque[_Waiter[C]] = deque()
         self._connecting: set[_Waiter[C]] = set()
         self._refusal: str | None = None
         self._retry_at = 0.0
         self._stop_reaper: threading.Event | None = None
+
+    @property
+    def _takes_turns(self) -> bool:
+        return self._has_default_size and Turns.at_once is not None
 
     @property
     def starved(self) -> bool:
@@ -89,6 +99,17 @@ class ConnectionPool(Generic[C]):
         When the deadline passes, `extend` may return a later one. Raises `PoolTimeout`, or
         whatever `connect` raises except `ServerFull`.
         """
+        turn = self._turns.take(deadline - monotonic()) if self._takes_turns else None
+        try:
+            connection = self._take(deadline, extend)
+        except BaseException:
+            self._turns.end(turn)
+            raise
+        if turn:
+            self._turn_of[connection] = turn
+        return connection
+
+    def _take(self, deadline: float, extend: Callable[[], float] | None) -> C:
         while True:
             with self._lock:
                 if not self._idle:
@@ -109,11 +130,13 @@ class ConnectionPool(Generic[C]):
 
     def give(self, connection: C) -> None:
         """Return a connection that is ready for the next caller."""
+        turn = self._turn_of.pop(connection, None)
         with self._lock:
-            if self._in_use.get(connection):
+            if keep := self._in_use.get(connection):
                 self._offer(connection)
-                return
-        self.discard(connection)
+        if not keep:
+            self.discard(connection)
+        self._turns.end(turn)  # only now, or the next caller would open another connection
 
     def discard(self, connection: C) -> None:
         """Close a connection that was taken, and free its place."""
@@ -125,6 +148,7 @@ class ConnectionPool(Generic[C]):
             with self._lock:
                 self._in_use.pop(connection, None)
                 self._retry_at = 0.0  # the server can accept one more now
+            self._turns.end(self._turn_of.pop(connection, None))
             self._grow()
 
     def close_idle(self) -> None:
@@ -186,6 +210,8 @@ class ConnectionPool(Generic[C]):
             for waiter in self._waiters:
                 if len(self._in_use) + len(self._connecting) >= self._size or now < self._retry_at:
                     break
+                if self._takes_turns and len(self._connecting) >= len(self._waiters):
+                    break  # it gets one that is being opened for a caller who no longer waits
                 if waiter not in self._connecting and waiter.deadline > now:
                     self._connecting.add(waiter)
                     chosen.append(waiter)

@@ -49,7 +49,7 @@ class RedisConfig:
     socket_path: str  # used instead of `nodes` if it is not empty
     service: str  # the sentinels' name for the primary; empty if the URL gives none
     db: int
-    max_connections: int
+    max_connections: int | None
     client_name: str | None
     # These three are keyword arguments for redis-py.
     tls: dict[str, Any] | None = field(repr=False)
@@ -105,7 +105,9 @@ def parse_config(text: str) -> RedisConfig:
         socket_path=socket_path,
         service=service,
         db=int(db),
-        max_connections=url.number(options, "max_connections", 10),
+        max_connections=url.number(options, "max_connections", 0)
+        if "max_connections" in options
+        else None,
         client_name=options.get("client_name"),
         tls=tls,
         login={

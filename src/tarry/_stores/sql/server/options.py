@@ -2,8 +2,6 @@
 
 from tarry._stores.common.url import URL
 
-_DEFAULT_POOL_SIZE = 10
-
 # These tune the pool, timeouts or text encoding of another client that shares the URL.
 CLIENT_OPTIONS = frozenset({
     "poolsize",  # tarry's own, which `pool_size` reads
@@ -24,5 +22,5 @@ def plain_name(option: str) -> str:
     return option.lower().replace("_", "").replace("-", "")
 
 
-def pool_size(url: URL) -> int:
-    return url.number(url.options, "pool_size", _DEFAULT_POOL_SIZE)
+def pool_size(url: URL) -> int | None:
+    return url.number(url.options, "pool_size", 0) if "pool_size" in url.options else None

@@ -13,7 +13,7 @@ _PING = (Statement("SELECT 1"),)
 
 
 class SQLPool(ConnectionPool[SQLConnection]):
-    def __init__(self, connect: Callable[[], SQLConnection], size: int) -> None:
+    def __init__(self, connect: Callable[[], SQLConnection], size: int | None) -> None:
         super().__init__(self._connect_or_wait, size, self._works)
         self._new_connection = connect
 
