@@ -15,12 +15,12 @@ from tests.chaos.work import cache, cron, flows, jobs, limits, locks, options, t
 from tests.chaos.work.base import app
 
 _store = app._core.store
-_claim, _beat, _prune = _store.claim, Heartbeat.step, early_pruning.delete_unneeded
+_claim, _beat, _prune = _store.claim_many, Heartbeat.step, early_pruning.delete_unneeded
 
 
-def claim(queue, limit, token, unless):
+def claim(requests, token):
     asked = time.monotonic()
-    if claimed := _claim(queue, limit, token, unless):
+    if claimed := _claim(requests, token):
         note("claim", asked=asked, token=token, jobs=[job.id for job in claimed])
     return claimed
 
@@ -41,4 +41,4 @@ def prune_early(engine, rows):
     return _prune(engine, rows)
 
 
-_store.claim, Heartbeat.step, early_pruning.delete_unneeded = claim, beat, prune_early
+_store.claim_many, Heartbeat.step, early_pruning.delete_unneeded = claim, beat, prune_early

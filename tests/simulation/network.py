@@ -8,7 +8,7 @@ from tarry._stores import open_store
 
 EPOCH = 1_800_000_000
 REQUESTS = (
-    "insert", "poll", "claim", "finish", "transact", "get", "find", "count", "read", "scan",
+    "insert", "poll", "claim_many", "finish", "transact", "get", "find", "count", "read", "scan",
     "purge", "now",
 )  # fmt: skip
 
@@ -33,7 +33,7 @@ class Network:
         self.trace.update(f"{kernel.now()} {process.name} {name}".encode())
         call = partial(getattr(self.store, name), *args, **kwargs)
         if chance() < self.lost_replies:
-            if name == "claim" and chance() < 0.3:  # it arrives after the client has given up
+            if name == "claim_many" and chance() < 0.3:  # it arrives after the client gave up
                 kernel.spawn(process, call, after=chance() * 3)
             else:
                 call()

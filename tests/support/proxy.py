@@ -18,6 +18,7 @@ class Proxy:
     def __init__(self, port):
         self.target = port
         self.requests = 0
+        self.round_trips = 0  # unlike `requests`, it counts a large request once
         self._silent = False
         self.replies_lost = 0
         self.saw_reply = False
@@ -75,8 +76,10 @@ class Proxy:
     def _pump(self, link, source, sink):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
+                was_asking, link.asking = link.asking, source is link.client
                 if source is link.client:
                     self.requests += 1
+                    self.round_trips += not was_asking
                     if self._is_marked(link, data):
                         self._marker, self._after_reply, link.loses_reply = None, None, True
                 elif self._drops_reply(link, data):
@@ -115,7 +118,7 @@ class Proxy:
 class _Link:
     def __init__(self, client, server):
         self.client, self.server = client, server
-        self.silent = self.loses_reply = False
+        self.silent = self.loses_reply = self.asking = False
         self.replied = None  # the `after_reply` text that the server has sent here
         for end in (client, server):
             end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -128,7 +128,7 @@ def test_a_cancel_reaches_an_async_job_that_still_waits_for_the_loop():
 @pytest.mark.repairs
 def test_a_claim_whose_reply_was_lost_is_released(app, monkeypatch, caplog):
     job = app.task(lambda: 1, name="task").enqueue()
-    store, claim = app._core.store, app._core.store.claim
+    store, claim = app._core.store, app._core.store.claim_many
 
     def loses_its_reply(*args):
         if not claim(*args):
@@ -136,7 +136,7 @@ def test_a_claim_whose_reply_was_lost_is_released(app, monkeypatch, caplog):
         monkeypatch.undo()
         raise tarry.StoreUnavailable("the reply was lost")
 
-    monkeypatch.setattr(store, "claim", loses_its_reply)
+    monkeypatch.setattr(store, "claim_many", loses_its_reply)
     with app.worker(lease=3):
         assert job.result(60) == 1
     assert (job.status().attempt, app._engine.repairs) == (1, 1)

@@ -114,7 +114,7 @@ def test_calls_to_a_silent_store_raise_instead_of_hanging(backend, namespace):
 @pytest.mark.stores("memory")
 @pytest.mark.parametrize("applied", [False, True], ids=["refused", "reply lost"])
 @pytest.mark.parametrize(
-    "operation", ["claim", "finish", "transact", "poll", "scan", "find", "purge", "now"]
+    "operation", ["claim_many", "finish", "transact", "poll", "scan", "find", "purge", "now"]
 )
 def test_each_loop_outlives_errors_and_no_job_is_stranded(app, monkeypatch, operation, applied):
     runs = []

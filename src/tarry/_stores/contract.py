@@ -8,6 +8,8 @@ and never hold NUL. Every operation is safe across threads and `fork`, and eithe
 raises `StoreUnavailable` once the store has been silent for `timeout` seconds. A set-up that can
 never work (password, database, version, schema too new) raises `ConfigError`.
 
+The round trips of an operation do not grow with the number of queues.
+
 A caller's own transaction (`transact_on`) can hold jobs and records for any length of time.
 `poll`, `claim`, `purge`, `wake` and all reads never wait for it. `finish`, and `transact` with
 `skip_locked`, wait for a fraction of a second at most. SQLite is the exception, because it has
@@ -140,7 +142,13 @@ class Claimed(Struct, gc=False, array_like=True):
     attempt: int
     payload: bytes
     metadata: bytes
-    queue: str = ""  # filled in by the caller of `claim`
+    queue: str
+
+
+class ClaimRequest(Struct, gc=False):
+    queue: str
+    limit: int
+    unless: str  # the key of the record that pauses the queue
 
 
 class Success(Struct, gc=False, array_like=True):
@@ -285,12 +293,16 @@ class Store(ABC):
         """Make scheduled jobs that are due ready (a bounded number), and say where work is."""
 
     @abstractmethod
-    def claim(self, queue: str, limit: int, token: str, unless: str) -> list[Claimed]:
-        """Make the first `limit` ready jobs running, and return them in order.
+    def claim_many(self, requests: Sequence[ClaimRequest], token: str) -> list[Claimed]:
+        """Make the first `limit` ready jobs of each queue running. A queue appears once at most.
 
-        Sets `token` and `started_at` and adds one to `attempt`. Claims nothing while the record
-        `unless` exists. Jobs of every `min_format` up to FORMAT share one order.
+        Sets `token` and `started_at` and adds one to `attempt`. Claims nothing from a queue while
+        its record `unless` exists. The jobs of one queue are returned in order, and jobs of every
+        `min_format` up to FORMAT share that order.
         """
+
+    def claim(self, queue: str, limit: int, token: str, unless: str) -> list[Claimed]:
+        return self.claim_many([ClaimRequest(queue, limit, unless)], token)
 
     @abstractmethod
     def finish(self, successes: Sequence[Success]) -> list[str]:

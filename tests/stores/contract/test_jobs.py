@@ -154,7 +154,7 @@ def test_a_claim_marks_the_job_and_counts_the_attempt(store):
     waiting, before = get(store, 1), store.now()
     token = "é" * (MAX_TOKEN_BYTES // 2)
     assert store.claim("q", 1, token, "paused") == [
-        Claimed(job_id(1), "task", 1, EVERY_BYTE, b"\0")
+        Claimed(job_id(1), "task", 1, EVERY_BYTE, b"\0", "q")
     ]
     job = get(store, 1)
     assert before <= job.started_at <= store.now()
@@ -163,7 +163,7 @@ def test_a_claim_marks_the_job_and_counts_the_attempt(store):
     )
     change(store, 1, state=State.READY, metadata=b"retried")
     assert store.claim("q", 1, "next", "paused") == [
-        Claimed(job_id(1), "task", 2, EVERY_BYTE, b"retried")
+        Claimed(job_id(1), "task", 2, EVERY_BYTE, b"retried", "q")
     ]
     assert (get(store, 1).token, get(store, 2).token) == ("next", None)
 

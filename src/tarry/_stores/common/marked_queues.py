@@ -10,6 +10,7 @@ None of this shows above the store contract. All of it is stored format, and mus
 
 import hashlib
 import re
+from collections.abc import Iterable
 
 from tarry._stores.contract import FORMAT, MAX_NAME_BYTES
 
@@ -44,8 +45,13 @@ def parse(stored: str) -> tuple[str | None, int]:
 
 
 def claimable_names(queue: str) -> list[str]:
-    """The stored names of the marked jobs in `queue` that this release can run."""
-    return [stored_name(queue, min_format) for min_format in range(2, FORMAT + 1)]
+    """The stored names of the jobs in `queue` that this release can run, one for each format."""
+    return [stored_name(queue, min_format) for min_format in range(1, FORMAT + 1)]
+
+
+def real_names(queues: Iterable[str]) -> dict[str, str]:
+    """The queue that each of the queues' claimable names stands for."""
+    return {name: queue for queue in queues for name in claimable_names(queue)}
 
 
 def pause_key(stored: str) -> str:

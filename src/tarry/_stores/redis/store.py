@@ -9,6 +9,7 @@ from tarry._stores.common import marked_queues
 from tarry._stores.contract import (
     FORMAT,
     Claimed,
+    ClaimRequest,
     Decide,
     Finishing,
     JobFilter,
@@ -29,7 +30,7 @@ from tarry._stores.redis.connector import parse_info
 from tarry._stores.redis.errors import OutOfMemory
 from tarry._stores.redis.notifier import RedisNotifier
 from tarry._stores.redis.queue_names import QueueNames
-from tarry._stores.redis.scripts import counted
+from tarry._stores.redis.scripts import Argument, counted
 from tarry._stores.redis.transaction import Transactor
 
 _STEP = 1000  # jobs or records for one script, because the server does nothing else meanwhile
@@ -76,6 +77,7 @@ class RedisStore(Store):
     def poll(self) -> PollResult:
         now, queues, next_due = self._client.run_script(scripts.POLL, _STEP)
         firsts: dict[str, tuple[float, float]] = {}
+        self._names.learn(stored.decode() for stored, _, _ in queues)
         for stored, score, due in queues:
             queue, min_format = self._names.resolve(stored.decode())
             if min_format <= FORMAT:
@@ -87,19 +89,27 @@ class RedisStore(Store):
             None if next_due is None else float(next_due),
         )
 
-    def claim(self, queue: str, limit: int, token: str, unless: str) -> list[Claimed]:
-        if limit <= 0:
+    def claim_many(self, requests: Sequence[ClaimRequest], token: str) -> list[Claimed]:
+        arguments: list[Argument] = []
+        for request in requests:
+            if request.limit > 0:
+                names = marked_queues.claimable_names(request.queue)
+                arguments += min(request.limit, _MAX_INT), request.unless, *counted(names)
+        if not arguments:
             return []
         ids, payloads, indexes, kinds = self._client.run_script(
-            scripts.CLAIM, min(limit, _MAX_INT), rows.optional(token), unless,
-            *counted([queue, *marked_queues.claimable_names(queue)]),
-        )  # fmt: skip
-        kinds = [(task.decode(), attempt, metadata) for task, attempt, metadata in kinds]
+            scripts.CLAIM, rows.optional(token), *arguments
+        )
+        real = marked_queues.real_names(request.queue for request in requests)
+        kinds = [
+            (task.decode(), attempt, metadata, real[name.decode()])
+            for name, task, attempt, metadata in kinds
+        ]
         jobs = zip(ids, payloads, map(kinds.__getitem__, indexes), strict=True)
         # A job whose payload was evicted is still returned. It then fails, where users can see it.
         return [
-            Claimed(job_id.decode(), task, attempt, payload or b"", metadata)
-            for job_id, payload, (task, attempt, metadata) in jobs
+            Claimed(job_id.decode(), task, attempt, payload or b"", metadata, queue)
+            for job_id, payload, (task, attempt, metadata, queue) in jobs
         ]
 
     def finish(self, successes: Sequence[Success]) -> list[str]:
@@ -157,7 +167,9 @@ class RedisStore(Store):
 
     def count(self) -> dict[str, dict[State, int]]:
         counts: dict[str, dict[State, int]] = {}
-        for stored, name, size in self._client.run_script(scripts.COUNT):
+        groups = self._client.run_script(scripts.COUNT)
+        self._names.learn(stored.decode() for stored, _, _ in groups)
+        for stored, name, size in groups:
             queue, _ = self._names.resolve(stored.decode())
             states, state = counts.setdefault(queue, {}), State(name.decode())
             states[state] = states.get(state, 0) + size

@@ -33,7 +33,7 @@ class _ReadSet:
         since: float | None = None,
     ) -> None:
         queues, waiters = finishing.queues, finishing.waiters
-        stored = [(q, name) for q in queues for name in (q, *marked_queues.claimable_names(q))]
+        stored = [(q, name) for q in queues for name in marked_queues.claimable_names(q)]
         keys = list(dict.fromkeys([*keys, *queues.values()]))
         lists = counted(ids, keys, waiters, waiters.values(), [name for _, name in stored])
         loaded = client.run_script(scripts.LOAD, *lists, since=since)

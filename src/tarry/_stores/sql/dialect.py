@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from tarry._stores.contract import Claimed, Ending, JobRow, NewJob, State, Success
+from tarry._stores.contract import Claimed, ClaimRequest, Ending, JobRow, NewJob, State, Success
 from tarry._stores.sql.schema import SchemaVersion
-from tarry._stores.sql.statements import Program, Rows, Statement, key_batches
+from tarry._stores.sql.statements import Program, Rows, Statement, key_batches, unions
 
 T = TypeVar("T")
 
@@ -45,6 +45,8 @@ _INSERT = f"INSERT INTO {{jobs}} ({COLUMNS}) VALUES ({', '.join('?' * len(JOB_CO
 
 # Changes to the job counts in the table {tallies}, by state, queue and task.
 CountDeltas = Counter[tuple[str, str, str]]
+# The negated priority and the `due` of a first job, by stored queue name.
+Heads = dict[str, tuple[int, float]]
 
 
 def job_row(row: Sequence[Any]) -> JobRow:
@@ -159,6 +161,24 @@ class Dialect(ABC):
             f"LIMIT {count}{self.skip_locked}"
         )
 
+    def newest_in_groups(
+        self, groups: Sequence[tuple[State, str, str]], limit: int, before: str | None
+    ) -> Program[list[str]]:
+        """Ids that include the highest `limit` in some groups of {tallies}. Needs a group."""
+        bound, ids = ([] if before is None else [before]), []
+        selects = [
+            Statement(
+                f"SELECT id FROM (SELECT id FROM {{jobs}}{self.using('listed')} "
+                f"WHERE {self.in_state(state)} AND queue = ? AND task = ?"
+                f"{' AND id < ?' * len(bound)} ORDER BY id DESC LIMIT ?) AS newest",
+                (queue, task, *bound, limit),
+            )
+            for state, queue, task in groups
+        ]
+        for union in unions(selects):
+            ids.append((yield union._replace(sql=f"{union.sql} ORDER BY id DESC LIMIT {limit:d}")))
+        return [row[0] for rows in ids for row in rows]
+
     def reserve_jobs(self, ids: Sequence[str]) -> Program[None]:
         """Insert a placeholder for each of the sorted ids that is absent, where rows are locked."""
         yield from ()
@@ -205,14 +225,12 @@ class Dialect(ABC):
     def insert(self, jobs: Sequence[NewJob]) -> Program[None]: ...
 
     @abstractmethod
-    def claim(
-        self, queue: str, limit: int, token: str, unless: str, others: Sequence[str]
-    ) -> Program[list[Claimed] | None]:
-        """`Store.claim` for unmarked jobs.
+    def heads(self) -> Program[tuple[float, Heads]]:
+        """The time, and the first ready job of each stored queue."""
 
-        If the queue is not paused and one of the stored queues `others` has a ready job, it
-        claims nothing and returns None.
-        """
+    @abstractmethod
+    def claim(self, requests: Sequence[ClaimRequest], token: str) -> Program[list[Claimed]]:
+        """`Store.claim_many`, for at least one request."""
 
     @abstractmethod
     def finish(self, successes: Sequence[Success]) -> Program[list[str]]: ...

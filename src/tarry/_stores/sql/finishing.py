@@ -15,7 +15,7 @@ def empty_queues(sql: Dialect, queues: Mapping[str, str]) -> Program[set[str]]:
     unexpired, params = yield from sql.unexpired()
     busy = {}
     for place, (queue, unless) in enumerate(queues.items(), 1):
-        among, names = sql.among("queue", [queue, *marked_queues.claimable_names(queue)])
+        among, names = sql.among("queue", marked_queues.claimable_names(queue))
         busy[queue] = yield Statement(
             f"SELECT EXISTS (SELECT 1 FROM {{records}} WHERE name = ? AND {unexpired}) "
             f"OR EXISTS (SELECT 1 FROM {{jobs}}{sql.using('ready')} "

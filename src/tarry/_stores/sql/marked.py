@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from tarry._stores.common import marked_queues
 from tarry._stores.common.marked_queues import MARK, PAUSE_KEYS, PAUSED
-from tarry._stores.contract import Claimed, JobRow, NewJob, State
+from tarry._stores.contract import JobRow, NewJob
 from tarry._stores.sql.dialect import Dialect, job_row
-from tarry._stores.sql.statements import Program, Rows, Statement
+from tarry._stores.sql.statements import Program, Statement
 
 Job = TypeVar("Job", JobRow, NewJob)
 
@@ -41,17 +41,21 @@ def put_pause_records(sql: Dialect, queues: Queues) -> Program[None]:
 
 def resolve(sql: Dialect, names: Iterable[str]) -> Program[dict[str, tuple[str, int]]]:
     """The real queue name and the `min_format` for each stored name."""
-    resolved = {}
-    for name in names:
-        queue, min_format = marked_queues.parse(name)
-        if queue is None:
-            select, key = "SELECT value FROM {records} WHERE name = ?", PAUSED + name
-            rows = yield Statement(select, (key,))
-            if not rows:  # the snapshot of a caller's transaction can be older than the record
-                rows = yield Statement(select + sql.for_update, (key,))
-            queue = rows[0][0].decode() if rows else name
-        resolved[name] = queue, min_format
-    return resolved
+    parsed = {name: marked_queues.parse(name) for name in names}
+    missing = {PAUSED + name for name, (queue, _) in parsed.items() if queue is None}
+    long_names: Queues = {}
+    # The snapshot of a caller's transaction can be older than a record. A locking read is not.
+    for lock in ("", sql.for_update):
+        if missing:
+            among, params = sql.among("name", missing)
+            select = f"SELECT name, value FROM {sql.by_key('records')} WHERE {among}{lock}"
+            for key, value in (yield Statement(select, params)):
+                missing.remove(key)
+                long_names[key.removeprefix(PAUSED)] = value.decode()
+    return {
+        name: (long_names.get(name, name) if queue is None else queue, min_format)
+        for name, (queue, min_format) in parsed.items()
+    }
 
 
 def load_jobs(sql: Dialect, rows: Iterable[Sequence[Any]]) -> Program[dict[str, JobRow]]:
@@ -71,54 +75,3 @@ def stored_names(queue: str) -> Program[list[str]]:
         (*PAUSE_KEYS, queue.encode()),
     )
     return [queue, *(key.removeprefix(PAUSED) for (key,) in rows)]
-
-
-def claim(sql: Dialect, names: Sequence[str], limit: int, token: str) -> Program[list[Claimed]]:
-    """Claim from several stored queues, in one order.
-
-    It chooses the jobs before it locks them. To lock the front of each queue first would hide
-    jobs from other workers that this one then does not take.
-    """
-    claimed: list[Claimed] = []
-    tried: set[str] = set()
-    while len(claimed) < limit:
-        # Look further each time, so that a long run of locked jobs takes few rounds.
-        count = max(limit, len(tried)) - len(claimed)
-        front = yield from _first_ready(sql, names, len(tried) + count)
-        ids = [id for id in front if id not in tried][:count]
-        if not ids:
-            break
-        tried.update(ids)
-        among, params = sql.among("id", ids)
-        # With state = 'ready', the planner could read the whole index of ready jobs.
-        rows = yield Statement(
-            f"SELECT id, task, attempt + 1, payload, notes, state FROM {sql.by_key('jobs')} "
-            f"WHERE {among} AND state <> 'running'{sql.skip_locked}",
-            params,
-        )
-        locked = {row[0]: Claimed(*row[:5]) for row in rows if row[5] == State.READY}
-        claimed += [locked[id] for id in ids if id in locked][: limit - len(claimed)]
-        if len(ids) < count:
-            break
-    if claimed:
-        among, params = sql.among("id", [job.id for job in claimed])
-        yield Statement(
-            f"UPDATE {sql.by_key('jobs')} SET state = 'running', attempt = attempt + 1, "
-            f"token = ?, started_at = ? WHERE {among}",
-            [token, (yield from sql.now()), *params],
-            wait=False,
-        )
-    return claimed
-
-
-def _first_ready(sql: Dialect, names: Sequence[str], count: int) -> Program[list[str]]:
-    """The ids of the first `count` ready jobs of each stored queue, merged in claim order."""
-    select = (
-        f"SELECT -priority, due, seq, id FROM {{jobs}}{sql.using('ready')} "
-        f"WHERE {sql.in_state(State.READY)} AND queue = ? "
-        f"ORDER BY {sql.by_priority}, due, seq LIMIT ?"
-    )
-    found: list[Rows] = []
-    for name in names:
-        found.append((yield Statement(select, (name, count), wait=name == names[-1])))
-    return [row[3] for row in sorted(tuple(row) for rows in found for row in rows)]

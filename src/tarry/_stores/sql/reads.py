@@ -52,19 +52,7 @@ def polled(sql: Dialect) -> Program[PollResult]:
     scheduled = yield Statement(
         f"SELECT due FROM {sql.timed(State.SCHEDULED)} ORDER BY {sql.rest_due} LIMIT 1", wait=False
     )
-    # One index probe for each queue, however long it is.
-    head = (
-        f"SELECT queue, -priority, due FROM {{jobs}}{sql.using('ready')} "
-        f"WHERE {sql.in_state(State.READY)} AND queue > ? "
-        f"ORDER BY queue, {sql.by_priority}, due LIMIT 1"
-    )
-    rows = yield Statement(head, ("",), wait=False)
-    now = yield from sql.now()
-    heads: dict[str, tuple[int, float]] = {}
-    while rows:
-        name, place, due = rows[0]
-        heads[name] = place, due
-        rows = yield Statement(head, (name,))
+    now, heads = yield from sql.heads()
     resolved = yield from marked.resolve(sql, heads)
     ready: dict[str, float] = {}
     for name in sorted(heads, key=heads.__getitem__):
@@ -128,9 +116,13 @@ def _candidates(
             ids += few if len(few) < _SORT_UP_TO else (yield from select("id", match, limit))
     if where.state not in ACTIVE:
         asked = (where.state, where.queue, where.task)
-        for group in (yield from groups()):
-            if all(wanted in (None, part) for wanted, part in zip(asked, group, strict=True)):
-                ids += yield from select("listed", JobFilter(*group), limit)
+        matching = [
+            group
+            for group in (yield from groups())
+            if all(wanted in (None, part) for wanted, part in zip(asked, group, strict=True))
+        ]
+        if matching:
+            ids += yield from sql.newest_in_groups(matching, limit, before)
     return ids
 
 

@@ -9,6 +9,7 @@ T = TypeVar("T")
 Rows = Sequence[Sequence[Any]]
 
 _KEYS_AT_ONCE = 5000
+_SELECTS_AT_ONCE = 100
 
 
 class Statement(NamedTuple):
@@ -32,6 +33,17 @@ def key_batches(keys: Sequence[T]) -> Iterator[tuple[Sequence[T], bool]]:
     """Split keys into groups for one statement each. Also say whether more groups follow."""
     for start in range(0, len(keys), _KEYS_AT_ONCE):
         yield keys[start : start + _KEYS_AT_ONCE], start + _KEYS_AT_ONCE < len(keys)
+
+
+def unions(selects: Sequence[Statement]) -> Iterator[Statement]:
+    """Join queries, because a driver reads one result faster than many. Only the last one waits."""
+    for start in range(0, len(selects), _SELECTS_AT_ONCE):
+        some = selects[start : start + _SELECTS_AT_ONCE]
+        yield Statement(
+            " UNION ALL ".join([select.sql for select in some]),
+            [param for select in some for param in select.params],
+            wait=start + len(some) == len(selects),
+        )
 
 
 def in_turn(statements: Iterable[Statement]) -> Program[None]:

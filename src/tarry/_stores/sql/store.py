@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from tarry._errors import ConfigError
-from tarry._stores.common import marked_queues
 from tarry._stores.contract import (
     Claimed,
+    ClaimRequest,
     Decide,
     Finishing,
     JobFilter,
@@ -126,12 +126,10 @@ class SQLStore(Store):
             polled.next_due = polled.now + _LOCKED_JOB_RETRY
         return polled
 
-    def claim(self, queue: str, limit: int, token: str, unless: str) -> list[Claimed]:
-        others = marked_queues.claimable_names(queue)
-        claimed = self._write(lambda: self._sql.claim(queue, limit, token, unless, others))
-        if claimed is None:
-            return self._write(lambda: marked.claim(self._sql, [queue, *others], limit, token))
-        return claimed
+    def claim_many(self, requests: Sequence[ClaimRequest], token: str) -> list[Claimed]:
+        if not (wanted := [request for request in requests if request.limit > 0]):
+            return []
+        return self._write(lambda: self._sql.claim(wanted, token))
 
     def finish(self, successes: Sequence[Success]) -> list[str]:
         if not successes:

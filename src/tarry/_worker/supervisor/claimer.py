@@ -11,15 +11,16 @@ from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.queues import PAUSED
 from tarry._jobs.state.transaction import COMMIT_EXPECTED, INTERRUPT, POLL_NOW
-from tarry._stores.contract import Claimed
+from tarry._stores.contract import Claimed, ClaimRequest
 from tarry._worker.settings import WorkerSettings
 from tarry._worker.supervisor.completer import Completer
 from tarry._worker.supervisor.heartbeat import Heartbeat
 from tarry._worker.supervisor.meter import Meter
 from tarry._worker.supervisor.pool import ChildPool
-from tarry._worker.supervisor.prefetch import Claim
+from tarry._worker.supervisor.prefetch import claims_of
 
 _EAGER_POLL = 0.005
+_POLL_GAP_PER_QUEUE = 0.0005  # a poll reads the first job of each queue that has one
 
 
 class Claimer:
@@ -41,7 +42,8 @@ class Claimer:
         )
         self._tokens = (f"{heartbeat.id}/{number}" for number in itertools.count(1))
         self._ready: set[str] = set()  # queues that may have a job
-        self._poll_at = self._polled_at = self._eager_since = 0.0
+        self._unconfirmed: set[str] = set()  # in `_ready` only because they are more urgent
+        self._poll_at = self._polled_at = self._eager_since = self._poll_gap = 0.0
         self.wake: Callable[[], None] = lambda: None
         self.claiming: str | None = None  # the token of the claim that is under way
         # Held by a claim or a handoff, so that they do not both fill the same free slots.
@@ -68,9 +70,11 @@ class Claimer:
             return 0
         if self._ready and self._heartbeat.is_fresh() and not self._completer.is_behind():
             with self._new_token() as token:
-                queue, count = self._pool.choose(set(self._ready)) if token else ("", 0)
-                if token and count:
-                    self._claim(queue, count, token)
+                if token and (counts := self._pool.choose(set(self._ready))):
+                    if len(self._unconfirmed) > 1:  # one request, instead of a claim for each
+                        self._poll()
+                    else:
+                        self._claim(counts, token)
                     return 0
         return self._poll_at - self._engine.clock.now()
 
@@ -98,15 +102,14 @@ class Claimer:
             with self._new_token() as token:
                 # After the token is set, because a worker that stops waits for that.
                 stopping = self._heartbeat.record.stopping
-                if token and not (self._ready or stopping) and self._heartbeat.is_fresh():
-                    queue, room = self._pool.choose(queues)
-                    offer = Handoff(queue, room, token) if room else None
+                may_claim = not (self._ready or stopping) and self._heartbeat.is_fresh()
+                if token and may_claim and (counts := self._pool.choose(queues)):
+                    offer = Handoff(*next(iter(counts.items())), token)
                 yield offer
                 if offer and offer.taken:
-                    size = sum([len(job.row.payload) for job in offer.taken])
-                    now = self._engine.clock.now()
-                    claim = Claim(offer.token, offer.queue, len(offer.taken), size, now)
-                    self._pool.place(claim, offer.admitted(self._engine))
+                    admitted = offer.admitted(self._engine)
+                    jobs, now = admitted.shared + admitted.isolated, self._engine.clock.now()
+                    self._pool.place(claims_of(jobs, offer.token, now), admitted)
         finally:
             if not (offer and offer.taken):
                 self._ready.update(queues)  # sooner than the notification
@@ -117,50 +120,64 @@ class Claimer:
         # Set first, so that a notification during the poll still brings the next one forward.
         self._polled_at = start = self._engine.clock.now()
         slowest = 1.0 if store.pushes else 0.25
-        self._poll_at = start + min(max((start - self._eager_since) / 4, _EAGER_POLL), slowest)
-        polled = store.poll()
-        for queue in filter(self._serves, polled.ready):
-            self._ready.add(queue)
+        eager = max((start - self._eager_since) / 4, _EAGER_POLL, self._poll_gap)
+        self._poll_at = start + min(eager, slowest)
+        unconfirmed, self._unconfirmed = self._unconfirmed, set()
+        self._ready -= unconfirmed
+        try:
+            polled = store.poll()
+            served = list(filter(self._serves, polled.ready))
+            self._ready.update(self._unpaused([q for q in served if q not in self._ready]))
+        except Exception:
+            self._ready |= unconfirmed
+            raise
+        for queue in served:
             self._meter.waited(queue, polled.now - polled.ready[queue])
+        self._poll_gap = min(len(polled.ready) * _POLL_GAP_PER_QUEUE, slowest)
         if polled.next_due is not None:
             wait = max(polled.next_due - polled.now, 0.001)
             self._poll_at = min(self._poll_at, self._engine.clock.now() + wait)
 
-    def _claim(self, queue: str, count: int, token: str) -> None:
-        store = self._engine.core.store
-        self._ready.discard(queue)  # first, so that a notification during the claim is not lost
+    def _unpaused(self, queues: list[str]) -> list[str]:
+        """A claim respects pauses too, but it covers only as many queues as there is room for."""
+        if len(queues) <= 1:
+            return queues
+        paused = self._engine.core.store.read([PAUSED + queue for queue in queues])
+        return [queue for queue in queues if PAUSED + queue not in paused]
+
+    def _claim(self, counts: dict[str, int], token: str) -> None:
+        store, clock = self._engine.core.store, self._engine.clock
+        requests = [ClaimRequest(queue, count, PAUSED + queue) for queue, count in counts.items()]
+        # First, so that a notification during the claim is not lost.
+        self._ready.difference_update(counts)
+        self._unconfirmed.difference_update(counts)
         try:
-            jobs = store.claim(queue, count, token, PAUSED + queue)
+            jobs = store.claim_many(requests, token)
         except Exception:  # if it did claim jobs, the sweep of running jobs releases them
-            self._ready.add(queue)
+            self._ready.update(counts)
             raise
-        if len(jobs) == count:
-            self._ready.add(queue)
         if not jobs:
             return
-        for job in jobs:
-            job.queue = queue
-        if (
-            self._settings.strict
-        ):  # a notification can be late, so ask the more urgent queues each time
-            self._ready.update(self._settings.queues[: self._settings.queues.index(queue)])
+        claims = claims_of(jobs, token, clock.now())
+        self._ready.update([q for q, claim in claims.items() if claim.size == counts[q]])
+        if self._settings.strict:
+            # A notification can be late, so ask the more urgent queues each time.
+            order = self._settings.queues
+            self._unconfirmed |= set(order[: order.index(jobs[0].queue)]) - self._ready
+            self._ready |= self._unconfirmed
         if not store.pushes:  # where jobs have just come, more tend to follow
-            self._eager_since = self._engine.clock.now()
-            self._poll_at = min(self._poll_at, self._polled_at + 4 * _EAGER_POLL)
-        claim = Claim(
-            token,
-            queue,
-            len(jobs),
-            sum([len(job.payload) for job in jobs]),
-            self._engine.clock.now(),
-        )
+            self._eager_since = clock.now()
+            gap = max(4 * _EAGER_POLL, self._poll_gap)
+            self._poll_at = min(self._poll_at, self._polled_at + gap)
         later = waits_for_process(self._engine, jobs) if self._pool.isolates else {}
         try:
             admitted = self._admit([j for j in jobs if j.id not in later] if later else jobs, token)
         except Exception:
             self._completer.add((), _released(jobs, token), ())
             raise
-        self._pool.place(claim, admitted, list(later.values()))
+        for claim in claims.values():
+            claim.at = clock.now()  # the time of the admission says nothing about the jobs' length
+        self._pool.place(claims, admitted, list(later.values()))
 
     def _admit(self, jobs: Sequence[Claimed], token: str) -> Admitted:
         admitted = admit(self._engine, jobs, token, may_quarantine=not self._pool.has_quarantined())

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.runtime.admission import Admitted, needs_own_process
@@ -75,56 +75,61 @@ class ChildPool:
     def _shared_children(self) -> list[Child]:
         return [c for c in self._children if c.ready and c.role is Role.SHARED and not c.retiring]
 
-    def choose(self, ready: Collection[str]) -> tuple[str, int]:
-        """Return the queue to claim from and the number of jobs, which may be 0."""
+    def choose(self, ready: Collection[str]) -> dict[str, int]:
+        """Return how many jobs to claim from which queues. It is empty if there is no room."""
         with self._lock:
             slots = len(self._shared_children()) * self._settings.threads
             if not slots:
-                return "", 0
+                return {}
             apart = any(c.role is not Role.SHARED and c.jobs for c in self._children)
-            queue, count = self._prefetcher.choose(ready, slots, not (apart or self._unplaced))
-            if count:
-                self._prefetcher.served(queue)
-            return queue, count
+            counts = self._prefetcher.choose(ready, slots, not (apart or self._unplaced))
+            self._prefetcher.served(counts)
+            return counts
 
-    def place(self, claim: Claim, admitted: Admitted, unadmitted: Sequence[Claimed] = ()) -> None:
+    def place(
+        self, claims: Mapping[str, Claim], admitted: Admitted, unadmitted: Sequence[Claimed] = ()
+    ) -> None:
         """Give jobs to children. The `unadmitted` wait until `startable` offers them."""
-        shared, apart = admitted.shared, []
+        shared, apart, token = admitted.shared, [], next(iter(claims.values())).token
         if self.isolates:
-            apart += [self._unplaced_item(job, claim) for job in admitted.isolated]
-            apart += [self._unplaced_item(job, claim, admitted=False) for job in unadmitted]
+            apart += [self._unplaced_item(job, claims[job.queue]) for job in admitted.isolated]
+            apart += [self._unplaced_item(job, claims[job.queue], False) for job in unadmitted]
         else:
             shared = shared + admitted.isolated
         with self._lock:
             children = [] if self._monitor.closed else self._shared_children()
-            self._note_quarantine(admitted, claim)
+            self._note_quarantine(admitted, token)
+            taken = Counter([job.queue for job in (*shared, *(item.job for item in apart))])
             spare: list[Unplaced] = []
             if apart or not children:
                 # Each job that runs apart takes a real slot, so nothing is prefetched beside them.
                 free = max(self._settings.slots - self.held, 0) if children else 0
                 rest = max(free - len(apart), 0)
-                spare = [Unplaced(job, claim, 0) for job in shared[rest:]] + apart[free:]
+                spare = [Unplaced(job, claims[job.queue], 0) for job in shared[rest:]]
+                spare += apart[free:]
                 shared, apart = shared[:rest], apart[:free]
-            self._prefetcher.took(claim, len(shared) + len(apart) + len(spare))
+            for queue, count in taken.items():
+                self._prefetcher.took(claims[queue], count)
             if spare:
-                claim.released_unstarted = True
+                for item in spare:
+                    item.claim.released_unstarted = True
                 self._release_unstarted(spare)
             self._unplaced += apart
             self._place_unplaced()
             shares = placement.share(shared, children)
             for child, jobs in shares:
-                child.jobs.update({(job.id, claim.token): (job, claim) for job in jobs})
+                child.jobs.update({(job.id, token): (job, claims[job.queue]) for job in jobs})
         for child, jobs in shares:
-            child.send(Start(claim.token, jobs))
+            child.send(Start(token, jobs))
 
     def _unplaced_item(self, job: Claimed, claim: Claim, admitted: bool = True) -> Unplaced:
         metadata = JobMetadata.load(job.metadata)
         isolated = needs_own_process(self._engine.tasks[job.task], metadata)
         return Unplaced(job, claim, 0 if isolated else metadata.crash_group, admitted)
 
-    def _note_quarantine(self, admitted: Admitted, claim: Claim) -> None:
+    def _note_quarantine(self, admitted: Admitted, token: str) -> None:
         if admitted.quarantined:
-            self._quarantined = (admitted.quarantined, claim.token)
+            self._quarantined = (admitted.quarantined, token)
 
     def startable(self) -> Unplaced | None:
         """Return a job that has not been admitted, and for which a child is now free."""
@@ -138,7 +143,7 @@ class ChildPool:
                 return
             self._unplaced.remove(item)
             if admitted.isolated:
-                self._note_quarantine(admitted, item.claim)
+                self._note_quarantine(admitted, item.claim.token)
                 self._unplaced.insert(0, self._unplaced_item(item.job, item.claim))
                 self._place_unplaced()
             else:

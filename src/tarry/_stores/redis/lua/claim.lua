@@ -1,7 +1,8 @@
--- ARGV: request id, limit, token, the record that pauses the queue, and the queue's stored names.
--- Returns ids, payloads, each job's index into the kinds, and the kinds: {task, attempt, metadata}.
+-- ARGV: request id, token, and for each queue: limit, the record that pauses it, its stored names.
+-- Returns ids, payloads, each job's index into the kinds, and the kinds. A kind is
+-- {stored queue name, task, attempt, metadata}.
 local saved_reply, save_reply = deduplicate()
-local limit, new_token, pause_key, names = tonumber(take()), take(), take(), take_list()
+local new_token = take()
 
 local function comes_before(a, b)
   if a.score ~= b.score then
@@ -13,7 +14,7 @@ local function comes_before(a, b)
 end
 
 -- Remove the first `limit` jobs from several queues, as if they were one, and return their ids.
-local function pop_merged(keys)
+local function pop_merged(keys, limit)
   local entries, ids = {}, {}
   for _, key in ipairs(keys) do
     local flat = call('ZRANGE', key, 0, string.format('%d', limit - 1), 'WITHSCORES')
@@ -33,14 +34,19 @@ local function pop_merged(keys)
 end
 
 local candidates = saved_reply or {}
-if not saved_reply and call('EXISTS', P .. 'record:' .. pause_key) == 0 then
-  local keys = { P .. 'queue:' .. names[1] }
-  for i = 2, #names do
-    if call('EXISTS', P .. 'queue:' .. names[i]) == 1 then
-      keys[#keys + 1] = P .. 'queue:' .. names[i]
+while not saved_reply and taken < #ARGV do
+  local limit, pause_key, keys = tonumber(take()), take(), {}
+  for _, name in ipairs(take_list()) do
+    if call('EXISTS', P .. 'queue:' .. name) == 1 then
+      keys[#keys + 1] = P .. 'queue:' .. name
     end
   end
-  candidates = #keys == 1 and pop(keys[1], limit) or pop_merged(keys)
+  if #keys > 0 and call('EXISTS', P .. 'record:' .. pause_key) == 0 then
+    local ids, count = #keys == 1 and pop(keys[1], limit) or pop_merged(keys, limit), #candidates
+    for i = 1, #ids do
+      candidates[count + i] = ids[i]
+    end
+  end
 end
 
 local kinds = {}
@@ -54,8 +60,9 @@ local function plan_change(status)
       new_token, metadata, result)
   end
   if change.status or (saved_reply and state == RUNNING and token == new_token) then
+    local queue, task = split(group)
     change.kind = #kinds
-    kinds[#kinds + 1] = { select(2, split(group)), attempt, metadata }
+    kinds[#kinds + 1] = { queue, task, attempt, metadata }
   end
   return change
 end

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tarry._errors import StoreUnavailable
-from tarry._stores.contract import Claimed, JobRow, NewJob, State, Success
+from tarry._stores.contract import Claimed, ClaimRequest, JobRow, NewJob, State, Success
 from tarry._stores.sql.dialect import (
     ACTIVE,
     BRIEF_WAIT,
@@ -17,25 +17,23 @@ from tarry._stores.sql.dialect import (
     NO_STATE,
     CountDeltas,
     Dialect,
+    Heads,
     getter,
     job_values,
 )
+from tarry._stores.sql.mysql import queues
 from tarry._stores.sql.server.batches import split
-from tarry._stores.sql.statements import Program, Rows, Statement, in_turn, key_batches
+from tarry._stores.sql.statements import Program, Rows, Statement, in_turn, key_batches, unions
 
 T = TypeVar("T")
 
 _NOW = "@@timestamp"  # unlike NOW(), it has no time zone
 _UNEXPIRED = f"(expires IS NULL OR expires > {_NOW})"
 _JOBS = "{jobs} FORCE INDEX (PRIMARY)"
-_READY = "FROM {jobs} FORCE INDEX (line) WHERE state = 'ready' AND rest_due = 0"
-_IN_QUEUE = f"{_READY} AND queue = ?"
-_IN_ORDER = "ORDER BY place, due, seq"
 _INDEXES = {"id": "PRIMARY", "ready": "line", "running": "line"}
 _BYTES_AT_ONCE = 400_000  # under 1 MiB even in hex
 _KEYS_AT_ONCE = 2000
 _DELETE_AT_ONCE = 250
-_WAIT_QUEUES_AT_ONCE = 250
 _INTO = (
     "INSERT INTO {jobs} (id, task, queue, priority, payload, owner, notes, enqueued_at, due, state)"
 )
@@ -77,6 +75,7 @@ class MySQLDialect(Dialect):
     def __init__(self, prefix: str, timeout: float, locks_gaps: bool = False) -> None:
         self._prefix, self._timeout = prefix, timeout
         self.locks_gaps = locks_gaps
+        self._last_heads: Heads = {}
 
     def in_state(self, state: State) -> str:
         return f"state = '{state}' AND rest_due = 0" if state in ACTIVE else f"rest = '{state}'"
@@ -154,38 +153,21 @@ class MySQLDialect(Dialect):
         yield from self.add_jobs(new_rows())
         yield from self.update_counts(deltas)
 
-    def claim(
-        self, queue: str, limit: int, token: str, unless: str, others: Sequence[str]
-    ) -> Program[list[Claimed] | None]:
-        # Inside the claim, the pause could be checked against every job of a paused queue.
-        checks = yield Statement(
-            f"SELECT EXISTS (SELECT 1 FROM {{records}} WHERE name = ? AND {_UNEXPIRED}), "
-            f"EXISTS (SELECT 1 {_READY} AND queue IN (?))",
-            (unless, list(others)),
-            wait=False,
-        )
-        # The index entries of claimed jobs stay at the front until InnoDB removes them. A plain
-        # read passes them ten times as fast as a read that locks.
-        head = yield Statement(f"SELECT place, due {_IN_QUEUE} {_IN_ORDER} LIMIT 1", (queue,))
-        paused, others_ready = checks[0]
-        if others_ready and not paused:
-            return None
-        if paused or not head:
-            return []
-        place, due = head[0]
-        rows = yield Statement(
-            f"SELECT id, task, attempt + 1, payload, notes {_IN_QUEUE} "
-            f"AND (place > ? OR place = ? AND due >= ?) {_IN_ORDER} LIMIT ? FOR UPDATE SKIP LOCKED",
-            (queue, place, place, due, limit),
-        )
-        for ids in _some(row[0] for row in rows):
+    def heads(self) -> Program[tuple[float, Heads]]:
+        now, heads = yield from queues.heads(self, self._last_heads)
+        self._last_heads = heads
+        return now, heads
+
+    def claim(self, requests: Sequence[ClaimRequest], token: str) -> Program[list[Claimed]]:
+        jobs = yield from queues.lock_first(self, requests)
+        for ids in _some(job.id for job in jobs):
             yield Statement(
                 f"UPDATE {_JOBS} SET state = 'running', attempt = attempt + 1, token = ?, "
                 f"started_at = {_NOW} WHERE id IN (?)",
                 (token, ids),
                 wait=False,
             )
-        return [Claimed(*row) for row in rows]
+        return jobs
 
     def finish(self, successes: Sequence[Success]) -> Program[list[str]]:
         by_token: dict[str, set[str]] = {}
@@ -226,13 +208,9 @@ class MySQLDialect(Dialect):
         return [success.id for success in successes if success.id not in done]
 
     def lock_waiters(self, columns: str, counts: Mapping[str, int]) -> Program[Rows]:
-        # One result for many wait queues, because the driver is slow to read a result's header.
-        first, pairs = f"({self._first_waiters(columns, '?', '?')})", sorted(counts.items())
-        found = []
-        for start in range(0, len(pairs), _WAIT_QUEUES_AT_ONCE):
-            some = pairs[start : start + _WAIT_QUEUES_AT_ONCE]
-            text, params = " UNION ALL ".join([first] * len(some)), [v for p in some for v in p]
-            found.append((yield Statement(text, params, wait=start + len(some) == len(pairs))))
+        first, found = f"({self._first_waiters(columns, '?', '?')})", []
+        for union in unions([Statement(first, pair) for pair in sorted(counts.items())]):
+            found.append((yield union))
         return [row for rows in found for row in rows]
 
     def reserve_jobs(self, ids: Sequence[str]) -> Program[None]:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from tarry._stores.contract import Claimed, Ending, JobRow, NewJob, Success
+from tarry._stores.contract import Claimed, ClaimRequest, Ending, JobRow, NewJob, State, Success
 from tarry._stores.sql.dialect import (
     BRIEF_WAIT,
     COLUMNS,
@@ -18,8 +18,10 @@ from tarry._stores.sql.dialect import (
     NO_EXPIRY,
     NO_STATE,
     Dialect,
+    Heads,
     getter,
 )
+from tarry._stores.sql.postgres import queues
 from tarry._stores.sql.server.batches import split
 from tarry._stores.sql.statements import Program, Rows, Statement, in_turn
 
@@ -36,7 +38,7 @@ _TYPE_OF = {column: kind for kind, columns in _TYPES.items() for column in colum
 # A statement is kept small, so that a busy server still answers it well within the timeout.
 _BYTES_AT_ONCE = 8 << 20
 _ROW_BYTES = 1000  # the bytes that are counted for each row, besides its data
-_NOW = "date_part('epoch', statement_timestamp())"
+_NOW = queues.NOW
 
 
 def _unnest(*columns: str) -> str:
@@ -70,24 +72,13 @@ WITH added AS (
 INSERT INTO {{tallies}} (state, queue, task, n)
 SELECT 'scheduled', queue, task, COUNT(*) FROM added WHERE state = 'scheduled' GROUP BY queue, task
 """
-# ARRAY() runs its query exactly once. As a join or an IN, it can run again and claim too many.
-# A row of NULLs says that the other queues have ready jobs.
-_CLAIM = f"""
-WITH unpaused AS MATERIALIZED (
-    SELECT EXISTS (SELECT FROM {{jobs}} WHERE state = 'ready' AND queue = ANY(?::text[])) AS mixed
-    WHERE NOT EXISTS (SELECT FROM {{records}} WHERE name = ? AND COALESCE(expires > {_NOW}, true))
-), claimed AS (
-    UPDATE {{jobs}}
-    SET state = 'running', attempt = attempt + 1, token = ?, started_at = (SELECT {_NOW})
-    WHERE ctid = ANY(ARRAY(
-        SELECT ctid FROM {{jobs}}
-        WHERE state = 'ready' AND queue = ? AND (SELECT NOT mixed FROM unpaused)
-        ORDER BY priority DESC, due, seq LIMIT ? FOR UPDATE SKIP LOCKED
-    ))
-    RETURNING id, task, attempt, payload, notes, priority, due, seq
-)
-(SELECT id, task, attempt, payload, notes FROM claimed ORDER BY priority DESC, due, seq)
-UNION ALL SELECT NULL, NULL, NULL, NULL, NULL FROM unpaused WHERE mixed
+_NEWEST_IN_GROUPS = f"""
+SELECT newest.id FROM {_unnest("state", "queue", "task")}, LATERAL (
+    SELECT id FROM {{jobs}}
+    WHERE state = u.state AND state NOT IN ('ready', 'running') AND queue = u.queue
+        AND task = u.task /* bound */
+    ORDER BY id COLLATE "POSIX" DESC LIMIT ?
+) AS newest ORDER BY id DESC LIMIT ?
 """
 # This makes the planner look up each id, even if it believes that the table is small.
 _SAME_ID = "j.id = ANY(ARRAY[u.id])"
@@ -222,13 +213,21 @@ class PostgresDialect(Dialect):
             yield self._lock("insert")
         yield from self.insert(jobs)
 
-    def claim(
-        self, queue: str, limit: int, token: str, unless: str, others: Sequence[str]
-    ) -> Program[list[Claimed] | None]:
-        rows = yield Statement(_CLAIM, (list(others), unless, token, queue, limit), alone=True)
-        if rows and rows[0][0] is None:
-            return None
-        return [Claimed(*row) for row in rows]
+    def heads(self) -> Program[tuple[float, Heads]]:
+        rows = yield Statement(queues.HEADS, wait=False)
+        now = yield from self.now()
+        return now, {name: (place, due) for name, place, due in rows}
+
+    def claim(self, requests: Sequence[ClaimRequest], token: str) -> Program[list[Claimed]]:
+        return queues.claim(requests, token)
+
+    def newest_in_groups(
+        self, groups: Sequence[tuple[State, str, str]], limit: int, before: str | None
+    ) -> Program[list[str]]:
+        bound = [] if before is None else [before]
+        text = _NEWEST_IN_GROUPS.replace("/* bound */", 'AND id COLLATE "POSIX" < ?' * len(bound))
+        arrays = map(list, zip(*groups, strict=True))
+        return [row[0] for row in (yield Statement(text, (*arrays, *bound, limit, limit)))]
 
     def finish(self, successes: Sequence[Success]) -> Program[list[str]]:
         # No SKIP LOCKED yet. A competing claim often locks a job for a moment before it sees that

@@ -6,18 +6,32 @@ from typing import Any
 
 import msgspec
 
-from tarry._stores.contract import Claimed, NewJob, State, Success
-from tarry._stores.sql.dialect import CountDeltas, Dialect
+from tarry._stores.common.marked_queues import claimable_names
+from tarry._stores.contract import FORMAT, Claimed, ClaimRequest, NewJob, State, Success
+from tarry._stores.sql.dialect import CountDeltas, Dialect, Heads
 from tarry._stores.sql.statements import Program, Rows, Statement
 
 _INSERT = (
     "INSERT INTO {jobs} (id, task, queue, priority, owner, enqueued_at, payload, state, due, notes)"
     " VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
 )
-_FIRST_IN_QUEUE = (
-    "FROM {jobs} INDEXED BY {jobs_ready} WHERE state = 'ready' AND queue = ? "
-    "ORDER BY priority DESC, due, seq LIMIT ?"
+_READY = "FROM {jobs} INDEXED BY {jobs_ready} WHERE state = 'ready'"
+# One index probe for each queue, however long it is.
+_HEADS = f"""
+WITH RECURSIVE heads (name, place, due) AS (
+    SELECT '', 0, 0 UNION ALL
+    SELECT j.queue, -j.priority, j.due FROM heads JOIN {{jobs}} AS j ON j.seq = (
+        SELECT seq {_READY} AND queue > heads.name ORDER BY queue, priority DESC, due LIMIT 1
+    )
 )
+SELECT * FROM heads WHERE name > ''
+"""
+# A queue has one stored name for each format. SQLite merges them without sorting.
+_FRONT = " UNION ALL ".join(
+    [f"SELECT id, task, attempt + 1, payload, notes, seq, priority, due {_READY} AND queue = ?"]
+    * FORMAT
+)
+_FRONT += " ORDER BY priority DESC, due, seq LIMIT ?"
 _FINISH = (
     "UPDATE {jobs} INDEXED BY {jobs_id} "
     "SET state = 'succeeded', result = ?, finished_at = ?, due = ? "
@@ -67,33 +81,34 @@ class SQLiteDialect(Dialect):
         if deltas:
             yield from self.update_counts(deltas)
 
-    def claim(
-        self, queue: str, limit: int, token: str, unless: str, others: Sequence[str]
-    ) -> Program[list[Claimed] | None]:
+    def heads(self) -> Program[tuple[float, Heads]]:
+        rows = yield Statement(_HEADS)
+        return self.clock(), {name: (place, due) for name, place, due in rows}
+
+    def claim(self, requests: Sequence[ClaimRequest], token: str) -> Program[list[Claimed]]:
         now = self.clock()
-        among, params = self.among("queue", others)
-        ((paused, others_ready),) = yield Statement(
-            "SELECT EXISTS (SELECT 1 FROM {records} "
-            "WHERE name = ? AND (expires IS NULL OR expires > ?)), "
-            "EXISTS (SELECT 1 FROM {jobs} INDEXED BY {jobs_ready} "
-            f"WHERE state = 'ready' AND {among})",
-            (unless, now, *params),
+        among, params = self.among("name", {request.unless for request in requests})
+        pauses = yield Statement(
+            f"SELECT name FROM {{records}} WHERE {among} AND (expires IS NULL OR expires > ?)",
+            (*params, now),
         )
-        if paused:
-            return []
-        if others_ready:
-            return None
-        # Not UPDATE ... RETURNING, which loses the order.
-        rows = yield Statement(
-            f"SELECT id, task, attempt + 1, payload, notes {_FIRST_IN_QUEUE}", (queue, limit)
-        )
-        if rows:
+        paused = {key for (key,) in pauses}
+        jobs: list[Claimed] = []
+        seqs: list[int] = []
+        for request in requests:
+            if request.unless not in paused:
+                queue = request.queue
+                # Not UPDATE ... RETURNING, which loses the order.
+                rows = yield Statement(_FRONT, (*claimable_names(queue), request.limit))
+                jobs += [Claimed(row[0], row[1], row[2], row[3], row[4], queue) for row in rows]
+                seqs += [row[5] for row in rows]
+        if seqs:
             yield Statement(
                 "UPDATE {jobs} SET state = 'running', attempt = attempt + 1, token = ?, "
-                f"started_at = ? WHERE seq IN (SELECT seq {_FIRST_IN_QUEUE})",
-                (token, now, queue, limit),
+                "started_at = ? WHERE seq IN (SELECT value FROM json_each(?))",
+                (token, now, _json(seqs)),
             )
-        return [Claimed(*row) for row in rows]
+        return jobs
 
     def finish(self, successes: Sequence[Success]) -> Program[list[str]]:
         now = self.clock()
