@@ -3,8 +3,7 @@
 import matplotlib.pyplot as plt
 
 from benchmarks.harness import ROOT
-
-TITLES = {"sqlite": "SQLite", "postgres": "PostgreSQL", "redis": "Redis", "mysql": "MariaDB"}
+from benchmarks.servers import TITLES
 
 
 def draw(rates):

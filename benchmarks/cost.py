@@ -1,8 +1,6 @@
 """What a worker costs: when idle, for each job, and in memory over a million jobs."""
 
 import os
-import statistics
-import subprocess
 import sys
 
 import psutil
@@ -67,11 +65,6 @@ def memory(total=1_000_000):
         return sizes
 
 
-def import_time():
-    code = "import time; t = time.perf_counter(); import tarry; print(time.perf_counter() - t)"
-    return float(subprocess.check_output([sys.executable, "-c", code]))
-
-
 def main():
     rows = []
     for store in chosen_stores(__doc__):
@@ -82,8 +75,7 @@ def main():
     print(table((*header, "Server CPU, µs a job", "Estimate: jobs/s per server core"), rows))
     print(
         "\nA worker with two children on SQLite holds {:.0f} MiB after 100,000 jobs, {:.0f} MiB "
-        "after 500,000 and {:.0f} MiB after 1,000,000.".format(*trial(memory, "sqlite")),
-        f"`import tarry` takes {1000 * statistics.median(import_time() for _ in range(9)):.0f} ms.",
+        "after 500,000 and {:.0f} MiB after 1,000,000.".format(*trial(memory, "sqlite"))
     )
 
 

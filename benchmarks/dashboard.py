@@ -42,9 +42,9 @@ PAGES = {
 
 
 @contextlib.contextmanager
-def dashboard():
+def dashboard(option="--app", value="benchmarks.workloads:app"):
     os.environ["TARRY_TOKEN"], port = TOKEN, free_port()
-    command = ["tarry", "dashboard", "--app", "benchmarks.workloads:app", "--port", str(port)]
+    command = ["tarry", "dashboard", option, value, "--port", str(port)]
     headers = {"Authorization": f"Bearer {TOKEN}"}
     client = httpx.Client(
         base_url=f"http://{HOST}:{port}", headers=headers, timeout=60, trust_env=False

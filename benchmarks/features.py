@@ -1,4 +1,4 @@
-"""What batches and limits cost, to the jobs that use them and to those that don't."""
+"""What features cost to the jobs that don't use them."""
 
 import os
 import statistics
@@ -7,7 +7,7 @@ from benchmarks import stopwatch, workloads
 from benchmarks.harness import table
 from benchmarks.servers import chosen_stores
 from benchmarks.trial import trial
-from benchmarks.workloads import app, drain, enqueue, plain, worker
+from benchmarks.workloads import drain, enqueue, plain, worker
 
 JOBS = 100_000
 
@@ -16,11 +16,6 @@ def plain_rate(jobs, features=True):
     os.environ["BENCH_WITHOUT_FEATURES"] = "" if features else "1"
     enqueue(plain, jobs)
     return jobs / drain(jobs)
-
-
-def batch_rate(jobs):
-    app.batch([plain.prepare(number) for number in range(jobs)], then=plain.prepare(jobs))
-    return jobs / drain(jobs + 1)
 
 
 def held():
@@ -36,16 +31,9 @@ def held():
 def main():
     rows = []
     for store in chosen_stores(__doc__):
-        rate, small, large = (
-            trial(plain_rate, store, JOBS),
-            trial(batch_rate, store, JOBS // 10),
-            trial(batch_rate, store, JOBS),
-        )
         wait, cpu = trial(held, store)
-        times = f"{JOBS / 10 / small:.1f} s", f"{JOBS / large:.1f} s", f"{large / rate:.0%}"
-        rows.append((store, *times, f"{1000 * wait:.0f} ms", f"{cpu:.1%}"))
-    header = ("Store", "Batch of 10,000", "Of 100,000", "Of the plain rate")
-    print(table((*header, "Another tenant's longest wait", "Worker CPU meanwhile"), rows))
+        rows.append((store, f"{1000 * wait:.0f} ms", f"{cpu:.1%}"))
+    print(table(("Store", "Another tenant's longest wait", "Worker CPU meanwhile"), rows))
 
     ratios = sorted(
         trial(plain_rate, "sqlite", JOBS) / trial(plain_rate, "sqlite", JOBS, False)

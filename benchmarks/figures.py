@@ -6,17 +6,19 @@ import subprocess
 import sys
 
 from benchmarks.harness import ROOT
+from benchmarks.trial import trial
 
 FILE = ROOT / "benchmarks/figures.json"
 # Only `make bench` sets this. A benchmark that is run by itself changes no file.
 KEEP = "BENCH_KEEP_FIGURES"
+KEEPING = KEEP in os.environ
 
 
 def saved():
     return json.loads(FILE.read_text()) if FILE.exists() else {}
 
 
-latest = saved() if KEEP in os.environ else {}
+latest = saved() if KEEPING else {}
 failures = []
 
 
@@ -38,16 +40,16 @@ def forget(prefix, store):
 
 
 def _save():
-    if KEEP in os.environ:
+    if KEEPING:
         lines = (f" {json.dumps(name)}: {json.dumps(latest[name])}" for name in sorted(latest))
         FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def record(name, store, measure):
-    """Keep what `measure()` returns under `name`. If it fails, the other trials still run."""
+def record(name, store, function, *args):
+    """Keep the figures of a trial under `name`. If it fails, the other trials still run."""
     forget(f"{name}.", store)
     try:
-        put(store, {f"{name}.{key}": value for key, value in measure().items()})
+        put(store, {f"{name}.{key}": value for key, value in trial(function, store, *args).items()})
     except subprocess.CalledProcessError:
         failures.append(f"{name} on {store}")
 

@@ -7,27 +7,25 @@ from benchmarks import stopwatch
 from benchmarks.stopwatch import URL, mark
 
 TENANTS = 100
+OPTIONS = {
+    "plain": {},
+    "unique": {"unique": True},
+    "rate": {"rate": tarry.Rate(10_000, 0.1)},
+    "keyed_limit": {"concurrency": tarry.Limit(2, per="tenant")},
+    "hot_limit": {"concurrency": 16},
+    "timeout": {"timeout": 60},
+}
 
-app = tarry.App(URL)
 
-
-def _empty_task(name, **options):
+def empty_task(app, name):
     def job(number: int, tenant: int) -> None:
         mark(number)
 
-    return app.task(name=name, **options)(job)
+    return app.task(name=name, **OPTIONS[name])(job)
 
 
-plain = _empty_task("plain")
-unique = _empty_task("unique", unique=True)
-rate = _empty_task("rate", rate=tarry.Rate(10_000, 0.1))
-keyed_limit = _empty_task("keyed_limit", concurrency=tarry.Limit(2, per="tenant"))
-hot_limit = _empty_task("hot_limit", concurrency=16)
-
-
-@app.task(timeout=60)
-def timeout(number: int, tenant: int) -> None:
-    mark(number)
+app = tarry.App(URL)
+plain, unique, rate, keyed_limit, hot_limit, timeout = (empty_task(app, name) for name in OPTIONS)
 
 
 @app.task(timeout=600)

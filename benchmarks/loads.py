@@ -1,39 +1,38 @@
 """Jobs that use one feature each, beside plain jobs."""
 
 import statistics
-from functools import partial
 
 from benchmarks import figures
 from benchmarks.drains import LOADS, drain
 from benchmarks.figures import show
 from benchmarks.harness import table
 from benchmarks.servers import STORES, parser_with_stores
-from benchmarks.trial import trial
 
 
-def options(description, names, stores, seconds):
+def parse(description, names, stores, seconds):
     parser = parser_with_stores(description, stores)
     parser.add_argument("--only", nargs="+", default=names, choices=names, metavar="LOAD")
-    parser.add_argument("--seconds", type=float, default=seconds, help="the length of a drain")
-    return parser
+    parser.add_argument("--seconds", type=float, default=seconds, help="the longest drain")
+    return parser.parse_args()
 
 
-def compare(prefix, store, names, measure, plain_every):
-    """Record each load, and its share of the median of the plain drains between the loads."""
-    others = [name for name in names if name != "plain"]
-    plain_rates = []
-    for place, name in enumerate(others or [None]):
-        if place % plain_every == 0:
-            figures.record(f"{prefix}.plain", store, partial(measure, "plain"))
-            plain_rates.append(figures.get(f"{prefix}.plain.rate", store))
-        if name:
-            figures.record(f"{prefix}.{name}", store, partial(measure, name))
+def compare(part, store, names, seconds, delay=None):
+    """Record each load, and its share of the median of the plain drains in the same run."""
+
+    def rate(name):
+        figures.record(f"{part}.{name}", store, drain, name, seconds, delay)
+        return figures.get(f"{part}.{name}.rate", store)
+
+    plain_rates, rates = [rate("plain")], {}
+    for name in (name for name in names if name != "plain"):
+        rates[name] = rate(name)
+        # With a delay, it is the delay and not this machine's noise that sets the rate.
+        if not delay and len(rates) % 6 == 0:
+            plain_rates.append(rate("plain"))
     if all(plain_rates):
         plain = statistics.median(plain_rates)
-        figures.put(store, {f"{prefix}.plain.rate": plain})
-        for name in others:
-            if rate := figures.get(f"{prefix}.{name}.rate", store):
-                figures.put(store, {f"{prefix}.{name}.share": rate / plain})
+        shares = {f"{part}.{name}.share": value / plain for name, value in rates.items() if value}
+        figures.put(store, {f"{part}.plain.rate": plain, **shares})
 
 
 def cell(load, store):
@@ -43,13 +42,9 @@ def cell(load, store):
 
 
 def main():
-    args = options(__doc__, list(LOADS), STORES, seconds=2).parse_args()
+    args = parse(__doc__, list(LOADS), STORES, seconds=2)
     for store in args.stores:
-
-        def measure(name, store=store):
-            return trial(drain, store, name, args.seconds)
-
-        compare("loads", store, args.only, measure, plain_every=5)
+        compare("loads", store, args.only, args.seconds)
     rows = [
         (load.title, *(cell(f"loads.{name}", store) for store in STORES))
         for name, load in LOADS.items()

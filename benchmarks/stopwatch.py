@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import time
 
 CAPACITY = 1_100_000
@@ -25,6 +26,10 @@ class Stopwatch:
 
     def pending(self, total):
         return self.counts[:total].tobytes().count(0)
+
+    def first_start(self, total):
+        counts = self.counts[:total].tobytes()
+        return min(self.starts[found.start()] for found in re.finditer(b"\1", counts))
 
 
 shared = Stopwatch(os.environ["BENCH_STOPWATCH"]) if "BENCH_STOPWATCH" in os.environ else None

@@ -20,4 +20,7 @@ def enqueue_many(numbers):
 
 
 def settled():
-    return not any("ready" in queue or "running" in queue for queue in app.counts().values())
+    states = {state for queue in app.counts().values() for state in queue}
+    if states & {"failed", "cancelled"}:
+        raise AssertionError("a job did not succeed")
+    return states == {"succeeded"}

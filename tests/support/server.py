@@ -79,7 +79,7 @@ class Server:
     account = None  # databases refuse to run as root, so root runs them as this user
     has_own_session = False
     settings = ()
-    # A test run changes these two. Benchmarks and the full chaos run don't.
+    # A test run changes these two. Benchmarks and the full chaos run keep `durable`.
     durable = True  # False turns fsync off and makes buffers small. A kill still loses nothing.
     run_folder = None  # what all the processes of a test run share
 
