@@ -30,7 +30,8 @@ class Sample:
         self.note("ack", time + 0.1, request=name, jobs=jobs, duplicate=False)
 
     def store(self, job, task, request=None, state="succeeded", result=None, errors=()):
-        fields = {"state": state, "result": result, "errors": list(errors), "progress": None}
+        progress = result if task == "rated" else None
+        fields = {"state": state, "result": result, "errors": list(errors), "progress": progress}
         self.note("stored", job=job, task=task, request=request, **fields)
 
     def run(self, name, job, task, start, end, worker=1, error=None, **facts):

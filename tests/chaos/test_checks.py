@@ -40,6 +40,7 @@ CORRUPTIONS = {
         edit("end", {"run": "plain1"}, error="PlannedError"),
         drop("end", run="plain1"),
     ],
+    "a success keeps its last progress": [stored("rated0", progress=None)],
     "a job runs again only for a reason": [
         lambda j: j.run("again", "plain1", "plain", 5, 6),
         edit("end", {"run": "first try"}, error="CancelledError"),

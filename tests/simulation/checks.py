@@ -129,6 +129,9 @@ class Checks(logging.Handler):
             self.require("on_failure runs", self._callbacks["on_failure", row.id], row.id)
         for row in self.rows(task="charge", state=State.CANCELLED):
             self.require("on_cancel runs", self._callbacks["on_cancel", row.id], row.id)
+        for row in self.rows(task="reports", state=State.SUCCEEDED):
+            progress = JobMetadata.load(row.metadata).progress
+            self.require("a success keeps its last progress", progress == (2, 2, ""), progress)
         for row in self.rows(task="callback"):
             batch_id = JobMetadata.load(row.metadata).of(BatchMetadata).callback_of
             self.require("`always` runs", self._callbacks["always", batch_id], batch_id)

@@ -65,10 +65,13 @@ class SimulatedChild(Child):
         self._kernel.sleep(1e9)  # until the reply
         return self._replies.pop(number).unwrap()
 
+    def _progress(self, run, reached):
+        self._report(Report([], [], [(run.id, run._token, reached)]))
+
     def _run_pending(self):
         while self._pending:
             job, token = self._pending.popleft()
-            run = self._runs[job.id, token] = Run(self._engine, job, token, lambda *_: None)
+            run = self._runs[job.id, token] = Run(self._engine, job, token, self._progress)
             run._link = self
             if run._timeout or self.role is Role.ISOLATED:
                 self._report(Started(job.id, token, run._timeout, is_async=False))

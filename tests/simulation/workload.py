@@ -41,7 +41,13 @@ def declare(app, kernel, checks):
     @task(concurrency=tarry.Limit(LIMIT, per="key"))
     def limited(key: int) -> None:
         with checks.running(tarry.current(), greenlet.getcurrent().process, limit_key=key):
-            kernel.sleep(kernel.random.random() * 0.2)
+            kernel.sleep(kernel.random.random() * kernel.random.choice([0.001, 0.2]))
+
+    @task()
+    def reports() -> None:
+        for done in (1, 2):
+            work(kernel.random.choice([0, 0.3]))
+            tarry.current().progress(done, 2)
 
     @task(rate=tarry.Rate(RATE, PERIOD), timeout=30)
     def rated() -> None:
@@ -145,4 +151,5 @@ ENQUEUES = [
     ],
     lambda app, tasks, choose: [tasks.flaky.using(timeout=5, attempts=2).enqueue(choose([1, 2]))],
     lambda app, tasks, choose: [tasks.stepped.enqueue()],
+    lambda app, tasks, choose: many(app, tasks.reports.prepare(), 3),
 ]

@@ -28,6 +28,7 @@ CHECKS = {
     "an acknowledged job is stored": jobs.acknowledged,
     "an enqueue stores all its jobs or none": jobs.atomic,
     "a job ends as its runs did": jobs.ended,
+    "a success keeps its last progress": jobs.progress_kept,
     "a job runs again only for a reason": jobs.rerun,
     "a delayed job doesn't start early": jobs.on_time,
     "a stale result is refused": partial(fencing.refused, "result"),

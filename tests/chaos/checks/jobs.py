@@ -49,6 +49,12 @@ def ended(history):
         )
 
 
+def progress_kept(history):
+    for job, stored in history.stored.items():
+        if stored["task"] == "rated" and stored["state"] == "succeeded":
+            yield stored["progress"] != stored["result"] and f"job {job} lost its last progress"
+
+
 def rerun(history):
     killed = grouped(history.events["exit_expected"], lambda e: e["process"])
     for job, runs in history.runs_of.items():

@@ -23,6 +23,7 @@ def limited(tenant: str, ending: str = "succeed", gate: str = "") -> str:
 @task(rate=tarry.Rate(RATE, PERIOD, per="tenant"))
 def rated(tenant: str) -> str:
     with running(tenant=tenant) as name:
+        tarry.current().progress(1, 1, name)
         return name
 
 

@@ -24,6 +24,7 @@ log = logging.getLogger("tarry")
 _AT_ONCE = 1000
 _BACKLOG = 3000
 _MOST_BYTES = 8 << 20
+_GATHER_AT_MOST = 0.01
 _PROGRESS_EVERY = 0.1  # for jobs that still run
 
 
@@ -42,6 +43,7 @@ class Completer:
         self._progress: dict[RunKey, ProgressReport] = {}
         self._progress_due = 0.0
         self._claimed: dict[str, Claimed] = {}
+        self._gathering: tuple[Handoff, float] | None = None  # and until when to wait for it
         self._backlog = self._bytes = 0
         self.has_work: Callable[[], None] = lambda: None
         self.has_locked: Callable[[], None] = lambda: None
@@ -91,6 +93,8 @@ class Completer:
         with self._lock:
             successes, others = self._successes[:_AT_ONCE], self._outcomes[:_AT_ONCE]
             progress = dict(self._progress)
+        if (pause := self._time_to_gather(successes)) > 0:
+            return pause
         if successes:
             self._finish(successes, progress)
         if progress:
@@ -108,12 +112,29 @@ class Completer:
         self.has_capacity()
         return 0 if more else 0.05 if again or self._progress else 1
 
+    def _time_to_gather(self, successes: list[Success]) -> float:
+        """Wait a moment for the jobs of the last handoff.
+
+        Or the short jobs under a limit would form two groups, which wait for each other's writes.
+        """
+        if self._gathering:
+            offer, until = self._gathering
+            pause = until - self._engine.clock.now()
+            if pause > 0 and sum([s.token == offer.token for s in successes]) < len(offer.taken):
+                return pause
+            self._gathering = None
+        return 0
+
     def _finish(self, successes: list[Success], progress: dict[RunKey, ProgressReport]) -> None:
         batch = SuccessBatch(self._engine, successes, self._claimed, progress)
         refused = complete.finish(self._engine, batch.plain) if batch.plain else []
         if batch.batched:
+            start = self._engine.clock.now()
             with self.handoff(batch.next_queues) as offer:
                 refused += complete.as_outcomes(batch.store(offer))
+            if offer and offer.taken:
+                end = self._engine.clock.now()
+                self._gathering = offer, end + min((end - start) / 2, _GATHER_AT_MOST)
         refused += complete.as_outcomes(batch.general)
         with self._lock:
             del self._successes[: len(successes)]

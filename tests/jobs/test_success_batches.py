@@ -1,0 +1,171 @@
+"""Jobs with features finish in batches. The test acts as the worker, and counts its requests."""
+
+import contextlib
+
+import pytest
+
+import tarry
+from tarry._jobs.runtime import admission, complete
+from tarry._jobs.runtime.handoff import Handoff
+from tarry._jobs.runtime.successes import SuccessBatch
+from tarry._stores.contract import Success
+from tests.support.jobs import totals
+
+pytestmark = pytest.mark.integration
+
+FEATURES = {
+    "progress": {},
+    "batch": {},
+    "unique": {"unique": True},
+    "rate": {"rate": tarry.Rate(1000, 60)},
+    "limit": {"concurrency": 1000},
+    "limit per key": {"concurrency": tarry.Limit(2, per="n")},
+}
+
+
+def declare(app, name="work", **options):
+    def work(n: int = 0) -> None: ...
+
+    return app.task(work, name=name, **options)
+
+
+def start(app, count=1000, token="w/1"):
+    jobs = app._core.store.claim("default", count, token, "paused/default")
+    for job in jobs:
+        job.queue = "default"
+    return admission.admit(app._engine, jobs, token).shared
+
+
+def succeed(app, jobs, token="w/1", offer=None, report=None):
+    """Return the ids of the jobs that had to be stored one by one."""
+    batch = SuccessBatch(
+        app._engine,
+        [Success(job.id, token, b"null", 60) for job in jobs],
+        {job.id: job for job in jobs if job.metadata},
+        {(job.id, token): report for job in jobs if report},
+    )
+    left = complete.finish(app._engine, batch.plain) if batch.plain else []
+    left += complete.as_outcomes([*(batch.store(offer) if batch.batched else []), *batch.general])
+    if left:
+        complete.record(app._engine, left)
+    return [outcome.id for outcome in left]
+
+
+def hand_off(app, jobs, room=100, token="w/1", next_token="w/2"):
+    offer = Handoff("default", room, next_token)
+    assert succeed(app, jobs, token, offer) == []
+    return offer.admitted(app._engine).shared
+
+
+@pytest.fixture
+def remote(url, namespace, proxy):
+    with contextlib.closing(tarry.App(proxy.route(url), namespace=namespace)) as app:
+        app._core.store.publish = lambda *_: None  # sent by another thread, at its own time
+        yield app
+
+
+@pytest.mark.stores("server")
+def test_the_requests_of_a_batch_do_not_grow_with_its_jobs(remote, proxy):
+    def requests(feature, task, count):
+        calls = [task.prepare(n) for n in range(count)]
+        remote.batch(calls) if feature == "batch" else remote.enqueue_many(calls)
+        before, report = proxy.requests, (1, 2, "") if feature == "progress" else None
+        jobs = start(remote)
+        assert len(jobs) == count
+        assert succeed(remote, jobs, report=report) == []
+        return proxy.requests - before
+
+    for place, (feature, options) in enumerate(FEATURES.items()):
+        task = declare(remote, f"task{place}", **options)
+        requests(feature, task, 3)  # statements are prepared, and scripts are loaded
+        few, many = requests(feature, task, 3), requests(feature, task, 60)
+        assert many <= few + 2, feature  # a long request may arrive in parts
+    assert totals(remote) == {"succeeded": 66 * len(FEATURES)}
+
+
+@pytest.mark.stores("server")
+def test_a_link_of_a_chain_takes_at_most_three_requests(remote, proxy):
+    task = declare(remote)
+    links = remote.chain(*[task.prepare(n) for n in range(12)])
+    jobs, requests = start(remote), []
+    for place, link in enumerate(links, 1):
+        assert [job.id for job in jobs] == [link.id]
+        before = proxy.requests
+        jobs = hand_off(remote, jobs, token=f"w/{place}", next_token=f"w/{place + 1}")
+        requests.append(proxy.requests - before)
+
+    assert max(requests[3:-1]) <= 3, requests
+    assert totals(remote) == {"succeeded": 12}
+
+
+def test_a_limit_passes_to_the_next_jobs_in_their_order(app):
+    task = declare(app, concurrency=2)
+    jobs = app.enqueue_many([task.prepare(n) for n in range(5)])
+    urgent = task.using(priority=5).enqueue()
+
+    second = hand_off(app, start(app))
+    assert [job.id for job in second] == [urgent.id, jobs[2].id]
+    assert totals(app) == {"succeeded": 2, "running": 2, "waiting": 2}
+    assert (urgent.status().state, urgent.status().attempt) == ("running", 1)
+
+    third = hand_off(app, second, room=1, token="w/2", next_token="w/3")
+    assert [job.id for job in third] == [jobs[3].id]
+    assert [job.id for job in start(app, token="w/4")] == [jobs[4].id]
+    assert task.enqueue().status().state == "waiting"
+
+
+@pytest.mark.parametrize("obstacle", ["a ready job", "a pause"])
+def test_a_handoff_takes_no_job_that_a_claim_would_not_take(app, obstacle):
+    task = declare(app)
+    _, link = app.chain(task.prepare(), task.prepare())
+    running = start(app)
+    task.enqueue() if obstacle == "a ready job" else app.queue("default").pause()
+
+    assert hand_off(app, running) == []
+    assert link.status().state == "ready"
+
+
+@pytest.mark.logic
+@pytest.mark.parametrize(
+    ("settings", "state"),
+    [({"delay": 60}, "scheduled"), ({"queue": "other"}, "ready"), ({"expires": 1e-6}, "cancelled")],
+)
+def test_a_link_that_may_not_start_here_and_now_is_not_taken(app, settings, state):
+    task = declare(app)
+    _, link = app.chain(task.prepare(), task.using(**settings).prepare())
+
+    assert hand_off(app, start(app)) == []
+    assert link.status().state == state
+
+
+def test_a_job_that_changed_while_it_ran_is_read_again(app):
+    task = declare(app, unique=True)
+    cancelled, followed, same = app.enqueue_many([task.prepare(n) for n in range(3)])
+    running = start(app)
+    cancelled.cancel()
+    follower = task.using(after=[followed]).enqueue(3)
+
+    assert set(succeed(app, running)) == {cancelled.id, followed.id}
+    states = [job.status().state for job in (cancelled, followed, same)]
+    assert states == ["cancelled", "succeeded", "succeeded"]
+    app._engine.timers.run_due(follow_ups_too=True)
+    assert follower.status().state == "ready"
+    assert not {task.enqueue(n).id for n in range(3)} & {cancelled.id, followed.id, same.id}
+
+
+def test_a_success_that_is_stored_twice_counts_once(app):
+    task = declare(app)
+    batch = app.batch([task.prepare(n) for n in range(3)], then=task.prepare())
+    running = start(app, 2)
+
+    assert succeed(app, running) == []
+    assert len(succeed(app, running)) == 2  # as after a lost reply
+    assert totals(app) == {"succeeded": 2, "ready": 1, "waiting": 1}
+    assert batch.status().succeeded == 2
+
+
+def test_the_last_progress_is_stored_with_the_success(app):
+    jobs = [declare(app).enqueue(), declare(app, "unique", unique=True).enqueue()]
+
+    assert succeed(app, start(app), report=(2, 2, "Done")) == []
+    assert [job.status().progress for job in jobs] == [tarry.Progress(2, 2, "Done")] * 2
