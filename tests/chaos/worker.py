@@ -8,6 +8,7 @@ import time
 
 import tarry
 from tarry._jobs.features import early_pruning
+from tarry._jobs.runtime.successes import SuccessBatch
 from tarry._worker.supervisor.heartbeat import Heartbeat
 from tests.chaos.history import final_state
 from tests.chaos.journal import note
@@ -16,6 +17,7 @@ from tests.chaos.work.base import app
 
 _store = app._core.store
 _claim, _beat, _prune = _store.claim_many, Heartbeat.step, early_pruning.delete_unneeded
+_store_successes = SuccessBatch.store
 
 
 def claim(requests, token):
@@ -23,6 +25,14 @@ def claim(requests, token):
     if claimed := _claim(requests, token):
         note("claim", asked=asked, token=token, jobs=[job.id for job in claimed])
     return claimed
+
+
+def store_successes(batch, offer=None):
+    asked = time.monotonic()
+    refused = _store_successes(batch, offer)
+    if offer and offer.taken:
+        note("claim", asked=asked, token=offer.token, jobs=[job.row.id for job in offer.taken])
+    return refused
 
 
 def beat(heart):
@@ -42,3 +52,4 @@ def prune_early(engine, rows):
 
 
 _store.claim_many, Heartbeat.step, early_pruning.delete_unneeded = claim, beat, prune_early
+SuccessBatch.store = store_successes

@@ -31,8 +31,6 @@ def declare(app, name="work", **options):
 
 def start(app, count=1000, token="w/1"):
     jobs = app._core.store.claim("default", count, token, "paused/default")
-    for job in jobs:
-        job.queue = "default"
     return admission.admit(app._engine, jobs, token).shared
 
 
@@ -69,17 +67,17 @@ def test_the_requests_of_a_batch_do_not_grow_with_its_jobs(remote, proxy):
     def requests(feature, task, count):
         calls = [task.prepare(n) for n in range(count)]
         remote.batch(calls) if feature == "batch" else remote.enqueue_many(calls)
-        before, report = proxy.requests, (1, 2, "") if feature == "progress" else None
+        before, report = proxy.round_trips, (1, 2, "") if feature == "progress" else None
         jobs = start(remote)
         assert len(jobs) == count
         assert succeed(remote, jobs, report=report) == []
-        return proxy.requests - before
+        return proxy.round_trips - before
 
     for place, (feature, options) in enumerate(FEATURES.items()):
         task = declare(remote, f"task{place}", **options)
         requests(feature, task, 3)  # statements are prepared, and scripts are loaded
         few, many = requests(feature, task, 3), requests(feature, task, 60)
-        assert many <= few + 2, feature  # a long request may arrive in parts
+        assert many == few, feature
     assert totals(remote) == {"succeeded": 66 * len(FEATURES)}
 
 
@@ -90,9 +88,9 @@ def test_a_link_of_a_chain_takes_at_most_three_requests(remote, proxy):
     jobs, requests = start(remote), []
     for place, link in enumerate(links, 1):
         assert [job.id for job in jobs] == [link.id]
-        before = proxy.requests
+        before = proxy.round_trips
         jobs = hand_off(remote, jobs, token=f"w/{place}", next_token=f"w/{place + 1}")
-        requests.append(proxy.requests - before)
+        requests.append(proxy.round_trips - before)
 
     assert max(requests[3:-1]) <= 3, requests
     assert totals(remote) == {"succeeded": 12}
