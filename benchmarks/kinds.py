@@ -52,6 +52,15 @@ def steps(number: int, tenant: int, count: int = 5, padding: str = "") -> None:
         tarry.current().step(f"s{step}", increment, step)
 
 
+@app.task
+def store_calls(number: int, tenant: int) -> None:
+    """A step goes through the supervisor, but the cache uses the connections of this process."""
+    mark(number)
+    tarry.current().step("first", increment, 0)
+    for key in range(3):
+        app.cache.set(f"{number}-{key}", key, ttl=60)
+
+
 def calls(task, jobs):
     return [task.prepare(number, number % TENANTS) for number in range(jobs)]
 

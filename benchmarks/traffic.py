@@ -77,7 +77,7 @@ def connections(jobs=500):
         total = succeeded(app) + jobs
         with Link(URL) as link, worker(link.url, "-p4", f"-t{threads}"):
             time.sleep(1.5)  # so that all four children have started, and get jobs
-            enqueue(calls(kinds.steps, jobs))
+            enqueue(calls(kinds.store_calls, jobs))
             drain_seconds(jobs, lambda total=total: succeeded(app) == total, limit=60)
         result[str(threads)] = link.most_connections
     return result | {"growth": result["32"] / result["8"]}
