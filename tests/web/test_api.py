@@ -208,11 +208,8 @@ def test_a_job_is_cancelled_and_replayed_only_from_the_right_state(app, client, 
     assert totals(app) == {"succeeded": 1}
 
 
-@pytest.mark.parametrize(("bound", "value"), [("MAX_CHANGED", 3), ("_TIME_LIMIT", 0)])
-def test_bulk_replay_meets_each_job_once_though_it_fails_again(
-    app, client, monkeypatch, bound, value
-):
-    monkeypatch.setattr(_job_actions, bound, value)
+def test_bulk_replay_meets_each_job_once_though_it_fails_again(app, client, monkeypatch):
+    monkeypatch.setattr(_job_actions, "MAX_CHANGED", 3)
     chosen = app.enqueue_many([failing_task(app).prepare("x")] * 5)
     spared = failing_task(app, "other").enqueue("x")
     drain(app)

@@ -16,8 +16,9 @@ from tarry._cli.options import Command, Seconds, json_option, with_app
 from tarry._cli.output import plural, print_json, print_table
 from tarry._codec import MAX_BYTES
 from tarry._core.checks import printable
-from tarry._errors import InvalidArgument, InvalidState, JobNotFound, TarryError, TooLarge
+from tarry._errors import InvalidArgument, InvalidState, TarryError, TooLarge
 from tarry._jobs.api.job import Job
+from tarry._jobs.state import actions, bulk
 from tarry._jobs.state.queues import find_pages, job_filter
 from tarry._jobs.state.status import JobStatus, plain_status, status_of, visible_arguments
 from tarry._stores.contract import FINAL, JobFilter, State
@@ -191,22 +192,22 @@ def _apply(
     ids: tuple[str, ...],
     where: JobFilter,
     states: list[State],
-    act: Callable[[Job[Any]], bool],
+    act: Callable[[Job[Any]], object],
+    change: bulk.Change,
 ) -> str:
-    """Act on the given jobs, or on those that match. `states` is the default for --state."""
+    """`act` on the given jobs, or `change` those that match. `states` is the default --state."""
     if bool(ids) == (where != JobFilter()):
         raise click.UsageError("give either job ids or a filter, such as --state or --queue")
     chosen = [app.job(job_id) for job_id in ids]  # so that one wrong id changes no job
-    count = sum(map(act, chosen))
+    for job in chosen:
+        act(job)
+    count = len(chosen)
     for state in [] if ids else [where.state] if where.state else states:
-        for page in find_pages(app._engine, msgspec.structs.replace(where, state=state)):
-            for row in page:
-                try:
-                    count += act(Job(app._engine, row.id))
-                except InvalidState as error:
-                    click.echo(f"Left: {printable(str(error))}", err=True)
-                except JobNotFound:
-                    continue
+        for page in find_pages(app._engine, msgspec.structs.replace(where, state=state), bulk.PAGE):
+            changed, refusals = bulk.change_rows(app._engine, page, change)
+            count += changed
+            for error in refusals:
+                click.echo(f"Left: {printable(str(error))}", err=True)
     return plural(count, "job")
 
 
@@ -216,12 +217,8 @@ def _apply(
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 def replay(app: App, where: JobFilter, ids: tuple[str, ...]) -> None:
     """Run ended jobs again. A filter without --state selects only failed jobs."""
-
-    def act(job: Job[Any]) -> bool:
-        job.replay()
-        return True
-
-    click.echo(f"Replayed {_apply(app, ids, where, [State.FAILED], act)}.")
+    change = functools.partial(actions.replay, app._engine)
+    click.echo(f"Replayed {_apply(app, ids, where, [State.FAILED], Job.replay, change)}.")
 
 
 @click.command()
@@ -232,13 +229,13 @@ def replay(app: App, where: JobFilter, ids: tuple[str, ...]) -> None:
 def cancel(app: App, where: JobFilter, ids: tuple[str, ...], kill: bool) -> None:
     """Cancel jobs, including running jobs."""
 
-    def act(job: Job[Any]) -> bool:
-        if not (cancelled := job.cancel(kill=kill)) and ids:
+    def act(job: Job[Any]) -> None:
+        if not job.cancel(kill=kill):
             raise InvalidState(f"job {job.id} has already ended as {job.status().state}")
-        return cancelled
 
+    change = functools.partial(actions.cancel, app._engine, kill=kill)
     unfinished = [state for state in State if state not in FINAL]
-    click.echo(f"Cancelled {_apply(app, ids, where, unfinished, act)}.")
+    click.echo(f"Cancelled {_apply(app, ids, where, unfinished, act, change)}.")
 
 
 @click.command("run-now")
@@ -247,9 +244,5 @@ def cancel(app: App, where: JobFilter, ids: tuple[str, ...], kill: bool) -> None
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 def run_now(app: App, where: JobFilter, ids: tuple[str, ...]) -> None:
     """End the delay of scheduled jobs, or their wait for a retry."""
-
-    def act(job: Job[Any]) -> bool:
-        job.run_now()
-        return True
-
-    click.echo(f"Made {_apply(app, ids, where, [State.SCHEDULED], act)} ready.")
+    count = _apply(app, ids, where, [State.SCHEDULED], Job.run_now, actions.run_now)
+    click.echo(f"Made {count} ready.")

@@ -183,7 +183,7 @@ def _change_one(
     app: App, action: _job_actions.JobAction, id: str, seen: ExpectedState
 ) -> JobStatus:
     state = JobQuery(state=seen.state).where().state
-    action(app._engine, app.job(id).id, state)
+    _job_actions.on_one(app._engine, action, app.job(id).id, state)
     return get_job(app, id)
 
 

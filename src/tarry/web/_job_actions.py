@@ -4,22 +4,20 @@ Without that check, a second click on Replay could run a job that the first had 
 """
 
 from collections.abc import Callable
-from time import monotonic
 
 import msgspec
 
-from tarry._errors import InvalidState, JobNotFound
-from tarry._jobs.state import lifecycle
+from tarry._errors import InvalidState
+from tarry._jobs.state import actions, bulk
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.status import not_found
-from tarry._jobs.state.transaction import JobTransaction
-from tarry._stores.contract import FINAL, State
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
+from tarry._stores.contract import State
 from tarry.web._search import JobQuery, find
 
-MAX_CHANGED = 200
-_TIME_LIMIT = 2.0
+MAX_CHANGED = bulk.PAGE
 
-JobAction = Callable[[Engine, str, State | None], None]
+JobAction = Callable[[Engine, JobTransaction, LoadedJob], bool]
 
 
 class Changed(msgspec.Struct):
@@ -30,50 +28,45 @@ class Changed(msgspec.Struct):
     next: str | None
 
 
-def _apply(
-    engine: Engine, job_id: str, expected: State | None, *, is_replay: bool, kill: bool = False
-) -> None:
-    def decide(tx: JobTransaction) -> None:
-        job = tx.job(job_id)
-        if job is None:
-            raise not_found(job_id)
-        if job.needs_newer_release:
-            raise InvalidState(f"job {job_id} needs a newer release of tarry: use that one")
-        state = job.row.state
-        if expected and state is not expected:
-            raise InvalidState(f"job {job_id} is {state} now, not {expected}")
-        if (state in FINAL) != is_replay:
-            verb = "replayed" if is_replay else "cancelled"
-            raise InvalidState(f"job {job_id} is {state}, so it cannot be {verb}")
-        if is_replay:
-            lifecycle.replay(engine, tx, job)
-        else:
-            lifecycle.cancel(engine, tx, job, "on request", kill=kill)
-
-    engine.transact(decide, [job_id])
+replay: JobAction = actions.replay
 
 
-def replay(engine: Engine, job_id: str, expected: State | None) -> None:
-    _apply(engine, job_id, expected, is_replay=True)
-    if engine.inline:
+def cancel(engine: Engine, tx: JobTransaction, job: LoadedJob, kill: bool = False) -> bool:
+    if not actions.cancel(engine, tx, job, kill):
+        raise InvalidState(f"job {job.row.id} is {job.row.state}, so it cannot be cancelled")
+    return True
+
+
+def _in_state(engine: Engine, action: JobAction, expected: State | None) -> bulk.Change:
+    def change(tx: JobTransaction, job: LoadedJob) -> bool:
+        if expected and job.row.state is not expected:
+            raise InvalidState(f"job {job.row.id} is {job.row.state} now, not {expected}")
+        return action(engine, tx, job)
+
+    return change
+
+
+def _run_inline(engine: Engine, action: JobAction) -> None:
+    if engine.inline and action is replay:
         engine.inline()
 
 
-def cancel(engine: Engine, job_id: str, expected: State | None, kill: bool = False) -> None:
-    _apply(engine, job_id, expected, is_replay=False, kill=kill)
+def on_one(engine: Engine, action: JobAction, job_id: str, expected: State | None) -> None:
+    def decide(tx: JobTransaction) -> None:
+        if (job := tx.job(job_id)) is None:
+            raise not_found(job_id)
+        _in_state(engine, action, expected)(tx, job)
+
+    engine.transact(decide, [job_id])
+    _run_inline(engine, action)
 
 
 def in_bulk(engine: Engine, action: JobAction, wanted: JobQuery) -> Changed:
     """Act on matching jobs, from newer to older. So a job that fails again is not found twice."""
-    found, deadline = find(engine, wanted, MAX_CHANGED), monotonic() + _TIME_LIMIT
-    done = Changed(0, 0, found.next)
-    for row in found.rows:
-        try:
-            action(engine, row.id, row.state)
-            done.changed += 1
-        except (InvalidState, JobNotFound):
-            done.skipped += 1
-        if monotonic() > deadline and row is not found.rows[-1]:
-            done.next = row.id
-            break
-    return done
+    found, change = (
+        find(engine, wanted, MAX_CHANGED),
+        _in_state(engine, action, wanted.where().state),
+    )
+    changed = bulk.change_rows(engine, found.rows, change).changed
+    _run_inline(engine, action)
+    return Changed(changed, len(found.rows) - changed, found.next)

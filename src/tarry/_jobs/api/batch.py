@@ -1,7 +1,7 @@
 """Batches as users see them: many jobs that are counted together, with callbacks at the end."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,13 +16,11 @@ from tarry._jobs.api.enqueue import Submission, add_job
 from tarry._jobs.api.job import Job, poll_pauses, result_or_error
 from tarry._jobs.features.batches import WAIT_QUEUE, BatchMetadata, BatchRecord, record_key, update
 from tarry._jobs.features.unique import Deduplication
-from tarry._jobs.state import lifecycle
+from tarry._jobs.state import bulk, lifecycle
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.status import not_found
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import FINAL, State
-
-_PAGE = 1000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -141,21 +139,17 @@ class Batch:
             raise not_found(pruned)
         return results if len(results) == status.total else None  # a member may have been replayed
 
-    def _pages_of_ids(self) -> list[list[str]]:
+    def _pages_of_ids(self) -> Iterator[list[str]]:
         batch = self._record()
-        ids = series(batch.first, batch.total)
-        return [ids[i : i + _PAGE] for i in range(0, len(ids), _PAGE)]
+        for start in range(0, batch.total, bulk.PAGE):
+            yield series(batch.first, min(bulk.PAGE, batch.total - start), start)
 
     def cancel(self) -> int:
         """Cancel the members that have not ended, and return how many there were."""
-        engine = self._engine
-
-        def decide(some: list[str], tx: JobTransaction) -> int:
-            jobs = filter(None, map(tx.job, some))
-            return sum(lifecycle.cancel(engine, tx, job, "with its batch") for job in jobs)
-
-        parts = self._pages_of_ids()
-        return sum(engine.transact(partial(decide, p), p, [record_key(self.id)]) for p in parts)
+        engine, keys = self._engine, [record_key(self.id)]
+        cancel = partial(lifecycle.cancel, engine, reason="with its batch")
+        pages = self._pages_of_ids()
+        return sum(bulk.change_jobs(engine, ids, cancel, lambda _: keys).changed for ids in pages)
 
     async def acancel(self) -> int:
         """The async form of `cancel`."""

@@ -6,9 +6,9 @@ from typing import Any, Generic, TypeVar
 
 from tarry._core import checks
 from tarry._core.checks import Duration
-from tarry._errors import InvalidState, JobCancelled, JobFailed, ResultTimeout
+from tarry._errors import JobCancelled, JobFailed, ResultTimeout
 from tarry._jobs.model.metadata import JobMetadata
-from tarry._jobs.state import lifecycle
+from tarry._jobs.state import actions
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.status import JobStatus, not_found, read_row, result_of, status_of
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
@@ -74,8 +74,6 @@ class Job(Generic[R]):
         job = tx.job(self.id)
         if job is None:
             raise not_found(self.id)
-        if job.needs_newer_release:
-            raise InvalidState(f"job {self.id} needs a newer release of tarry: use that one")
         return job
 
     def status(self) -> JobStatus:
@@ -127,8 +125,7 @@ class Job(Generic[R]):
         """
         engine = self._engine
         return engine.transact(
-            lambda tx: lifecycle.cancel(engine, tx, self._load(tx), "on request", kill=kill),
-            [self.id],
+            lambda tx: actions.cancel(engine, tx, self._load(tx), kill), [self.id]
         )
 
     async def acancel(self, *, kill: bool = False) -> bool:
@@ -142,14 +139,7 @@ class Job(Generic[R]):
             InvalidState: The job has not ended, another job holds its unique key, or one of the
                 jobs that it comes after has failed.
         """
-
-        def decide(tx: JobTransaction) -> None:
-            job = self._load(tx)
-            if job.row.state not in FINAL:
-                raise InvalidState(f"job {self.id} is {job.row.state}, so it cannot be replayed")
-            lifecycle.replay(self._engine, tx, job)
-
-        self._make_ready(decide)
+        self._make_ready(lambda tx: actions.replay(self._engine, tx, self._load(tx)))
 
     async def areplay(self) -> None:
         """The async form of `replay`."""
@@ -161,13 +151,13 @@ class Job(Generic[R]):
         Raises:
             InvalidState: The job is neither scheduled nor ready.
         """
-        self._make_ready(lambda tx: lifecycle.run_now(tx, self._load(tx)))
+        self._make_ready(lambda tx: actions.run_now(tx, self._load(tx)))
 
     async def arun_now(self) -> None:
         """The async form of `run_now`."""
         await self._engine.core.offload(self.run_now)
 
-    def _make_ready(self, decide: Callable[[JobTransaction], None]) -> None:
+    def _make_ready(self, decide: Callable[[JobTransaction], object]) -> None:
         self._engine.transact(decide, [self.id])
         if self._engine.inline:
             self._engine.inline()

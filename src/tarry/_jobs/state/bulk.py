@@ -1,0 +1,84 @@
+"""Changing many jobs on request, with one transaction for each page of them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from itertools import count
+from typing import NamedTuple
+
+from tarry._errors import InvalidState
+from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.hooks import Phase
+from tarry._jobs.state.splitting import split_around_locks
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
+from tarry._stores.contract import JobRow, RecordLocked
+
+PAGE = 1000
+# Redis starts a transaction again when a worker changes one of its jobs. A page at the front of
+# a busy queue would never be written, so it is split after this many tries.
+_TRIES = 6
+
+# Returns whether it changed the job. It may raise `InvalidState`, also after a partial change.
+Change = Callable[[JobTransaction, LoadedJob], bool]
+
+
+class Changes(NamedTuple):
+    changed: int
+    refusals: list[InvalidState]
+
+
+class _Refused(Exception):
+    """Nothing was written, because the change raised for these jobs."""
+
+    def __init__(self, errors: dict[str, InvalidState]) -> None:
+        self.errors = errors
+
+
+def change_jobs(
+    engine: Engine, ids: Sequence[str], change: Change, records: Callable[[str], Iterable[str]]
+) -> Changes:
+    """Apply `change` to each job that exists. `records` names what it will read for a job."""
+    refused: dict[str, InvalidState] = {}
+
+    def apply(some: Sequence[str], wait: bool = False) -> int:
+        tries = count()
+
+        def decide(tx: JobTransaction) -> int:
+            if not wait and next(tries) == _TRIES:
+                raise RecordLocked("other transactions keep changing these jobs")
+            return _change_all(tx, some, change)
+
+        while some := [job_id for job_id in some if job_id not in refused]:
+            keys = [key for job_id in some for key in records(job_id)]
+            try:
+                return engine.transact(decide, some, keys, wait=wait)
+            except _Refused as refusal:
+                refused.update(refusal.errors)
+        return 0
+
+    # Wait for locks last, so that the other jobs are not held meanwhile.
+    counts, locked = split_around_locks(ids, apply)
+    return Changes(sum(counts) + apply(locked, wait=True), list(refused.values()))
+
+
+def change_rows(engine: Engine, rows: Sequence[JobRow], change: Change) -> Changes:
+    """`change_jobs` for jobs from a listing, whose metadata tells what the hooks will read."""
+
+    @cache
+    def records(stored: bytes) -> list[str]:
+        return engine.records_read(JobMetadata.load(stored), Phase.FINISH)
+
+    metadata = {row.id: row.metadata for row in rows}
+    return change_jobs(engine, list(metadata), change, lambda job_id: records(metadata[job_id]))
+
+
+def _change_all(tx: JobTransaction, ids: Sequence[str], change: Change) -> int:
+    changed, errors = 0, {}
+    for job in filter(None, map(tx.job, ids)):
+        try:
+            changed += change(tx, job)
+        except InvalidState as error:
+            errors[job.row.id] = error
+    if errors:
+        raise _Refused(errors)
+    return changed
