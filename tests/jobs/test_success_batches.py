@@ -1,7 +1,5 @@
 """Jobs with features finish in batches. The test acts as the worker, and counts its requests."""
 
-import contextlib
-
 import pytest
 
 import tarry
@@ -10,6 +8,7 @@ from tarry._jobs.runtime.handoff import Handoff
 from tarry._jobs.runtime.successes import SuccessBatch
 from tarry._stores.contract import Success
 from tests.support.jobs import totals
+from tests.support.round_trips import round_trips
 
 pytestmark = pytest.mark.integration
 
@@ -55,45 +54,35 @@ def hand_off(app, jobs, room=100, token="w/1", next_token="w/2"):
     return offer.admitted(app._engine).shared
 
 
-@pytest.fixture
-def remote(url, namespace, proxy):
-    with contextlib.closing(tarry.App(proxy.route(url), namespace=namespace)) as app:
-        app._core.store.publish = lambda *_: None  # sent by another thread, at its own time
-        yield app
-
-
-@pytest.mark.stores("server")
-def test_the_requests_of_a_batch_do_not_grow_with_its_jobs(remote, proxy):
+def test_the_requests_of_a_batch_do_not_grow_with_its_jobs(app):
     def requests(feature, task, count):
         calls = [task.prepare(n) for n in range(count)]
-        remote.batch(calls) if feature == "batch" else remote.enqueue_many(calls)
-        before, report = proxy.round_trips, (1, 2, "") if feature == "progress" else None
-        jobs = start(remote)
-        assert len(jobs) == count
-        assert succeed(remote, jobs, report=report) == []
-        return proxy.round_trips - before
+        app.batch(calls) if feature == "batch" else app.enqueue_many(calls)
+        with round_trips() as counted:
+            jobs = start(app)
+            assert len(jobs) == count
+            assert succeed(app, jobs, report=(1, 2, "") if feature == "progress" else None) == []
+        return counted.count
 
     for place, (feature, options) in enumerate(FEATURES.items()):
-        task = declare(remote, f"task{place}", **options)
-        requests(feature, task, 3)  # statements are prepared, and scripts are loaded
-        few, many = requests(feature, task, 3), requests(feature, task, 60)
-        assert many == few, feature
-    assert totals(remote) == {"succeeded": 66 * len(FEATURES)}
+        task = declare(app, f"task{place}", **options)
+        requests(feature, task, 3)  # scripts are loaded
+        assert requests(feature, task, 60) == requests(feature, task, 3), feature
+    assert totals(app) == {"succeeded": 66 * len(FEATURES)}
 
 
-@pytest.mark.stores("server")
-def test_a_link_of_a_chain_takes_at_most_three_requests(remote, proxy):
-    task = declare(remote)
-    links = remote.chain(*[task.prepare(n) for n in range(12)])
-    jobs, requests = start(remote), []
+def test_a_link_of_a_chain_takes_at_most_three_requests(app):
+    task = declare(app)
+    links = app.chain(*[task.prepare(n) for n in range(12)])
+    jobs, requests = start(app), []
     for place, link in enumerate(links, 1):
         assert [job.id for job in jobs] == [link.id]
-        before = proxy.round_trips
-        jobs = hand_off(remote, jobs, token=f"w/{place}", next_token=f"w/{place + 1}")
-        requests.append(proxy.round_trips - before)
+        with round_trips() as counted:
+            jobs = hand_off(app, jobs, token=f"w/{place}", next_token=f"w/{place + 1}")
+        requests.append(counted.count)
 
     assert max(requests[3:-1]) <= 3, requests
-    assert totals(remote) == {"succeeded": 12}
+    assert totals(app) == {"succeeded": 12}
 
 
 def test_a_limit_passes_to_the_next_jobs_in_their_order(app):

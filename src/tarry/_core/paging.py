@@ -1,6 +1,7 @@
 """Reading long listings from a store a page at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from os.path import commonprefix
 
 from tarry._stores.contract import JobFilter, JobRow, Record, Store
 
@@ -22,6 +23,21 @@ def record_pages(
     while len(page) == size:
         page = store.scan(prefix, size, page[-1].key, values=values)
         yield page
+
+
+def key_pages(store: Store, prefixes: Iterable[str], size: int = 500) -> Iterator[list[str]]:
+    """The keys below prefixes that end in a slash. Prefixes that sort together share a request."""
+    left = sorted(set(prefixes))
+    after = ""
+    while left:
+        shared = commonprefix(left)  # noqa: RUF071 (these are no paths)
+        page = store.scan(shared, size, max(after, left[0]), values=False)
+        wanted = tuple(left)
+        yield [record.key for record in page if record.key.startswith(wanted)]
+        if len(page) < size:
+            return
+        after = page[-1].key
+        left = [prefix for prefix in left if prefix > after or after.startswith(prefix)]
 
 
 def records(store: Store, prefix: str, *, values: bool = True) -> Iterator[Record]:

@@ -30,6 +30,7 @@ T = TypeVar("T")
 MAX_NAME_BYTES = 255  # task, queue, owner
 MAX_KEY_BYTES = 700  # record keys and wait queues: a prefix and up to two names
 MAX_TOKEN_BYTES = 128
+MAX_ESTIMATE_LAG = 1.0  # seconds; see `insert_if`
 JOBS_CHANNEL = "jobs"
 # The highest `min_format` of a job that this release can run. The first release has format 1.
 FORMAT = 2
@@ -134,6 +135,21 @@ class NewJob(Struct, gc=False):
         )  # fmt: skip
 
 
+class RecordChange(Struct, gc=False):
+    """A condition of `insert_if`, and the write that goes with it."""
+
+    key: str
+    expected: bytes | None  # None if the record must be absent
+    value: bytes | None  # None to leave the record as it is. An absent one always gets a value.
+    expires: float | None = None
+
+
+class InsertAnswer(Struct, gc=False):
+    inserted: bool
+    now: float
+    records: dict[str, bytes]  # after a refusal: those that exist, as of one moment
+
+
 class Claimed(Struct, gc=False, array_like=True):
     """The parts of a job that a worker needs to run it. `attempt` includes this claim."""
 
@@ -170,11 +186,7 @@ class Ending(Struct, gc=False):
 
 
 class Finishing(Struct):
-    """What `transact` does, besides its reads, for a worker that stores successes.
-
-    The jobs that the transaction reads come with their payloads if there are `queues`, because the
-    worker may then run them next.
-    """
+    """What `transact` does, besides its reads, for a worker that stores successes."""
 
     # Each is applied if its job is running under its token and has the expected metadata. A job
     # appears once at most, and is not among the transaction's `jobs`.
@@ -288,6 +300,18 @@ class Store(ABC):
     def insert(self, jobs: Sequence[NewJob]) -> None:
         """Store all or none, durably. An id that is already stored is skipped."""
 
+    def insert_if(self, job: JobRow, changes: Sequence[RecordChange]) -> InsertAnswer | None:
+        """In one request: if the records are as expected, store a new job and change them.
+
+        `changes` are sorted by key. The job is ready or waiting, and has not been claimed. Its
+        `enqueued_at` is the caller's estimate of the time. It is refused if that is ahead of the
+        store's clock, or more than MAX_ESTIMATE_LAG behind. The store sets `enqueued_at` and `due`.
+
+        An id that is already stored counts as inserted, and nothing is written. A store may also
+        refuse for reasons of its own. None means that the caller must use `transact`.
+        """
+        return None
+
     @abstractmethod
     def poll(self) -> PollResult:
         """Make scheduled jobs that are due ready (a bounded number), and say where work is."""
@@ -321,6 +345,7 @@ class Store(ABC):
         records: Collection[str] = (),
         skip_locked: bool = False,
         finishing: Finishing | None = None,
+        payloads: bool = True,
     ) -> T:
         """Read jobs and records, call `decide`, and apply its writes as one atomic step.
 
@@ -332,6 +357,8 @@ class Store(ABC):
         for. A held record that is read, put or deleted is waited for only briefly. After that,
         `RecordLocked` is raised and nothing is written. `finishing` needs `skip_locked`. An ending
         whose job is held is left out, or raises `RecordLocked` after the same brief wait.
+
+        Without `payloads`, each job is read with an empty one. Saving it so keeps the stored one.
         """
 
     @abstractmethod

@@ -63,10 +63,8 @@ def on_one(engine: Engine, action: JobAction, job_id: str, expected: State | Non
 
 def in_bulk(engine: Engine, action: JobAction, wanted: JobQuery) -> Changed:
     """Act on matching jobs, from newer to older. So a job that fails again is not found twice."""
-    found, change = (
-        find(engine, wanted, MAX_CHANGED),
-        _in_state(engine, action, wanted.where().state),
-    )
+    found = find(engine, wanted, MAX_CHANGED)
+    change = _in_state(engine, action, wanted.where().state)
     changed = bulk.change_rows(engine, found.rows, change).changed
     _run_inline(engine, action)
     return Changed(changed, len(found.rows) - changed, found.next)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ from tarry._jobs.api.enqueue import Submission, add_job
 from tarry._jobs.api.job import Job, poll_pauses, result_or_error
 from tarry._jobs.features.batches import WAIT_QUEUE, BatchMetadata, BatchRecord, record_key, update
 from tarry._jobs.features.unique import Deduplication
+from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.state import bulk, lifecycle
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.status import not_found
@@ -202,7 +203,18 @@ class BatchSubmission(Submission):
         def member(job: LoadedJob) -> None:
             job.metadata.of(BatchMetadata).member_of = batch_id
 
+        @cache
+        def as_member(stored: bytes) -> tuple[bytes, bool]:
+            metadata = JobMetadata.load(stored)
+            metadata.of(BatchMetadata).member_of = batch_id
+            return metadata.encode()
+
         for place, (call, job_id) in enumerate(zip(self.calls, self.ids, strict=True)):
-            add_job(self.engine, tx, call, job_id, callback if place < skip else member)
+            if place < skip or not call._plain:
+                add_job(self.engine, tx, call, job_id, callback if place < skip else member)
+            else:
+                row = call._job(job_id).row(tx.now)
+                row.metadata, row.needs_hooks = as_member(row.metadata)
+                tx.add_row(row)
         update(self.engine, tx, batch_id, batch)
         return []

@@ -8,6 +8,7 @@ from tarry._jobs.model.call_settings import CallSettings
 from tarry._jobs.model.definition import Definition
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.hooks import Feature
 from tarry._jobs.state.status import arguments_of
 from tarry._stores.contract import NewJob
 
@@ -54,11 +55,12 @@ class Call(Generic[R]):
             metadata.timeout, metadata.attempts = settings.timeout, settings.attempts
             if task:
                 metadata.keep, metadata.hidden = task.keep, task.policy.hidden
-            for feature in engine.features:
+            for feature in engine.features_with(Feature.describe_call):
                 feature.describe_call(task, args, settings, metadata)
             self._metadata, needs_hooks = metadata.encode()
             self._plain = not needs_hooks
-            formats = [f.min_format(task, metadata) for f in engine.features] if task else []
+            features = engine.features_with(Feature.min_format)
+            formats = [f.min_format(task, metadata) for f in features] if task else []
             is_new = settings.key or settings.timeout or settings.attempts
             self._min_format = max([self._min_format, 2 if is_new else 1, *formats])
 

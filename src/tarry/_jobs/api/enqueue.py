@@ -1,6 +1,7 @@
 """Turning calls into jobs: by one insert if they are plain, and otherwise by one transaction."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from tarry._core import callables
@@ -14,7 +15,7 @@ from tarry._jobs.state import simulated_transaction
 from tarry._jobs.state.broker_port import BrokerPort
 from tarry._jobs.state.commit import acommit_in_user_transaction, commit_in_user_transaction
 from tarry._jobs.state.engine import Engine
-from tarry._jobs.state.hooks import Phase
+from tarry._jobs.state.hooks import Feature, Phase
 from tarry._jobs.state.insert_batcher import insert
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 
@@ -29,17 +30,20 @@ def add_job(
     amend: Callable[[LoadedJob], None] | None = None,
 ) -> Job[R]:
     """Add a call's job to a transaction. `amend` may alter the job before the features see it."""
-    job = LoadedJob(call._job(job_id).row(tx.now))
+    row = call._job(job_id).row(tx.now)
+    if call._plain and not amend:
+        tx.add_row(row)
+        return Job(engine, job_id)
+    job = LoadedJob(row)
     if amend:
         amend(job)
-    features = engine.features if amend or not call._plain else ()
-    for feature in features:
+    for feature in engine.features_with(Feature.find_duplicate):
         if duplicate := feature.find_duplicate(tx, job, call._task, call._settings):
             return Job(engine, duplicate, duplicate=True)
     tx.add(job)
     for upstream in call._settings.handles:
         upstream._ensure_stored(tx)
-    for feature in features:
+    for feature in engine.features_with(Feature.on_enqueue):
         feature.on_enqueue(tx, job, call._task)
     return Job(engine, job_id)
 
@@ -150,10 +154,17 @@ class Submission:
             insert(engine.core.store, list(map(Call._job, self.calls, self.ids)))
             jobs: list[Job[Any]] = [Job(engine, job_id) for job_id in self.ids]
         else:
-            jobs = engine.transact(self.decide, *self._reads())
+            jobs = self._commit()
         if engine.inline:
             engine.inline()
         return jobs
+
+    def _commit(self) -> list[Job[Any]]:
+        engine, (ids, keys) = self.engine, self._reads()
+        transact = partial(engine.transact, jobs=ids, records=keys, payloads=False)
+        if len(self.calls) != 1 or ids or self.calls[0]._settings.timed:
+            return transact(self.decide)
+        return engine.optimistic.commit(self.decide, keys, transact)
 
     async def astore(self) -> list[Job[Any]]:
         engine = self.engine

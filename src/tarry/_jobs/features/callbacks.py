@@ -106,7 +106,7 @@ class Callbacks(JobFeature):
     def _enqueue(self, tx: JobTransaction, job: LoadedJob, name: str) -> str:
         row, core = job.row, self._engine.core
         try:
-            context = payload.unpack(core, row.payload).context
+            context = payload.unpack(core, tx.payload(job)).context
         except TarryError:
             context = None
         call = core.cipher.seal(

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from tarry._core.paging import record_pages
+from tarry._core.paging import key_pages
 from tarry._errors import InvalidState, JobNotFound
 from tarry._jobs.model.call_settings import CallSettings
 from tarry._jobs.model.definition import Definition
@@ -177,12 +177,11 @@ class UpstreamJobs(JobFeature):
     def _follow_edges(self, upstream_ids: list[str]) -> None:
         edges: list[list[str]] = []
         locked = False
-        for upstream_id in upstream_ids:
-            for page in record_pages(self._engine.core.store, edges_of(upstream_id), values=False):
-                edges += (record.key.split("/")[1:] for record in page)
-                if len(edges) >= _EDGES_AT_ONCE:
-                    locked |= self._update_dependants(edges)
-                    edges = []
+        for keys in key_pages(self._engine.core.store, map(edges_of, upstream_ids)):
+            edges += (key.split("/")[1:] for key in keys)
+            if len(edges) >= _EDGES_AT_ONCE:
+                locked |= self._update_dependants(edges)
+                edges = []
         if self._update_dependants(edges) or locked:
             raise RecordLocked("another transaction holds a job or one of its dependants")
 
@@ -194,7 +193,8 @@ class UpstreamJobs(JobFeature):
                 if (upstream := tx.job(upstream_id)) and (job := tx.job(job_id)):
                     self._update_dependant(tx, job, upstream)
 
-        return bool(self._engine.transact_each(edges, decide, jobs=lambda edge: edge).locked)
+        applied = self._engine.transact_each(edges, decide, jobs=lambda edge: edge, payloads=False)
+        return bool(applied.locked)
 
     def _update_dependant(self, tx: JobTransaction, job: LoadedJob, upstream: LoadedJob) -> None:
         if job.needs_newer_release and (job.row.state in FINAL or _has_failed(upstream)):

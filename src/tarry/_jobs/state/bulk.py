@@ -10,10 +10,11 @@ from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.hooks import Phase
 from tarry._jobs.state.splitting import split_around_locks
-from tarry._jobs.state.transaction import JobTransaction, LoadedJob
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob, PayloadNotRead
 from tarry._stores.contract import JobRow, RecordLocked
 
 PAGE = 1000
+_PAYLOADS_AT_ONCE = 100
 # Redis starts a transaction again when a worker changes one of its jobs. A page at the front of
 # a busy queue would never be written, so it is split after this many tries.
 _TRIES = 6
@@ -30,7 +31,7 @@ class Changes(NamedTuple):
 class _Refused(Exception):
     """Nothing was written, because the change raised for these jobs."""
 
-    def __init__(self, errors: dict[str, InvalidState]) -> None:
+    def __init__(self, errors: dict[str, Exception]) -> None:
         self.errors = errors
 
 
@@ -38,7 +39,24 @@ def change_jobs(
     engine: Engine, ids: Sequence[str], change: Change, records: Callable[[str], Iterable[str]]
 ) -> Changes:
     """Apply `change` to each job that exists. `records` names what it will read for a job."""
-    refused: dict[str, InvalidState] = {}
+    changed, errors = _change_page(engine, ids, change, records, payloads=False)
+    # A cancel callback gets its job's carried values, which are in the payload.
+    again = [job_id for job_id, error in errors.items() if isinstance(error, PayloadNotRead)]
+    for start in range(0, len(again), _PAYLOADS_AT_ONCE):
+        some = again[start : start + _PAYLOADS_AT_ONCE]
+        more, new_errors = _change_page(engine, some, change, records, payloads=True)
+        changed, errors = changed + more, errors | new_errors
+    return Changes(changed, [error for error in errors.values() if isinstance(error, InvalidState)])
+
+
+def _change_page(
+    engine: Engine,
+    ids: Sequence[str],
+    change: Change,
+    records: Callable[[str], Iterable[str]],
+    payloads: bool,
+) -> tuple[int, dict[str, Exception]]:
+    refused: dict[str, Exception] = {}
 
     def apply(some: Sequence[str], wait: bool = False) -> int:
         tries = count()
@@ -51,14 +69,14 @@ def change_jobs(
         while some := [job_id for job_id in some if job_id not in refused]:
             keys = [key for job_id in some for key in records(job_id)]
             try:
-                return engine.transact(decide, some, keys, wait=wait)
+                return engine.transact(decide, some, keys, wait=wait, payloads=payloads)
             except _Refused as refusal:
                 refused.update(refusal.errors)
         return 0
 
     # Wait for locks last, so that the other jobs are not held meanwhile.
     counts, locked = split_around_locks(ids, apply)
-    return Changes(sum(counts) + apply(locked, wait=True), list(refused.values()))
+    return sum(counts) + apply(locked, wait=True), refused
 
 
 def change_rows(engine: Engine, rows: Sequence[JobRow], change: Change) -> Changes:
@@ -73,11 +91,11 @@ def change_rows(engine: Engine, rows: Sequence[JobRow], change: Change) -> Chang
 
 
 def _change_all(tx: JobTransaction, ids: Sequence[str], change: Change) -> int:
-    changed, errors = 0, {}
+    changed, errors = 0, dict[str, Exception]()
     for job in filter(None, map(tx.job, ids)):
         try:
             changed += change(tx, job)
-        except InvalidState as error:
+        except (InvalidState, PayloadNotRead) as error:
             errors[job.row.id] = error
     if errors:
         raise _Refused(errors)

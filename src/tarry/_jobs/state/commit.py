@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
-from tarry._jobs.state.transaction import COMMIT_EXPECTED, JobTransaction
+from tarry._jobs.state.transaction import COMMIT_EXPECTED, JobTransaction, PayloadNotRead
 from tarry._stores.contract import JOBS_CHANNEL, Finishing, JobRow, RecordLocked, Store, Transaction
 
 T = TypeVar("T")
@@ -40,6 +40,7 @@ class _Decider(Generic[T]):
         self.jobs, self.records = set(jobs), set(records)
         # Set where locked jobs are skipped: the jobs that the function may take to be absent.
         self.may_be_absent: set[str] | None = None
+        self.payloads = True
 
     def __call__(self, raw: Transaction) -> tuple[T, JobTransaction]:
         if self.may_be_absent is not None and (
@@ -47,6 +48,7 @@ class _Decider(Generic[T]):
         ):
             raise _MaybeLocked(ids)
         tx = JobTransaction(raw, self.jobs, self.records, self._in_user_transaction)
+        tx.has_payloads = self.payloads
         try:
             result = self._decide(tx)
         finally:
@@ -67,14 +69,16 @@ def commit(
     skip_locked: bool = False,
     wait: bool = True,
     finishing: Finishing | None = None,
+    payloads: bool = True,
 ) -> tuple[T, JobTransaction]:
     """Apply `decide`. Naming its jobs and records in advance saves round trips.
 
     With `wait=False`, anything that stays locked raises `RecordLocked`. `skip_locked` does the
     same, except that a locked job among `jobs` looks absent. The ending of a job that `decide`
-    reads is left out of `finishing`.
+    reads is left out of `finishing`. Without `payloads`, they are read only if `tx.payload` asks.
     """
     decider = _Decider(decide, jobs, records)
+    decider.payloads = payloads
     if skip_locked or not wait:
         decider.may_be_absent = set(decider.jobs) if skip_locked else set()
     pauses = iter(_LOCK_RETRIES)
@@ -89,7 +93,11 @@ def commit(
                 records=decider.records,
                 skip_locked=skip_locked or not wait,
                 finishing=finishing,
+                payloads=decider.payloads,
             )
+        except PayloadNotRead:
+            decider.payloads = True
+            continue
         except _ReadMore:
             continue
         except _MaybeLocked as missing:

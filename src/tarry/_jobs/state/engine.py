@@ -11,6 +11,7 @@ from tarry._jobs.state.broker_port import BrokerPort
 from tarry._jobs.state.commit import commit
 from tarry._jobs.state.hooks import Feature, Phase
 from tarry._jobs.state.insert_batcher import InsertBatcher
+from tarry._jobs.state.optimistic import OptimisticEnqueue
 from tarry._jobs.state.registry import TaskRegistry
 from tarry._jobs.state.splitting import Applied, split_around_locks
 from tarry._jobs.state.timers import Timers
@@ -27,6 +28,7 @@ class Engine:
         self.max_finished = max_finished
         self.clock = MonotonicClock()
         self.features: list[Feature] = []
+        self._overriding: dict[tuple[object, int], list[Feature]] = {}
         self.tasks = TaskRegistry(core.codec, self.features)
         self.middleware: list[Callable[..., Iterator[Any]]] = []
         self.on_start: list[Callable[[], Any]] = []
@@ -39,6 +41,7 @@ class Engine:
         self.error_listeners: list[Callable[[JobRow, Failure, float], None]] = []
         self.timers = Timers(core, lambda: self.clock.now())
         self.insert_batcher = InsertBatcher(core)
+        self.optimistic = OptimisticEnqueue(core, lambda: self.clock.now())
         self.repairs = 0  # made by this process
         self.broker: BrokerPort[Any, Any] | None = None
         # Set by a framework. Returns the connection of its open transaction, which enqueues join.
@@ -53,9 +56,12 @@ class Engine:
         skip_locked: bool = False,
         wait: bool = True,
         finishing: Finishing | None = None,
+        payloads: bool = True,
     ) -> T:
         """Commit one transaction, as `commit` describes, and then do its follow-up work."""
-        result, tx = commit(self.core.store, decide, jobs, records, skip_locked, wait, finishing)
+        result, tx = commit(
+            self.core.store, decide, jobs, records, skip_locked, wait, finishing, payloads
+        )
         for row, failure in tx.unreported:
             for listener in self.error_listeners:
                 listener(row, failure, max(row.run_at - tx.now, 0))
@@ -69,6 +75,7 @@ class Engine:
         decide: Callable[[JobTransaction, Sequence[Item]], T],
         jobs: Callable[[Item], Iterable[str]] = lambda _: (),
         records: Callable[[Item], Iterable[str]] = lambda _: (),
+        payloads: bool = True,
     ) -> Applied[Item, T]:
         """Apply `decide` to the items, in one transaction if nothing is locked.
 
@@ -82,12 +89,23 @@ class Engine:
                 [job_id for item in part for job_id in jobs(item)],
                 [key for item in part for key in records(item)],
                 wait=False,
+                payloads=payloads,
             )
 
         return split_around_locks(items, apply)
 
+    def features_with(self, hook: Callable[..., object]) -> list[Feature]:
+        """The features that override a method of `Feature`. For loops that run for each job."""
+        key = hook, len(self.features)  # features are only ever added
+        if (found := self._overriding.get(key)) is None:
+            found = [f for f in self.features if getattr(type(f), hook.__name__) is not hook]
+            self._overriding[key] = found
+        return found
+
     def records_read(self, metadata: JobMetadata, phase: Phase) -> list[str]:
-        return [key for feature in self.features for key in feature.records_read(metadata, phase)]
+        features = self.features_with(Feature.records_read)
+        return [key for feature in features for key in feature.records_read(metadata, phase)]
 
     def jobs_read(self, metadata: JobMetadata) -> list[str]:
-        return [job_id for feature in self.features for job_id in feature.jobs_read(metadata)]
+        features = self.features_with(Feature.jobs_read)
+        return [job_id for feature in features for job_id in feature.jobs_read(metadata)]

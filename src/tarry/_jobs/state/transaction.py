@@ -18,6 +18,10 @@ COMMIT_EXPECTED = "\x01"  # a user's transaction holds new jobs, so poll often f
 INTERRUPT = "\x02"
 
 
+class PayloadNotRead(Exception):
+    """The transaction has to run again, with the payloads of its jobs."""
+
+
 class LoadedJob:
     """A stored job with its metadata decoded."""
 
@@ -58,6 +62,7 @@ class JobTransaction:
     ) -> None:
         self.raw = raw
         self.in_user_transaction = in_user_transaction
+        self.has_payloads = True
         self.now = raw.now
         self.put, self.delete, self.unblock = raw.put, raw.delete, raw.unblock
         self.notifications: set[str] = set()  # published after the commit
@@ -81,6 +86,12 @@ class JobTransaction:
             self._jobs[job_id] = LoadedJob(self.raw.jobs[job_id])
         return self._jobs[job_id]
 
+    def payload(self, job: LoadedJob) -> bytes:
+        """The job's payload, for a hook that may run in a transaction with `payloads=False`."""
+        if not (self.has_payloads or job.row.payload):
+            raise PayloadNotRead
+        return job.row.payload
+
     def job_if_read(self, job_id: str) -> LoadedJob | None:
         """`job`, but it never makes the function run again."""
         return self.job(job_id) if job_id in self.raw.jobs else None
@@ -96,6 +107,11 @@ class JobTransaction:
         self.raw.add(job.row)
         self._jobs[job.row.id] = job
         self.save(job)
+
+    def add_row(self, row: JobRow) -> None:
+        """`add` for a job that no hook has to see. Its metadata is stored as it is."""
+        self.raw.add(row)
+        self._notify(row)
 
     def save(self, job: LoadedJob) -> None:
         """Store the job as it is when the transaction ends. An unread job is read first."""
@@ -151,9 +167,12 @@ class JobTransaction:
             row = job.row
             job.metadata.write_to(row)
             self.raw.save(row)
-            if row.state is State.READY:
-                self.notifications.add(row.queue)
-            elif row.state is State.SCHEDULED:
-                self.notifications.add(POLL_NOW)
+            self._notify(row)
         if self.raw.unblocks:
+            self.notifications.add(POLL_NOW)
+
+    def _notify(self, row: JobRow) -> None:
+        if row.state is State.READY:
+            self.notifications.add(row.queue)
+        elif row.state is State.SCHEDULED:
             self.notifications.add(POLL_NOW)

@@ -12,18 +12,20 @@ from tarry._stores.contract import (
     ClaimRequest,
     Decide,
     Finishing,
+    InsertAnswer,
     JobFilter,
     JobRow,
     NewJob,
     PollResult,
     Purged,
     Record,
+    RecordChange,
     State,
     Store,
     Success,
     T,
 )
-from tarry._stores.redis import rows, scripts
+from tarry._stores.redis import conditional, rows, scripts
 from tarry._stores.redis.client import RedisClient
 from tarry._stores.redis.config import parse_config
 from tarry._stores.redis.connector import parse_info
@@ -73,6 +75,9 @@ class RedisStore(Store):
         for fields, run in groupby(jobs, _new_job_fields):
             arguments += rows.encode_new(*fields), len(list(run))
         self._client.run_script(scripts.INSERT, *arguments)
+
+    def insert_if(self, job: JobRow, changes: Sequence[RecordChange]) -> InsertAnswer | None:
+        return conditional.insert_if(self._client, job, changes)
 
     def poll(self) -> PollResult:
         now, queues, next_due = self._client.run_script(scripts.POLL, _STEP)
@@ -128,8 +133,9 @@ class RedisStore(Store):
         records: Collection[str] = (),
         skip_locked: bool = False,
         finishing: Finishing | None = None,
+        payloads: bool = True,
     ) -> T:
-        return self._transactor.run(decide, jobs, records, finishing or Finishing([]))
+        return self._transactor.run(decide, jobs, records, finishing or Finishing([]), payloads)
 
     def get(self, ids: Collection[str]) -> dict[str, JobRow]:
         return self._transactor.read(ids).jobs if ids else {}

@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from tarry._errors import StoreUnavailable
 from tarry._stores.common import marked_queues
-from tarry._stores.contract import Decide, Ending, Finishing, T, Transaction
+from tarry._stores.contract import Decide, Ending, Finishing, JobRow, T, Transaction
 from tarry._stores.redis import memory, rows, scripts
 from tarry._stores.redis.client import RedisClient
 from tarry._stores.redis.hot_keys import HotKeys
@@ -19,6 +19,7 @@ from tarry._stores.redis.scripts import Argument, counted
 from tarry._stores.timeouts import call_timeout
 
 _shared_fields = attrgetter("token", "result", "keep", "metadata")
+_header_fields = attrgetter(*(f for f in JobRow.__struct_fields__ if f not in ("id", "payload")))
 
 
 class _ReadSet:
@@ -31,19 +32,22 @@ class _ReadSet:
         keys: list[str],
         finishing: Finishing,
         since: float | None = None,
+        with_payloads: bool = True,
     ) -> None:
         queues, waiters = finishing.queues, finishing.waiters
         stored = [(q, name) for q in queues for name in marked_queues.claimable_names(q)]
         keys = list(dict.fromkeys([*keys, *queues.values()]))
         lists = counted(ids, keys, waiters, waiters.values(), [name for _, name in stored])
-        loaded = client.run_script(scripts.LOAD, *lists, since=since)
+        loaded = client.run_script(scripts.LOAD, *lists, int(with_payloads), since=since)
         now, headers, revisions, payloads, records, waiting, have_jobs = loaded
         self.now = float(now)
         self.waiters = [job_id.decode() for job_id in waiting]
         ids = ids + self.waiters
         self.revisions: dict[str, bytes | None] = dict(zip(ids, revisions, strict=True))
         self.headers: dict[str, bytes | None] = dict(zip(ids, headers, strict=True))
-        self.payloads: dict[str, bytes | None] = dict(zip(ids, payloads, strict=True))
+        self.payloads: dict[str, bytes | None] = dict(
+            zip(ids, payloads or [b""] * len(ids), strict=True)
+        )
         self.records: dict[str, bytes | None] = dict(zip(keys, records, strict=True))
         self.empty_queues = {queue for queue, key in queues.items() if not self.records[key]}
         self.empty_queues -= {q for (q, _), has in zip(stored, have_jobs, strict=True) if has}
@@ -83,6 +87,7 @@ class Transactor:
         jobs: Collection[str],
         records: Collection[str],
         finishing: Finishing,
+        payloads: bool,
     ) -> T:
         client = self._client
         endings = finishing.endings  # taken to hold, until a commit refuses some
@@ -97,7 +102,7 @@ class Transactor:
                     self._wait(cleanup.enter_context(self._hot_keys.queue_for(hot_key)), arrived)
                     queued = True
                 started = time.monotonic()
-                snapshot = _ReadSet(client, ids, keys, finishing, arrived)
+                snapshot = _ReadSet(client, ids, keys, finishing, arrived, payloads)
                 began = began or snapshot.now - (started - arrived)  # on the server's clock
                 tx = snapshot.begin(self._names)
                 tx.finished = {ending.id for ending in endings}
@@ -176,6 +181,7 @@ def _writes(snapshot: _ReadSet, tx: Transaction, version: bytes) -> list[Argumen
         tx.unblocks, [min(count, 2**31 - 1) for count in tx.unblocks.values()],
         [job.id for job in added], [job.payload for job in added], rows.pause_records(added),
     )  # fmt: skip
-    for header, run in groupby(map(rows.encode, added)):
-        arguments += header, len(list(run))
+    for _, run in groupby(added, _header_fields):
+        first, *others = run
+        arguments += rows.encode(first), 1 + len(others)
     return arguments

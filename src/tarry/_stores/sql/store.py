@@ -11,24 +11,26 @@ from tarry._stores.contract import (
     ClaimRequest,
     Decide,
     Finishing,
+    InsertAnswer,
     JobFilter,
     JobRow,
     NewJob,
     PollResult,
     Purged,
     Record,
+    RecordChange,
     RecordLocked,
     State,
     Store,
     Success,
 )
-from tarry._stores.sql import marked, reads, schema, writes
+from tarry._stores.sql import conditional, marked, reads, schema, writes
 from tarry._stores.sql.borrowed import joining
 from tarry._stores.sql.borrowed.aiosqlite_thread import run_on_thread
 from tarry._stores.sql.borrowed.drivers import AsyncBorrowed, Borrowed
 from tarry._stores.sql.borrowed.unwrap import aunwrap, unwrap
 from tarry._stores.sql.dialect import Dialect
-from tarry._stores.sql.statements import Names, Program, Statement
+from tarry._stores.sql.statements import Names, Program, Rows, Statement
 from tarry._stores.sql.transact import PauseRecordsMissing, Transact
 
 T = TypeVar("T")
@@ -114,6 +116,18 @@ class SQLStore(Store):
     def _insert(self, jobs: Sequence[NewJob]) -> None:
         self._write(lambda: self._sql.insert(jobs))
 
+    def insert_if(self, job: JobRow, changes: Sequence[RecordChange]) -> InsertAnswer | None:
+        if self._sql.locks_rows and not conditional.locks_in_key_order(changes):
+            return None
+        if not self._checked:
+            self._check_schema()
+        (stored,), queues = marked.as_stored([job])
+        self._pause(queues)
+        return conditional.answer(self._insert_if(stored, changes), changes)
+
+    def _insert_if(self, job: JobRow, changes: Sequence[RecordChange]) -> Rows:
+        return self._commit(lambda: conditional.step_by_step(self._sql, job, changes))
+
     def poll(self) -> PollResult:
         polled = self._read(lambda: reads.polled(self._sql))
         if polled.next_due is None or polled.next_due > polled.now:
@@ -149,10 +163,11 @@ class SQLStore(Store):
         records: Collection[str] = (),
         skip_locked: bool = False,
         finishing: Finishing | None = None,
+        payloads: bool = True,
     ) -> T:
         if not self._checked:
             self._check_schema()
-        call = Transact(decide, jobs, records, skip_locked, finishing)
+        call = Transact(decide, jobs, records, skip_locked, finishing, payloads)
         if not (jobs or records or finishing):
             call.decide_early(self.now())
         commit = self._commit_or_give_up if skip_locked else self._commit

@@ -42,7 +42,9 @@ class _Decision(Generic[T]):
         # A job that was added and removed again was never stored.
         self.removed = [id for id in tx.removed if id in rows]
         self.saved = list(tx.saved.values())
-        self.payloads = {j.id: j.payload for j in self.saved if j.payload != rows[j.id][_PAYLOAD]}
+        self.payloads = {
+            j.id: j.payload for j in self.saved if j.payload != (rows[j.id][_PAYLOAD] or b"")
+        }
         added: list[JobRow] = [job for job in tx.added.values() if job.id in tx.jobs]
         self.added, self.marked_queues = marked.as_stored(added)
         self.puts, self.deletes, self.unblocks = tx.puts, tx.deletes, tx.unblocks
@@ -70,7 +72,9 @@ class Transact(Generic[T]):
         keys: Collection[str],
         skip_locked: bool = False,
         finishing: Finishing | None = None,
+        payloads: bool = True,
     ) -> None:
+        self._columns = COLUMNS if payloads else COLUMNS.replace("payload", "NULL")
         self._decide, self._finishing = decide, finishing
         self._ids, self._keys = sorted(set(ids)), sorted(set(keys))
         self.skip_locked = skip_locked
@@ -107,7 +111,7 @@ class Transact(Generic[T]):
                     sql.end_jobs(finishing.endings) if finishing.endings else _nothing(set()),
                     self._lock_jobs(sql),
                     self._lock_records(sql),
-                    sql.lock_waiters(COLUMNS, finishing.waiters)
+                    sql.lock_waiters(self._columns, finishing.waiters)
                     if finishing.waiters
                     else _nothing([]),
                     empty_queues(sql, finishing.queues),
@@ -124,6 +128,8 @@ class Transact(Generic[T]):
         last = self._decision
         if not (last and last.was_slow and last.inputs == (rows, records, finished, empty)):
             tx = Transaction(now, (yield from marked.load_jobs(sql, rows.values())), records)
+            for job in tx.jobs.values():
+                job.payload = job.payload or b""  # NULL if it was not read
             tx.finished, tx.empty_queues = finished, empty
             tx.waiters = [tx.jobs[row[0]] for row in waiters]
             self._decision = _Decision(self._decide, tx, rows)
@@ -132,7 +138,7 @@ class Transact(Generic[T]):
     def _lock_jobs(self, sql: Dialect) -> Program[JobRows]:
         rows: JobRows = {}
         for ids, _ in key_batches(self._ids):
-            rows |= yield from _lock_jobs(sql, ids, self.skip_locked)
+            rows |= yield from _lock_jobs(sql, self._columns, ids, self.skip_locked)
         return rows
 
     def _lock_records(self, sql: Dialect) -> Program[list[Rows]]:
@@ -172,11 +178,13 @@ def _nothing(result: T) -> Program[T]:
     return result
 
 
-def _lock_jobs(sql: Dialect, ids: Sequence[str], skip_locked: bool) -> Program[JobRows]:
+def _lock_jobs(
+    sql: Dialect, columns: str, ids: Sequence[str], skip_locked: bool
+) -> Program[JobRows]:
     def select(ids: Sequence[str]) -> Statement:
         among, params = sql.among("id", ids)
         lock = sql.skip_locked if skip_locked else sql.for_update
-        text = f"SELECT {COLUMNS} FROM {sql.by_key('jobs')} WHERE {among} ORDER BY id{lock}"
+        text = f"SELECT {columns} FROM {sql.by_key('jobs')} WHERE {among} ORDER BY id{lock}"
         return Statement(text, params)
 
     rows = [] if sql.locks_gaps else [*(yield select(ids))]

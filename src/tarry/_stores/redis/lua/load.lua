@@ -1,5 +1,6 @@
 -- ARGV: lists of job ids, record keys, wait queues, the number of jobs to read from each of those,
--- and stored queue names. Returns them all as of one moment, and whether each queue has a job.
+-- and stored queue names. Then 1 to read payloads, or 0. Returns them all as of one moment, and
+-- whether each queue has a job.
 local ids, records = take_list(), take_list()
 local wait_queues, counts, queues = take_list(), take_list(), take_list()
 for i, key in ipairs(records) do
@@ -16,4 +17,5 @@ for i, name in ipairs(queues) do
   queues[i] = call('EXISTS', P .. 'queue:' .. name)
 end
 local headers, revisions = fetch_headers(ids)
-return { number_text(now), headers, revisions, get_fields(PAYLOADS, ids), records, waiters, queues }
+local payloads = take() == '1' and get_fields(PAYLOADS, ids) or {}
+return { number_text(now), headers, revisions, payloads, records, waiters, queues }

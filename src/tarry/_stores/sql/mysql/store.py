@@ -1,14 +1,16 @@
 """The store behind mysql:// and mariadb://."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tarry._stores.common.notifier import Callback, Notifier
 from tarry._stores.common.url import parse_url
+from tarry._stores.contract import JobRow, RecordChange
+from tarry._stores.sql.mysql import conditional
 from tarry._stores.sql.mysql.connection import MySQLConnection
 from tarry._stores.sql.mysql.dialect import MySQLDialect
 from tarry._stores.sql.mysql.options import read_options
 from tarry._stores.sql.server.store import ServerStore
-from tarry._stores.sql.statements import Names
+from tarry._stores.sql.statements import Names, Statement
 
 
 class MySQLStore(ServerStore):
@@ -23,6 +25,9 @@ class MySQLStore(ServerStore):
 
     def _connect(self) -> MySQLConnection:
         return MySQLConnection(self._url, self._options, self._names, self.timeout)
+
+    def _conditional_insert(self, job: JobRow, changes: Sequence[RecordChange]) -> list[Statement]:
+        return conditional.statements(job, changes)
 
     def publish(self, channel: str, message: str = "") -> None:
         self._notifier.publish(channel, message)

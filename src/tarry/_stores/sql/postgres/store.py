@@ -1,11 +1,13 @@
 """The store behind postgresql://."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from tarry._errors import TarryError
 from tarry._stores.common.notifier import Callback
 from tarry._stores.common.url import parse_url
+from tarry._stores.contract import JobRow, RecordChange
+from tarry._stores.sql.postgres import conditional
 from tarry._stores.sql.postgres.connection import PostgresConnection
 from tarry._stores.sql.postgres.dialect import PostgresDialect
 from tarry._stores.sql.postgres.notifier import PostgresNotifier
@@ -48,6 +50,9 @@ class PostgresStore(ServerStore):
                 self._query(self._sql.now)
             self._direct = bool(self._direct)
         return self._direct
+
+    def _conditional_insert(self, job: JobRow, changes: Sequence[RecordChange]) -> list[Statement]:
+        return conditional.statements(job, changes)
 
     def publish(self, channel: str, message: str = "") -> None:
         self._notifier.publish(channel, message)

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from tarry._errors import StoreUnavailable, TarryError
 from tarry._stores.common.url import URL
-from tarry._stores.contract import NewJob, RecordLocked
+from tarry._stores.contract import JobRow, NewJob, RecordChange, RecordLocked
 from tarry._stores.sql.borrowed import joining
+from tarry._stores.sql.conditional import in_one_request
 from tarry._stores.sql.dialect import Dialect
 from tarry._stores.sql.server.connection import (
     ABANDONED_AFTER,
@@ -98,6 +99,10 @@ class ServerStore(SQLStore):
 
     @abstractmethod
     def _connect(self) -> SQLConnection: ...
+
+    @abstractmethod
+    def _conditional_insert(self, job: JobRow, changes: Sequence[RecordChange]) -> list[Statement]:
+        """The statements of `insert_if`, which take one round trip."""
 
     def _query(self, program: Callable[[], Program[T]]) -> T:
         return self._run(program, write=False, repeatable=True)
@@ -200,6 +205,10 @@ class ServerStore(SQLStore):
         if (jobs[0].delay or jobs[0].at) and next(self._scheduling) % _MERGE_COUNTS_EVERY == 0:
             with suppress(TarryError):
                 self._commit(self._sql.merge_counts)
+
+    def _insert_if(self, job: JobRow, changes: Sequence[RecordChange]) -> Rows:
+        statements = self._conditional_insert(job, changes)
+        return self._run(lambda: in_one_request(statements), write=True, repeatable=True)
 
     def close(self) -> None:
         self._pool.close_idle()
