@@ -29,7 +29,7 @@ class Checks(logging.Handler):
         self.app._core.opened = store
         self._live = {}
         self._rated_starts = []
-        self._charges = Counter()
+        self._charges, self._timed_starts = Counter(), Counter()
         self._callbacks = defaultdict(set)
 
     def require(self, name, holds, detail):
@@ -71,6 +71,17 @@ class Checks(logging.Handler):
         if not any(start <= now <= end + 2 * PERIOD for start, end in self.disturbed):
             recent = [at for at in self._rated_starts if at > now - PERIOD + START_DELAY]
             self.require("a rate holds", len(recent) <= RATE, recent)
+
+    def timed_start(self, run):
+        self._timed_starts[run.id] += 1
+
+    def _only_the_bad_timed_job_suffers(self, has_faults):
+        for row in self._store.get(self._timed_starts).values():
+            metadata = JobMetadata.load(row.metadata)
+            if b"return" in row.payload and not has_faults and not metadata.reason:
+                facts = row.state, self._timed_starts[row.id], metadata.errors, metadata.crashes
+                expected = State.SUCCEEDED, 1, [], 0
+                self.require("a timeout or crash hits only its job", facts == expected, facts)
 
     def is_only_unique_job(self, run, key):
         if self._owns(run.id, run._token):
@@ -121,7 +132,8 @@ class Checks(logging.Handler):
         rows = (row for state in State if state not in FINAL for row in self.rows(state=state))
         return [row for row in rows if row.task != "tick"]
 
-    def at_the_end(self):
+    def at_the_end(self, has_faults):
+        self._only_the_bad_timed_job_suffers(has_faults)
         ids = {job_id for enqueue in self.confirmed for job_id in enqueue}
         missing = ids - self._store.get(ids).keys()
         self.require("no job is lost", not missing, missing)
@@ -138,7 +150,7 @@ class Checks(logging.Handler):
         for row in self.rows(state=State.FAILED):
             errors = JobMetadata.load(row.metadata).errors
             self.require("the app's on_failure runs", self._callbacks["any failure", row.id], row)
-            planned = row.task in ("flaky", "doomed", "member", "hangs", "crashes")
+            planned = row.task in ("flaky", "doomed", "member", "hangs", "crashes", "timed")
             self.require("only a bad job fails", planned or errors[-1].type == "Crashed", errors)
         keys = self._store.scan("unique/", 9) + self._store.scan("debounce/", 9)
         self.require("an ended job holds no key", not keys, keys)

@@ -1,6 +1,7 @@
 """Each process reaches the one in-memory store through a network with faults."""
 
 import hashlib
+from collections import Counter
 from functools import partial
 
 from tarry import StoreUnavailable
@@ -22,6 +23,7 @@ class Network:
         self.down_until = 0.0
         self.lost_replies = self.lost_notifications = 0.0  # probabilities
         self.listeners = []
+        self.requests = Counter()
         self.trace = hashlib.sha256()  # of every request, to show that a run repeats exactly
 
     def request(self, process, name, *args, **kwargs):
@@ -31,6 +33,7 @@ class Network:
             kernel.sleep(chance() * 0.3)
             raise StoreUnavailable("the store did not answer")
         self.trace.update(f"{kernel.now()} {process.name} {name}".encode())
+        self.requests[name] += 1
         call = partial(getattr(self.store, name), *args, **kwargs)
         if chance() < self.lost_replies:
             if name == "claim_many" and chance() < 0.3:  # it arrives after the client gave up

@@ -58,6 +58,14 @@ def declare(app, kernel, checks):
     def hangs() -> None:
         work(600)
 
+    @task(timeout=0.3, attempts=1)
+    def timed(then: str = "return") -> None:
+        """Short enough to wait behind each other in a child, until one hangs or crashes."""
+        checks.timed_start(tarry.current())
+        work(600 if then == "hang" else 0.002)
+        if then == "crash":
+            greenlet.getcurrent().process.crash()
+
     @task()
     def crashes() -> None:
         work()
@@ -125,6 +133,11 @@ def batch(app, tasks, choose):
     return []
 
 
+def timed(app, tasks, choose):
+    endings = ["return"] * 8 + [choose(["return", "hang", "crash"])] + ["return"] * 5
+    return app.enqueue_many(map(tasks.timed.prepare, endings))
+
+
 def many(app, call, count):
     return app.enqueue_many([call] * count)
 
@@ -133,6 +146,7 @@ def many(app, call, count):
 ENQUEUES = [
     chain,
     batch,
+    timed,
     lambda app, tasks, choose: many(app, tasks.plain.prepare(), 8),
     lambda app, tasks, choose: [tasks.plain.using(delay=choose([0, 2])).enqueue(4.0)],
     lambda app, tasks, choose: [tasks.plain.using(expires=0.05).enqueue()],

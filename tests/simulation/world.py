@@ -152,7 +152,7 @@ class World:
         self._finish({"default"})
         checks.app.queue(workload.IDLE_QUEUE).resume()
         self._finish({"default", workload.IDLE_QUEUE})
-        checks.at_the_end()
+        checks.at_the_end(self.has_faults)
         if not self.has_faults:
             repairs = sum(app._engine.repairs for app in self.apps)
             checks.require("without faults there are no repairs", not repairs, repairs)

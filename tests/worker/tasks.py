@@ -126,6 +126,15 @@ def oversleeps() -> None:
     time.sleep(170)
 
 
+@task(timeout=60, attempts=1)
+def timed(n: int, then: str = "return") -> None:
+    note("timed", n=n, then=then)
+    if then == "hang":
+        time.sleep(170)
+    elif then == "exit":
+        os._exit(3)
+
+
 @task(timeout=0.5, attempts=1)
 async def awaits_program() -> None:
     program = await asyncio.create_subprocess_exec(*SLEEPER)

@@ -64,11 +64,15 @@ def test_leaving_hands_back_a_job_that_outlasts_the_grace_period(app):
     @app.task
     def endless() -> None:
         run = tarry.current()
+        started.set()
         until(lambda: run.cancelled)
+        returned.set()
 
+    started, returned = threading.Event(), threading.Event()
+    app.on_stop(lambda: returned.wait(60))  # so its early return comes before the worker's end
     job = endless.enqueue()
     with app.worker(grace=0.05):
-        reaches(job, "running")
+        assert started.wait(60)
 
     assert (job.status().state, job.status().attempt) == ("ready", 0)
 

@@ -36,6 +36,27 @@ def test_more_timeouts_than_slots_leave_the_worker_working(worker, send):
     assert send("quick", {"n": 7}).result(60) == 7
 
 
+def test_short_jobs_follow_each_other_in_a_process_and_only_a_bad_one_is_blamed(cluster, worker):
+    timed = cluster.app.task(name="timed")(lambda n, then="return": None)
+    calls = [timed.prepare(n) for n in range(300)]
+    calls[100], calls[200] = (
+        timed.using(timeout=0.3).prepare(100, "hang"),
+        timed.prepare(200, "exit"),
+    )
+    jobs = cluster.app.enqueue_many(calls)
+    exits, hangs = jobs.pop(200), jobs.pop(100)
+    worker("--threads", 2)
+
+    assert [error.type for error in reaches(hangs, "failed").errors] == ["TimeoutError"]
+    assert {error.type for error in reaches(exits, "failed").errors} == {"Crashed"}
+    for job in jobs:
+        status = reaches(job, "succeeded")
+        assert (status.attempt, status.errors) == (1, [])
+    starts = cluster.journal("timed", then="return")
+    assert sorted(entry["n"] for entry in starts) == sorted(set(range(300)) - {100, 200})
+    assert len({entry["pid"] for entry in starts}) <= 2 + 3  # the slots, and the three that died
+
+
 def test_an_async_timeout_cancels_the_job_and_kills_its_program(cluster, worker, send):
     job = send("awaits_program")
     worker()

@@ -11,8 +11,11 @@ from tarry._core.exit_handlers import run_exit_handlers
 from tarry._loading import load_app
 from tarry._stores.common.turns import Turns
 from tarry._worker import logs, protocol
+from tarry._worker.child.isolated import IsolatedRunner
 from tarry._worker.child.main_thread import MainThreadRunner
 from tarry._worker.child.runner import Runner
+from tarry._worker.platform import fork_server
+from tarry._worker.platform.permits import PermitTaker
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -22,13 +25,17 @@ def _restore_signals() -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def main(spec: str, log_style: str, log_level: str, fd: str, slots: str) -> NoReturn:
+def main(spec: str, log_style: str, log_level: str, fds: str, slots: str) -> NoReturn:
     # Service managers signal every process, but only the supervisor may end a child. A handler,
     # since SIG_IGN would pass on to the programs that jobs start.
     for number in _SIGNALS:
         signal.signal(number, lambda *_: None)
+    if slots == fork_server.FLAG:
+        sys.argv[-2:] = fds, slots = fork_server.serve(int(fds))
     os.register_at_fork(after_in_child=_restore_signals)
-    sock = socket.socket(fileno=int(fd))
+    socket_fd, _, permits_fd = fds.partition(",")  # only an isolated child has permits
+    permits = PermitTaker(int(permits_fd)) if permits_fd else None
+    sock = socket.socket(fileno=int(socket_fd))
     sock.set_inheritable(False)
     Turns.at_once = 2
     app = load_app(spec)
@@ -38,7 +45,10 @@ def main(spec: str, log_style: str, log_level: str, fd: str, slots: str) -> NoRe
     send, commands = partial(protocol.send, sock), protocol.receive(sock, protocol.Command)
     runner: Runner
     if slots == "1":
-        runner = MainThreadRunner(app._engine, send)
+        engine = app._engine
+        runner = (
+            IsolatedRunner(engine, send, permits) if permits else MainThreadRunner(engine, send)
+        )
         runner.start()
         runner.serve(commands)
     else:

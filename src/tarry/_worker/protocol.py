@@ -1,7 +1,9 @@
 """The messages between the supervisor and its children."""
 
+import contextlib
 import socket
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -9,20 +11,21 @@ import msgspec
 from tarry._errors import ConfigError, FileGone, LeaseLost, StoreUnavailable, TarryError, TooLarge
 from tarry._jobs.model.metadata import ProgressReport
 from tarry._jobs.model.requests import Answer, Request
-from tarry._jobs.runtime.outcome import Outcome
+from tarry._jobs.runtime.outcome import Outcome, RunKey
 from tarry._stores.contract import Claimed, Success
 
 # A reply names its error by the position of the first of these that fits.
 _ERRORS = (LeaseLost, StoreUnavailable, FileGone, TooLarge, ConfigError, TarryError)
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True):
+class _Message(msgspec.Struct, tag=True, array_like=True, gc=False):
     pass
 
 
 class Start(_Message):
     token: str
     jobs: list[Claimed]
+    slots: int  # how many jobs the child may run at once from now on
 
 
 class Interrupt(_Message):
@@ -47,6 +50,7 @@ class Report(_Message):
     successes: list[Success]
     outcomes: list[Outcome]
     progress: list[tuple[str, str, ProgressReport]]
+    durations: list[tuple[str, float]] = []  # each job's task and seconds, from an isolated child
 
 
 class Requests(_Message):
@@ -91,13 +95,45 @@ def send(sock: socket.socket, message: Command | Event) -> None:
 
 def receive(sock: socket.socket, kind: Any) -> Iterator[Any]:
     """Messages, until the other side is gone."""
-    decode = msgspec.msgpack.Decoder(kind).decode
-    with sock.makefile("rb") as stream:
-        try:
-            while len(header := stream.read(8)) == 8:
-                size = int.from_bytes(header)
-                if len(data := stream.read(size)) < size:
-                    return
-                yield decode(data)
-        except ConnectionError:
-            return
+    return chain.from_iterable(receive_batches(sock, kind))
+
+
+def receive_batches(sock: socket.socket, kind: Any) -> Iterator[list[Any]]:
+    """The same, with the messages that arrived together in one list."""
+    decode, data = msgspec.msgpack.Decoder(kind).decode, bytearray()
+    with contextlib.suppress(ConnectionError):
+        while more := sock.recv(1 << 16):
+            data += more
+            messages, start = [], 0
+            while (end := start + 8 + int.from_bytes(data[start : start + 8])) <= len(data):
+                messages.append(decode(data[start + 8 : end]))
+                start = end
+            if messages:
+                del data[:start]
+                yield messages
+
+
+def merge(events: list[Event]) -> list[Event]:
+    """Join the reports into one, and leave out the starts of the jobs that they end."""
+    if len(events) == 1:
+        return events
+    merged: list[Event] = []
+    starts: list[Started] = []
+    report: Report | None = None
+    for event in events:
+        if type(event) is Started:
+            starts.append(event)
+        elif type(event) is not Report:
+            merged.append(event)
+        elif report is None:
+            report = event
+        else:
+            report.successes += event.successes
+            report.outcomes += event.outcomes
+            report.progress += event.progress
+            report.durations += event.durations
+    if report is None:
+        return events
+    ended: set[RunKey] = {(success.id, success.token) for success in report.successes}
+    ended |= {(outcome.id, outcome.token) for outcome in report.outcomes}
+    return [*merged, report, *[start for start in starts if (start.id, start.token) not in ended]]

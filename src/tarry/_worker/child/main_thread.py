@@ -1,5 +1,6 @@
 """Running one job at a time on a child's main thread, which is the only one that gets signals."""
 
+import _signal  # type: ignore[import-not-found]
 import asyncio
 import contextlib
 import signal
@@ -28,7 +29,7 @@ class MainThreadRunner(Runner):
 
     def serve(self, commands: Iterable[Command]) -> None:
         """Run jobs until there are no more commands."""
-        self._handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT)}
+        self._handlers = {n: _signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT)}
         threading.Thread(target=self._read, args=[commands], name="tarry commands").start()
         while True:
             self._run_loop_until(lambda: not self._for_threads.empty())
@@ -43,7 +44,7 @@ class MainThreadRunner(Runner):
         # What one job has set must not kill the process during the next.
         signal.alarm(0)
         for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+            _signal.signal(number, handler)  # `signal` adds conversions that cost more than a job
         super()._done(run, outcome)
 
     def _read(self, commands: Iterable[Command]) -> None:

@@ -40,6 +40,7 @@ class Runner:
     """Async jobs run on `loop`, or without one on a loop that it starts on first use."""
 
     runs_alone = False
+    releases_unstarted = True
 
     def __init__(
         self,
@@ -62,7 +63,7 @@ class Runner:
         self._progress: dict[RunKey, ProgressReport] = {}
         self._progress_due = 0.0
         self._busy = threading.Event()
-        self._closed = False
+        self._stopping = self._closed = False
         self._link = SupervisorLink(engine, self._send_in_turn)
 
     def start(self) -> None:
@@ -102,6 +103,7 @@ class Runner:
     def handle_command(self, command: Command) -> None:
         if isinstance(command, Start):
             token, deadline = command.token, monotonic() + RELEASE_UNSTARTED_AFTER
+            self._slots = command.slots
             self._pending.extend([(job, token, deadline) for job in command.jobs])
             while True:
                 with self._lock:
@@ -109,13 +111,13 @@ class Runner:
                         break
                     self._busy_slots += 1
                 self._continue(self._next())
-            if self._pending:
+            if self._pending and self.releases_unstarted:
                 self._busy.set()
         elif isinstance(command, Replies):
             self._link.on_replies(command)
         elif run := self._runs.get((command.id, command.token)):
             self._interrupt(run)
-        else:
+        elif self.releases_unstarted:
             self._drop_pending(command.id, command.token)
 
     def _drop_pending(self, job_id: str, token: str) -> None:
@@ -138,8 +140,12 @@ class Runner:
     def _next(self) -> Run | None:
         """Return the slot's next run. With None, the slot is free again."""
         while True:
+            if self._busy_slots > self._slots and self._give_up_slot():
+                return None
             try:
                 job, token, _ = self._pending.popleft()
+                if not self._may_start():
+                    continue
                 if job.task in self._engine.tasks:
                     break
                 self._release(job.id, token)  # sent before the supervisor knew that we lack it
@@ -157,6 +163,17 @@ class Runner:
             # Now, since the job may never let another thread run.
             self._send_in_turn(Started(job.id, token, run._timeout, run._task.is_async))
         return run
+
+    def _may_start(self) -> bool:
+        """Called once for each pending job. False if the supervisor has taken the job back."""
+        return True
+
+    def _give_up_slot(self) -> bool:
+        """The supervisor has lowered the slots, since other children use them."""
+        with self._lock:
+            too_many = self._busy_slots > self._slots
+            self._busy_slots -= too_many
+        return too_many
 
     def _continue(self, run: Run | None) -> None:
         while run and not self._dispatch(run):
@@ -219,6 +236,11 @@ class Runner:
 
     def _done(self, run: Run, outcome: Success | Outcome) -> None:
         del self._runs[outcome.id, outcome.token]
+        # A job may have returned early because it saw `cancelled`. The worker requeues it.
+        if not (run._cancelled and self._stopping):
+            self._report(run, outcome)
+
+    def _report(self, run: Run, outcome: Success | Outcome) -> None:
         if isinstance(outcome, Success):
             self._successes.append(outcome)
         else:
@@ -238,19 +260,23 @@ class Runner:
             successes, outcomes = _drain(self._successes), _drain(self._outcomes)
             progress = []
             if self._progress and (successes or outcomes or monotonic() >= self._progress_due):
-                self._progress_due = monotonic() + _PROGRESS_EVERY
-                progress = [(*key, self._progress.pop(key)) for key in list(self._progress)]
+                progress = self._take_progress()
             if successes or outcomes or progress:
                 self._send(Report(successes, outcomes, progress))
+
+    def _take_progress(self) -> list[tuple[str, str, ProgressReport]]:
+        self._progress_due = monotonic() + _PROGRESS_EVERY
+        return [(*key, self._progress.pop(key)) for key in list(self._progress)]
 
     def _report_regularly(self) -> None:
         """While slots are busy, send their reports, and release jobs that have waited too long."""
         while self._busy.wait() and not self._closed:
             self._busy.clear()
             sleep(_REPORT_EVERY)
-            self._release_unstarted()
+            if self.releases_unstarted:
+                self._release_unstarted()
             self._flush()
-            if self._pending or self._progress or self._closed:
+            if (self._pending and self.releases_unstarted) or self._progress or self._closed:
                 self._busy.set()
 
     def _release_unstarted(self) -> None:
@@ -263,6 +289,7 @@ class Runner:
 
     def interrupt_all(self) -> None:
         """Start no more jobs, and ask those that still run to stop."""
+        self._stopping = True
         for job, token, _ in self._pending.copy():
             self._drop_pending(job.id, token)
         for run in list(self._runs.values()):

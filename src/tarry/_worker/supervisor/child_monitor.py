@@ -26,10 +26,14 @@ class ChildMonitor:
     """It has no lock of its own. The pool calls it while it holds the pool's lock."""
 
     def __init__(
-        self, engine: Engine, settings: WorkerSettings, spawn: Callable[[Role, int], Child]
+        self,
+        engine: Engine,
+        settings: WorkerSettings,
+        spawn: Callable[[Role, int], Child],
+        take_back: Callable[[Child], None],
     ) -> None:
         self._engine, self._settings, self._spawn = engine, settings, spawn
-        self._clock = engine.clock
+        self._clock, self._take_back = engine.clock, take_back
         self._failed_starts, self._spawn_at = 0, 0.0
         self._warned_of_memory = False
         self.children: list[Child] = []
@@ -43,13 +47,22 @@ class ChildMonitor:
             child.check()
             due = min((deadline.at for deadline in child.deadlines.values()), default=now + 1)
             if due <= now:
-                child.kill()
+                self._enforce_deadlines(child, now)
             else:
                 pause = min(pause, due - now)
             unneeded = child.ready and now - child.used_at > _IDLE_FOR[child.role]
             if (child.retiring or unneeded) and not child.jobs:
                 child.stop()
         return pause
+
+    def _enforce_deadlines(self, child: Child, now: float) -> None:
+        if child.role is Role.ISOLATED:
+            # The job may have ended just now. Then the next one has started, and must not be hit.
+            self._take_back(child)
+            running = next(reversed(child.jobs), None)
+            child.deadlines = {key: d for key, d in child.deadlines.items() if key == running}
+        if any(deadline.at <= now for deadline in child.deadlines.values()):
+            child.kill()
 
     def start_children(self, needed: Counter[Role]) -> None:
         if self.closed or self.broken or self._clock.now() < self._spawn_at:
@@ -63,7 +76,8 @@ class ChildMonitor:
             self.children.append(self._spawn(role, slots))
 
     def on_ready(self, child: Child, ready: Ready) -> None:
-        child.ready, child.used_at, self._failed_starts = True, self._clock.now(), 0
+        child.ready, self._failed_starts = True, 0
+        child.ready_at = child.used_at = self._clock.now()
         self._set_memory_limit(child)
         tasks = self._engine.tasks
         missing = tasks.keys() - ready.tasks if child.killable else set()
@@ -86,11 +100,13 @@ class ChildMonitor:
                     used >> 20, limit >> 20, limit >> 20,
                 )  # fmt: skip
 
-    def on_started(self, child: Child, started: Started) -> None:
+    def on_started(self, child: Child, started: Started) -> float:
+        """Return the job's deadline."""
         child.started = key = started.id, started.token
         if child.killable and started.timeout and key in child.jobs:
             at = self._clock.now() + started.timeout + _TO_YIELD * started.is_async
-            child.deadlines.setdefault(key, Deadline(at, started.timeout))
+            return child.deadlines.setdefault(key, Deadline(at, started.timeout)).at
+        return float("inf")
 
     def on_interrupt(self, child: Child, key: RunKey, kill: bool) -> None:
         """If the job does not stop, its process is killed. A shared one only with `kill`."""

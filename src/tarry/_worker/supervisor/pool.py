@@ -2,10 +2,9 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
-from tarry._jobs.model.metadata import JobMetadata
-from tarry._jobs.runtime.admission import Admitted, needs_own_process
+from tarry._jobs.runtime.admission import Admitted
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind, RunKey
 from tarry._jobs.state.engine import Engine
 from tarry._stores.contract import Claimed
@@ -13,11 +12,12 @@ from tarry._worker.logs import SuccessLog
 from tarry._worker.protocol import Event, Interrupt, Ready, Report, Requests, Start, Started
 from tarry._worker.settings import WorkerSettings
 from tarry._worker.supervisor import placement
+from tarry._worker.supervisor.apart import JobsApart
 from tarry._worker.supervisor.child_monitor import ChildMonitor
 from tarry._worker.supervisor.children import Child, Role, Spawn
 from tarry._worker.supervisor.completer import Completer
 from tarry._worker.supervisor.meter import Meter
-from tarry._worker.supervisor.placement import Unplaced
+from tarry._worker.supervisor.placement import START_CHILD_AFTER, Unplaced
 from tarry._worker.supervisor.prefetch import Claim, Prefetcher
 
 
@@ -37,10 +37,14 @@ class ChildPool:
         self._completer, self._meter, self.isolates = completer, meter, isolates
         self._lock = threading.RLock()
         self._monitor = ChildMonitor(
-            engine, settings, lambda role, slots: spawn(role, slots, self._on_event, self._on_exit)
+            engine,
+            settings,
+            lambda role, slots: spawn(role, slots, self._on_event, self._on_exit),
+            lambda child: self._apart.take_back(child),
         )
         self._children = self._monitor.children
-        self._unplaced: list[Unplaced] = []
+        self._apart: JobsApart = JobsApart(engine, settings, self._children)
+        self._supervise_at = 0.0
         order = settings.queues if settings.strict else ()
         self._prefetcher = Prefetcher(settings.slots, order, engine.clock)
         self._successes = SuccessLog()
@@ -62,7 +66,7 @@ class ChildPool:
         """Return the runs that are in a child or wait for one."""
         with self._lock:
             held = {key for child in self._children for key in child.jobs}
-            return held | {item.key for item in self._unplaced}
+            return held | {item.key for item in self._apart.unplaced}
 
     def has_quarantined(self) -> bool:
         return self._quarantined is not None and self._quarantined in self.runs()
@@ -81,8 +85,8 @@ class ChildPool:
             slots = len(self._shared_children()) * self._settings.threads
             if not slots:
                 return {}
-            apart = any(c.role is not Role.SHARED and c.jobs for c in self._children)
-            counts = self._prefetcher.choose(ready, slots, not (apart or self._unplaced))
+            # Prefetched jobs keep their slots busy, so they must run out for others to get one.
+            counts = self._prefetcher.choose(ready, slots, not self._apart.lacks_slots())
             self._prefetcher.served(counts)
             return counts
 
@@ -91,41 +95,35 @@ class ChildPool:
     ) -> None:
         """Give jobs to children. The `unadmitted` wait until `startable` offers them."""
         shared, apart, token = admitted.shared, [], next(iter(claims.values())).token
+        item, now = self._apart.item, self._engine.clock.now()
         if self.isolates:
-            apart += [self._unplaced_item(job, claims[job.queue]) for job in admitted.isolated]
-            apart += [self._unplaced_item(job, claims[job.queue], False) for job in unadmitted]
+            apart += [item(job, claims[job.queue], now) for job in admitted.isolated]
+            apart += [item(job, claims[job.queue], now, admitted=False) for job in unadmitted]
         else:
             shared = shared + admitted.isolated
         with self._lock:
             children = [] if self._monitor.closed else self._shared_children()
             self._note_quarantine(admitted, token)
             taken = Counter([job.queue for job in (*shared, *(item.job for item in apart))])
-            spare: list[Unplaced] = []
-            if apart or not children:
-                # Each job that runs apart takes a real slot, so nothing is prefetched beside them.
-                free = max(self._settings.slots - self.held, 0) if children else 0
-                rest = max(free - len(apart), 0)
-                spare = [Unplaced(job, claims[job.queue], 0) for job in shared[rest:]]
-                spare += apart[free:]
-                shared, apart = shared[:rest], apart[:free]
             for queue, count in taken.items():
                 self._prefetcher.took(claims[queue], count)
-            if spare:
-                for item in spare:
-                    item.claim.released_unstarted = True
-                self._release_unstarted(spare)
-            self._unplaced += apart
-            self._place_unplaced()
-            shares = placement.share(shared, children)
-            for child, jobs in shares:
+            # Jobs that run apart get slots first, but the shared children keep at least one.
+            least = int(bool(shared) and not any(child.jobs for child in children))
+            if children:
+                self._apart.unplaced += apart
+                self._place_unplaced(keep_slots=least)
+            else:
+                self._release_unstarted(apart)
+            free = self._apart.free_slots()
+            free = max(free - len(self._apart.unplaced), min(free, least), 0)
+            shares = placement.share_with_slots(shared, children, free, self._settings.threads)
+            if shared and not shares:
+                self._release_unstarted([Unplaced(job, claims[job.queue], now) for job in shared])
+            for child, jobs, slots in shares:
+                child.slots = slots
                 child.jobs.update({(job.id, token): (job, claims[job.queue]) for job in jobs})
-        for child, jobs in shares:
-            child.send(Start(token, jobs))
-
-    def _unplaced_item(self, job: Claimed, claim: Claim, admitted: bool = True) -> Unplaced:
-        metadata = JobMetadata.load(job.metadata)
-        isolated = needs_own_process(self._engine.tasks[job.task], metadata)
-        return Unplaced(job, claim, 0 if isolated else metadata.crash_group, admitted)
+        for child, jobs, slots in shares:
+            child.send(Start(token, jobs, slots))
 
     def _note_quarantine(self, admitted: Admitted, token: str) -> None:
         if admitted.quarantined:
@@ -134,31 +132,28 @@ class ChildPool:
     def startable(self) -> Unplaced | None:
         """Return a job that has not been admitted, and for which a child is now free."""
         with self._lock:
-            waiting = (item for item in self._unplaced if not item.admitted)
-            return next((item for item in waiting if self._child_for(item)), None)
+            return self._apart.startable()
 
     def place_startable(self, item: Unplaced, admitted: Admitted) -> None:
         with self._lock:
-            if item not in self._unplaced:  # it was released in the meantime
+            if not self._apart.remove(item.key):  # it was released in the meantime
                 return
-            self._unplaced.remove(item)
             if admitted.isolated:
                 self._note_quarantine(admitted, item.claim.token)
-                self._unplaced.insert(0, self._unplaced_item(item.job, item.claim))
-                self._place_unplaced()
+                self._apart.unplaced.insert(0, self._apart.item(item.job, item.claim, item.since))
             else:
                 self._prefetcher.released(item.claim, 1)
+            self._place_unplaced()
 
-    def _child_for(self, item: Unplaced) -> Child | None:
-        return placement.child_for(item, self._children, self._settings)
+    def _place_unplaced(self, keep_slots: int = 0) -> None:
+        self._apart.send(keep_slots)
+        if self._apart.has_waiting_jobs():
+            self._supervise_by(self._engine.clock.now() + START_CHILD_AFTER)
 
-    def _place_unplaced(self) -> None:
-        for item in list(self._unplaced):
-            if item.admitted and (child := self._child_for(item)):
-                self._unplaced.remove(item)
-                child.jobs[item.key], child.crash_group = (item.job, item.claim), item.crash_group
-                child.send(Start(item.claim.token, [item.job]))
-        if self._unplaced:
+    def _supervise_by(self, at: float) -> None:
+        """Have `supervise` called by then. Waking it for each job would cost more than the job."""
+        if at < self._supervise_at:
+            self._supervise_at = at
             self.needs_supervision()
 
     # What children report
@@ -178,10 +173,9 @@ class ChildPool:
     def _take_start(self, child: Child, event: Ready | Started) -> None:
         if isinstance(event, Ready):
             self._monitor.on_ready(child, event)
-        else:
-            self._monitor.on_started(child, event)
-        if isinstance(event, Ready) or event.timeout:
             self.needs_supervision()
+        else:
+            self._supervise_by(self._monitor.on_started(child, event))
 
     def _take_report(self, child: Child, report: Report) -> None:
         if child not in self._children:  # threads that outlived their worker
@@ -205,7 +199,9 @@ class ChildPool:
             elif outcome.ran_out_of_time and child.role is Role.ISOLATED:
                 child.kill()  # to end the threads and programs that the job started
         self._complete(ended)
+        self._apart.durations.add(report.durations)
         if (done or ended) and self._monitor.on_jobs_ended(child):
+            self._apart.take_back(child)
             self.needs_supervision()
 
     def _on_exit(self, child: Child, how: str) -> None:
@@ -222,7 +218,9 @@ class ChildPool:
         for job, claim, outcome in ended:
             self._free_slots(claim, job.task, outcome.kind, 1)
 
-    def _release_unstarted(self, items: Iterable[Unplaced]) -> None:
+    def _release_unstarted(self, items: Sequence[Unplaced]) -> None:
+        for item in items:
+            item.claim.released_unstarted = True
         released = OutcomeKind.RELEASED
         self._complete(
             [(i.job, i.claim, Outcome(*i.key, released, never_started=i.admitted)) for i in items]
@@ -237,13 +235,12 @@ class ChildPool:
     def interrupt(self, key: RunKey, kill: bool) -> bool:
         """Ask a job to stop, and return whether it is still here."""
         with self._lock:
-            for item in self._unplaced:
-                if item.key == key:
-                    self._unplaced.remove(item)
-                    self._release_unstarted([item])
-                    return False
-            child = next((c for c in self._children if key in c.jobs), None)
-            if child is None:
+            if child := next((c for c in self._children if key in c.jobs), None):
+                self._apart.take_back(child)
+            if item := self._apart.remove(key):
+                self._release_unstarted([item])
+            self._place_unplaced()
+            if item or child is None:
                 return False
             self._monitor.on_interrupt(child, key, kill)
         child.send(Interrupt(*key))
@@ -253,20 +250,30 @@ class ChildPool:
         """Enforce deadlines, retire children and start new ones. Return when to call again."""
         with self._lock:
             pause = self._monitor.supervise()
-            needed = placement.children_needed(self._unplaced, self._children, self._settings)
-            self._monitor.start_children(needed)
+            self._apart.take_back_from_slow()
+            self._apart.send()
+            overdue = self._apart.remove_overdue()
+            self._release_unstarted(overdue)
+            self._monitor.start_children(self._apart.children_needed())
             self._successes.add([])
-            return pause
+            now = self._engine.clock.now()
+            if self._apart.has_waiting_jobs():
+                pause = min(pause, self._apart.next_check() - now)
+            self._supervise_at = now + pause
+        return pause
 
     def release_unadmitted(self) -> None:
         """For a worker that has stopped claiming, and so admits no more jobs."""
         with self._lock:
-            self._release_unstarted([item for item in self._unplaced if not item.admitted])
-            self._unplaced = [item for item in self._unplaced if item.admitted]
+            unplaced = self._apart.unplaced
+            self._release_unstarted([item for item in unplaced if not item.admitted])
+            self._apart.unplaced = [item for item in unplaced if item.admitted]
 
     def close(self) -> None:
         """Stop what still runs. Those jobs go back to their queues with no attempt used."""
         with self._lock:
-            self._release_unstarted(self._unplaced)
-            self._unplaced = []
+            for child in self._children:
+                self._apart.take_back(child)
+            self._release_unstarted(self._apart.unplaced)
+            self._apart.unplaced = []
             self._monitor.close()

@@ -17,9 +17,9 @@ from tarry._jobs.state.pruning import prune
 from tarry._jobs.state.repair import Repairer
 from tarry._jobs.state.transaction import INTERRUPT
 from tarry._stores.contract import JOBS_CHANNEL, State
-from tarry._worker.platform.posix import GroupKiller
 from tarry._worker.settings import WorkerSettings
-from tarry._worker.supervisor.children import ChildProcess, ChildThreads, Spawn
+from tarry._worker.supervisor.child_process import ChildProcess, Launcher
+from tarry._worker.supervisor.children import ChildThreads, Spawn
 from tarry._worker.supervisor.claimer import Claimer
 from tarry._worker.supervisor.completer import Completer
 from tarry._worker.supervisor.heartbeat import Heartbeat
@@ -61,9 +61,9 @@ class Supervisor:
                 f"{store.description} exists only inside one process, so `tarry worker` could not "
                 "see its jobs. Use a sqlite:/// URL, or `with app.worker():`"
             )
-        self._killer = GroupKiller()
+        self._launcher = Launcher(command or (), self._clock)
         if command:
-            spawn = partial(ChildProcess, command, self._killer, self._clock)
+            spawn = partial(ChildProcess, self._launcher)
         self._heartbeat = heartbeat = Heartbeat(store, settings, self._clock)
         self._completer = completer = Completer(engine)
         self.meter = meter = Meter(store)
@@ -153,7 +153,7 @@ class Supervisor:
         return {run for run in runs if run[1] == claiming or run in held}
 
     def _supervise(self) -> float:
-        self._killer.check()
+        self._launcher.check()
         return self._pool.supervise()
 
     def _interrupt(self) -> float:
@@ -193,7 +193,7 @@ class Supervisor:
             for periodic in required
             if (stalled := self._clock.now() - periodic.succeeded_at) > limit
         ]
-        return faults + ([self._pool.broken] if self._pool.broken else [])
+        return faults + [fault for fault in (self._pool.broken, self._launcher.error) if fault]
 
     def check(self) -> None:
         if self._pool.broken:
@@ -233,6 +233,7 @@ class Supervisor:
 
         self._wait(is_done, self._settings.grace)
         pool.close()
+        self._launcher.fork_server.close()
         self._wait(pool.is_empty, 10)
         deadline = self._clock.now() + timeout
         self._claiming.join(timeout)
@@ -243,7 +244,7 @@ class Supervisor:
             unlisten()
         for periodic in (*self._essential, *self._maintenance):
             periodic.join(deadline - self._clock.now())
-        self._killer.close()
+        self._launcher.killer.close()
         try:
             if stored:
                 self._heartbeat.deregister()
