@@ -10,7 +10,7 @@ from tarry._stores import open_store
 EPOCH = 1_800_000_000
 REQUESTS = (
     "insert", "poll", "claim_many", "finish", "transact", "get", "find", "count", "read", "scan",
-    "purge", "now", "insert_if",
+    "purge", "now", "insert_if", "checkpoint",
 )  # fmt: skip
 
 
@@ -59,6 +59,7 @@ class RemoteStore:
     """The store as one process sees it."""
 
     description, timeout, pushes, shared = "the simulated store", 2.0, True, True
+    rewrites_rows = False
 
     def __init__(self, network, process):
         for name in REQUESTS:

@@ -17,7 +17,7 @@ class Proxy:
 
     def __init__(self, port):
         self.target = port
-        self.requests = 0
+        self.requests = self.bytes = 0
         self.round_trips = 0  # unlike `requests`, it counts a large request once
         self._silent = False
         self.replies_lost = 0
@@ -76,6 +76,7 @@ class Proxy:
     def _pump(self, link, source, sink):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
+                self.bytes += len(data)
                 was_asking, link.asking = link.asking, source is link.client
                 if source is link.client:
                     self.requests += 1

@@ -1,7 +1,8 @@
 """What every store provides: jobs, expiring records and a few operations on them.
 
 A store knows no feature. It has fast paths for plain jobs (`insert`, `claim`, `finish`, `purge`)
-and one general tool, `transact`, on which everything else is written once.
+and one general tool, `transact`, on which everything else is written once. `insert_if` and
+`checkpoint` are shortcuts for two frequent transactions. When they refuse, `transact` is used.
 
 All times are seconds since the epoch on the store's clock. Keys and names compare byte for byte
 and never hold NUL. Every operation is safe across threads and `fork`, and either returns or
@@ -185,6 +186,16 @@ class Ending(Struct, gc=False):
     metadata: bytes | None = None  # replaces it
 
 
+class Checkpoint(Struct, gc=False):
+    """New metadata for a running job, and records that are stored with it."""
+
+    id: str
+    token: str
+    expected: bytes  # the job's metadata, as the caller knows it
+    metadata: bytes
+    records: dict[str, bytes]  # they do not expire
+
+
 class Finishing(Struct):
     """What `transact` does, besides its reads, for a worker that stores successes."""
 
@@ -295,6 +306,7 @@ class Store(ABC):
     timeout: float
     pushes = True  # False where `publish` reaches no other process, so callers poll faster
     shared = True  # False where other processes cannot open it at all
+    rewrites_rows = False  # True where metadata of a new length makes it write the payload again
 
     @abstractmethod
     def insert(self, jobs: Sequence[NewJob]) -> None:
@@ -334,6 +346,15 @@ class Store(ABC):
 
         It marks a job only if the job is running under the given token and does not have
         `needs_hooks`. It waits only briefly for a job that another transaction holds.
+        """
+
+    @abstractmethod
+    def checkpoint(self, checkpoints: Sequence[Checkpoint]) -> set[str]:
+        """Apply each whose job runs under its token with the expected metadata. Return their ids.
+
+        It also sets `needs_hooks`. A job appears once at most. No payload is moved, and of the
+        metadata only the part after the first difference. It waits only briefly for a job that
+        another transaction holds, and may then refuse all. So a refusal proves nothing.
         """
 
     @abstractmethod

@@ -195,11 +195,13 @@ class Limits(JobFeature):
             limiter.reserve(1, tx.now)
             limiters.save(tx, key, limiter)
 
-    def _current_rules(self, job: LoadedJob, task: Definition) -> dict[str, _Rule]:
+    def _current_rules(
+        self, tx: JobTransaction, job: LoadedJob, task: Definition
+    ) -> dict[str, _Rule]:
         """Computed again: the job may have been sent by name, or before a limit was changed."""
         keyed = any(rule.per for rule in (task.settings(_TaskLimits) or {}).values())
         try:
-            args = payload.unpack(self._engine.core, job.row.payload).args if keyed else b""
+            args = payload.unpack(self._engine.core, tx.payload(job)).args if keyed else b""
             rules = _rules(task, bytes(args))
         except TarryError:
             return {}  # the job fails on the same error before its function is called
@@ -210,7 +212,7 @@ class Limits(JobFeature):
         own = job.metadata.of(LimitMetadata)
         if not own.keys and task.settings(_TaskLimits) is None:
             return True
-        rules = self._current_rules(job, task)
+        rules = self._current_rules(tx, job, task)
         loaded = {key: _load(tx, key, rules.get(key)) for key in [*rules, *own.keys]}
         for key, limiter in loaded.items():
             limiter.release(job, key)
@@ -230,7 +232,7 @@ class Limits(JobFeature):
     def on_unstarted(self, tx: JobTransaction, job: LoadedJob) -> None:
         task = self._engine.tasks.get(job.row.task)
         if task and "rate" in (task.settings(_TaskLimits) or ()):
-            for key, rule in self._current_rules(job, task).items():
+            for key, rule in self._current_rules(tx, job, task).items():
                 if rule.period is not None:
                     limiter = _load(tx, key, rule)
                     limiter.forget_start(job.row.started_at or tx.now)

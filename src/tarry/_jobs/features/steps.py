@@ -82,6 +82,8 @@ def decode(core: Core, name: str, function: Callable[..., Any], stored: bytes) -
 
 
 class Steps(JobFeature):
+    batched_fields = frozenset({"steps"})
+
     def on_end(self, tx: JobTransaction, job: LoadedJob) -> None:
         if job.row.state is State.SUCCEEDED:  # nothing is left to resume
             self.on_delete(tx, job)

@@ -13,7 +13,7 @@ from msgspec import field
 
 from tarry._core.unknown_fields import unknown_fields
 from tarry._jobs.model.failure import Failure
-from tarry._stores.contract import JobRow
+from tarry._stores.contract import JobRow, State
 
 ProgressReport = tuple[float, float | None, str]  # done, total, message
 
@@ -98,7 +98,10 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
         return self.encode()[0]
 
     def write_to(self, row: JobRow) -> None:
-        row.metadata, row.needs_hooks = self.encode()
+        data, row.needs_hooks = self.encode()
+        # While the job runs, keep the padding that saves SQLite from rewriting its payload.
+        padded = data and row.state is State.RUNNING and row.metadata.endswith(b" ")
+        row.metadata = data.ljust(len(row.metadata)) if padded else data
 
     @staticmethod
     def load(data: bytes) -> "JobMetadata":

@@ -83,6 +83,7 @@ def admit(
 
     def decide(some: Sequence[Claimed], tx: JobTransaction) -> dict[str, LoadedJob]:
         more: dict[str, LoadedJob] = {}
+        tx.known_payloads = {claim.id: claim.payload for claim in some}
         taken = any(job.metadata.quarantined for job in passed.values())
         quarantine_is_free = may_quarantine and not taken
         for claim in some:
@@ -101,7 +102,7 @@ def admit(
         ids = [job.id for job in some if job.id not in unread]
         distinct = [decoded[data] for data in {job.metadata for job in some} if data]
         keys = [key for one in distinct for key in engine.records_read(one, Phase.ADMIT)]
-        passed.update(engine.transact(partial(decide, some), ids, keys, wait=False))
+        passed.update(engine.transact(partial(decide, some), ids, keys, wait=False, payloads=False))
 
     locked = split_around_locks(checked, check).locked
     quarantined = None

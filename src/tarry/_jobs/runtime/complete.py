@@ -47,7 +47,8 @@ def record(
                 lifecycle.run_deferred_hooks(engine, tx, job)
         return applied, absent
 
-    applied, absent = engine.transact(decide, [o.id for o in outcomes], records, skip_locked=True)
+    ids = [outcome.id for outcome in outcomes]
+    applied, absent = engine.transact(decide, ids, records, skip_locked=True, payloads=False)
     for row in applied:
         log_if_cancelled(row)
     stored = engine.core.store.get([outcome.id for outcome in absent]) if absent else {}
@@ -111,4 +112,4 @@ def record_progress(engine: Engine, reached: Mapping[RunKey, ProgressReport]) ->
                 job.metadata.progress = progress
                 tx.save(job)
 
-    engine.transact(decide, [job_id for job_id, _ in reached], skip_locked=True)
+    engine.transact(decide, [job_id for job_id, _ in reached], skip_locked=True, payloads=False)

@@ -133,6 +133,7 @@ class SuccessBatch:
                 [key for plan in plans for key in plan.records],
                 skip_locked=True,
                 finishing=finishing,
+                payloads=offer is not None,
             )
         except RecordLocked:  # `complete.record` finds out which of them can go on
             return list(self.batched.values())

@@ -63,6 +63,7 @@ class JobTransaction:
         self.raw = raw
         self.in_user_transaction = in_user_transaction
         self.has_payloads = True
+        self.known_payloads: dict[str, bytes] = {}  # by id, from the claims of running jobs
         self.now = raw.now
         self.put, self.delete, self.unblock = raw.put, raw.delete, raw.unblock
         self.notifications: set[str] = set()  # published after the commit
@@ -88,9 +89,10 @@ class JobTransaction:
 
     def payload(self, job: LoadedJob) -> bytes:
         """The job's payload, for a hook that may run in a transaction with `payloads=False`."""
-        if not (self.has_payloads or job.row.payload):
+        found = job.row.payload or self.known_payloads.get(job.row.id, b"")
+        if not (found or self.has_payloads):
             raise PayloadNotRead
-        return job.row.payload
+        return found
 
     def job_if_read(self, job_id: str) -> LoadedJob | None:
         """`job`, but it never makes the function run again."""

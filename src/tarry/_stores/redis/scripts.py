@@ -43,6 +43,7 @@ INSERT_IF = Script("jobs", "records", "write_records", "insert_if", new_work=Tru
 POLL = Script("jobs", "poll")
 CLAIM = Script("jobs", "claim", deduplicated=True)
 FINISH = Script("jobs", "finish", deduplicated=True)
+CHECKPOINT = Script("jobs", "records", "checkpoint")
 LOAD = Script("load")
 _COMMIT = ("jobs", "records", "write_records", "endings", "commit")
 COMMIT = Script(*_COMMIT, deduplicated=True)

@@ -8,6 +8,7 @@ from tarry._errors import ConfigError
 from tarry._stores.common import marked_queues
 from tarry._stores.contract import (
     FORMAT,
+    Checkpoint,
     Claimed,
     ClaimRequest,
     Decide,
@@ -25,7 +26,7 @@ from tarry._stores.contract import (
     Success,
     T,
 )
-from tarry._stores.redis import conditional, rows, scripts
+from tarry._stores.redis import checkpointing, conditional, rows, scripts
 from tarry._stores.redis.client import RedisClient
 from tarry._stores.redis.config import parse_config
 from tarry._stores.redis.connector import parse_info
@@ -124,6 +125,9 @@ class RedisStore(Store):
         for (token, result, keep), run in groupby(successes, _success_fields):
             arguments += rows.optional(token), rows.optional(result), float(keep), len(list(run))
         return [job_id.decode() for job_id in self._client.run_script(scripts.FINISH, *arguments)]
+
+    def checkpoint(self, checkpoints: Sequence[Checkpoint]) -> set[str]:
+        return checkpointing.write(self._client, checkpoints) if checkpoints else set()
 
     def transact(
         self,

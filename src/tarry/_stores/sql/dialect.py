@@ -6,7 +6,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from tarry._stores.contract import Claimed, ClaimRequest, Ending, JobRow, NewJob, State, Success
+from tarry._stores.contract import (
+    Checkpoint,
+    Claimed,
+    ClaimRequest,
+    Ending,
+    JobRow,
+    NewJob,
+    State,
+    Success,
+)
 from tarry._stores.sql.schema import SchemaVersion
 from tarry._stores.sql.statements import Program, Rows, Statement, key_batches, unions
 
@@ -234,6 +243,9 @@ class Dialect(ABC):
 
     @abstractmethod
     def finish(self, successes: Sequence[Success]) -> Program[list[str]]: ...
+
+    @abstractmethod
+    def checkpoint(self, checkpoints: Sequence[Checkpoint]) -> Program[set[str]]: ...
 
     @abstractmethod
     def lock_records(self, keys: Sequence[str], wait: bool) -> Program[Rows]:

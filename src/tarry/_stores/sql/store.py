@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from tarry._errors import ConfigError
 from tarry._stores.contract import (
+    Checkpoint,
     Claimed,
     ClaimRequest,
     Decide,
@@ -154,6 +155,16 @@ class SQLStore(Store):
             return self._commit_or_give_up(lambda: self._sql.finish(successes))
         except RecordLocked:
             return self._commit(lambda: self._sql.finish_unlocked(successes))
+
+    def checkpoint(self, checkpoints: Sequence[Checkpoint]) -> set[str]:
+        if not checkpoints:
+            return set()
+        if not self._checked:
+            self._check_schema()
+        try:
+            return self._commit_or_give_up(lambda: self._sql.checkpoint(checkpoints))
+        except RecordLocked:
+            return set()
 
     def transact(
         self,

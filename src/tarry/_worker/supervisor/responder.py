@@ -30,19 +30,47 @@ class _Asked(NamedTuple):
 
 
 class Responder:
-    """Every request gets one reply, which is an error if the store cannot be reached."""
+    """Every request gets one reply, which is an error if the store cannot be reached.
+
+    Steps are stored as checkpoints. Reads, and the steps that a checkpoint did not store, are
+    handled on a second thread, so that a locked job does not hold up the others.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._saves: deque[_Asked] = deque()
         self._general: deque[_Asked] = deque()
+        self.has_checkpoints: Callable[[], None] = lambda: None
         self.has_general_work: Callable[[], None] = lambda: None
 
     def add(self, child: Child, requests: Requests) -> None:
         now = self._engine.clock.now()
         for number, request in requests.items:
             held = child.jobs.get((request.id, request.token))
-            self._general.append(_Asked(child, number, request, held[0] if held else None, now))
-        self.has_general_work()
+            queue = self._saves if isinstance(request, SaveStep) else self._general
+            queue.append(_Asked(child, number, request, held[0] if held else None, now))
+        if self._saves:
+            self.has_checkpoints()
+        if self._general:
+            self.has_general_work()
+
+    def checkpoint_step(self) -> float:
+        """Store all the steps that have arrived during the previous call."""
+        batch = _drain(self._saves)
+        try:
+            stored = step_storage.checkpoint(self._engine, _saves(batch))
+        except StoreUnavailable as error:
+            # Those that came meanwhile fail too, or they would wait for a second timeout.
+            _reply((asked, error) for asked in (*batch, *_drain(self._saves)))
+            return _IDLE
+        except Exception:  # `general_step` finds the job that causes it, and reports the error
+            log.debug("Could not store %d steps together", len(batch), exc_info=True)
+            stored = [False] * len(batch)
+        _reply((asked, None) for asked, done in zip(batch, stored, strict=True) if done)
+        if not all(stored):
+            self._general += [asked for asked, done in zip(batch, stored, strict=True) if not done]
+            self.has_general_work()
+        return _IDLE
 
     def general_step(self) -> float:
         batch = _drain(self._general)
@@ -59,7 +87,6 @@ class Responder:
             locked = split_around_locks(reads, answer).locked
             locked += split_around_locks(saves, answer).locked
         except StoreUnavailable as error:
-            # Those that came meanwhile fail too, or they would wait for a second timeout.
             _reply((asked, error) for asked in (*unanswered.values(), *_drain(self._general)))
             return _IDLE
         too_old = self._engine.clock.now() - self._engine.core.store.timeout

@@ -86,13 +86,14 @@ class Supervisor:
         retrying = repeat(MaintenanceTask("recording locked jobs", completer.retry_locked))
         responder = Responder(engine)
         responding = repeat(MaintenanceTask("answering children", responder.general_step))
+        checkpointing = repeat(MaintenanceTask("storing steps", responder.checkpoint_step))
         self._supervising = repeat(MaintenanceTask("watching children", self._supervise))
         self._interrupting = repeat(MaintenanceTask("interrupting", self._interrupt))
         self._heartbeating = repeat(MaintenanceTask("heartbeat", heartbeat.step))
         # These run until the last outcome is stored. The maintenance stops with the claiming.
         self._essential = [
             self._recording, retrying, self._supervising, self._interrupting, self._heartbeating,
-            responding,
+            responding, checkpointing,
         ]  # fmt: skip
         maintenance = [
             MaintenanceTask("rescue", Rescuer(engine, heartbeat, self._holds).step),
@@ -111,6 +112,7 @@ class Supervisor:
         completer.has_work, pool.needs_supervision = self._recording.wake, self._supervising.wake
         completer.has_locked = retrying.wake
         pool.on_requests, responder.has_general_work = responder.add, responding.wake
+        responder.has_checkpoints = checkpointing.wake
         heartbeat.running = lambda: pool.held
 
     @property

@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tarry._errors import StoreUnavailable
-from tarry._stores.contract import Claimed, ClaimRequest, JobRow, NewJob, State, Success
+from tarry._stores.common.metadata_edits import edit_of
+from tarry._stores.contract import Checkpoint, Claimed, ClaimRequest, JobRow, NewJob, State, Success
 from tarry._stores.sql.dialect import (
     ACTIVE,
     BRIEF_WAIT,
@@ -206,6 +207,30 @@ class MySQLDialect(Dialect):
         yield from self.update_counts(deltas)
         done = {id for ids in alike.values() for id in ids}
         return [success.id for success in successes if success.id not in done]
+
+    def checkpoint(self, checkpoints: Sequence[Checkpoint]) -> Program[set[str]]:
+        select = (
+            f"SELECT id, token, SHA2(notes, 256) FROM {_JOBS} "
+            f"WHERE id IN (?) AND state = 'running'{self.skip_locked}"
+        )
+        running: set[Sequence[Any]] = set()
+        for ids in _some(sorted(c.id for c in checkpoints)):
+            running.update((yield Statement(select, (ids,))))
+        alike: dict[tuple[int, bytes], list[str]] = {}
+        records: dict[str, bytes] = {}
+        for c in checkpoints:
+            digest, kept, tail = edit_of(c, "sha256")
+            if (c.id, c.token, digest.hex()) in running:
+                alike.setdefault((kept, tail), []).append(c.id)
+                records |= c.records
+        update = (
+            f"UPDATE {_JOBS} SET notes = CONCAT(LEFT(notes, ?), ?), watched = 1 WHERE id IN (?)"
+        )
+        for edit, all_ids in alike.items():
+            for ids in _some(all_ids):
+                yield Statement(update, (*edit, ids), wait=False)
+        yield from self.put_records([(key, records[key], None) for key in sorted(records)])
+        return {id for ids in alike.values() for id in ids}
 
     def lock_waiters(self, columns: str, counts: Mapping[str, int]) -> Program[Rows]:
         first, found = f"({self._first_waiters(columns, '?', '?')})", []

@@ -9,7 +9,17 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
-from tarry._stores.contract import Claimed, ClaimRequest, Ending, JobRow, NewJob, State, Success
+from tarry._stores.common.metadata_edits import edit_of
+from tarry._stores.contract import (
+    Checkpoint,
+    Claimed,
+    ClaimRequest,
+    Ending,
+    JobRow,
+    NewJob,
+    State,
+    Success,
+)
 from tarry._stores.sql.dialect import (
     BRIEF_WAIT,
     COLUMNS,
@@ -30,8 +40,8 @@ T = TypeVar("T")
 _TYPES = {
     "text": "id task queue owner state gate token name",
     "float8": "enqueued_at due started_at finished_at delay at keep expires",
-    "int8": "priority attempt n",
-    "bytea": "payload notes result value expected metadata",
+    "int8": "priority attempt n kept",
+    "bytea": "payload notes result value expected metadata digest tail",
     "bool": "watched",
 }
 _TYPE_OF = {column: kind for kind, columns in _TYPES.items() for column in columns.split()}
@@ -48,6 +58,10 @@ def _unnest(*columns: str) -> str:
 
 def _arrays(items: Sequence[object], columns: Sequence[str]) -> list[list[Any]]:
     return [list(map(getter(column), items)) for column in columns]
+
+
+def _columns(rows: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    return [list(column) for column in zip(*rows, strict=True)]
 
 
 _NEW = ("id", "task", "queue", "priority", "payload", "owner", "notes", "delay", "at")
@@ -129,6 +143,19 @@ _PUT = (
     f"{_unnest('name', 'value', 'expires')} "
     "ON CONFLICT (name) DO UPDATE SET value = excluded.value, expires = excluded.expires"
 )
+_CHECKPOINT = f"""
+WITH changed AS (
+    UPDATE {{jobs}} AS j SET notes = substr(j.notes, 1, u.kept::int) || u.tail, watched = true
+    FROM {_unnest("id", "token", "digest", "kept", "tail")} {_EACH}
+        AND j.state || '' = 'running' AND sha256(j.notes) = u.digest
+    RETURNING j.id
+), put AS (
+    INSERT INTO {{records}} (name, value) SELECT name, value FROM {_unnest("id", "name", "value")}
+    WHERE id IN (SELECT id FROM changed)
+    ON CONFLICT (name) DO UPDATE SET value = excluded.value, expires = NULL
+)
+SELECT id FROM changed
+"""
 _MERGE_COUNTS = """
 WITH old AS (
     DELETE FROM {tallies}
@@ -284,6 +311,20 @@ class PostgresDialect(Dialect):
             ended.update([row[0] for row in rows if row[0]] if rows else asked)
         return ended
 
+    def checkpoint(self, checkpoints: Sequence[Checkpoint]) -> Program[set[str]]:
+        def weigh(checkpoint: Checkpoint) -> int:
+            return _ROW_BYTES + sum(map(len, checkpoint.records.values()))
+
+        yield _WAIT_BRIEFLY
+        changed: set[str] = set()
+        for part in split(sorted(checkpoints, key=attrgetter("id")), weigh, _BYTES_AT_ONCE):
+            edits = [(c.id, c.token, *edit_of(c, "sha256")) for c in part]
+            records = [(c.id, *record) for c in part for record in c.records.items()]
+            arrays = [*_columns(edits), *(_columns(records) or [[], [], []])]
+            rows = yield Statement(_CHECKPOINT, arrays, alone=len(part) == len(checkpoints))
+            changed.update([row[0] for row in rows])
+        return changed
+
     def lock_waiters(self, columns: str, counts: Mapping[str, int]) -> Program[Rows]:
         first = self._first_waiters(columns, "u.name", "u.n")
         text = f"SELECT w.* FROM {_unnest('name', 'n')}, LATERAL ({first}) AS w"
@@ -321,7 +362,7 @@ class PostgresDialect(Dialect):
 
     def put_records(self, records: Sequence[tuple[str, bytes, float | None]]) -> Program[None]:
         return in_turn(
-            Statement(_PUT, [list(column) for column in zip(*part, strict=True)])
+            Statement(_PUT, _columns(part))
             for part in split(records, lambda record: _ROW_BYTES + len(record[1]), _BYTES_AT_ONCE)
         )
 
@@ -329,7 +370,7 @@ class PostgresDialect(Dialect):
         yield Statement(
             "INSERT INTO {tallies} (state, queue, task, n) "
             f"SELECT * FROM {_unnest('state', 'queue', 'task', 'n')}",
-            [list(column) for column in zip(*changes, strict=True)],
+            _columns(changes),
             wait=False,
         )
 

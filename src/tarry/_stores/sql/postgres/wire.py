@@ -47,8 +47,8 @@ def dump(params: Sequence[Any], elements: list[str]) -> tuple[list[bytes | None]
 
 def _array(values: list[Any], element: str) -> bytes:
     oid, encode = _ELEMENTS[element]
-    first = values[0]
-    if first == values[-1] and values.count(first) == len(values):
+    first = values[0] if values else None
+    if values and first == values[-1] and values.count(first) == len(values):
         body = (_NULL if first is None else encode(first)) * len(values)
     else:
         body = b"".join([_NULL if value is None else encode(value) for value in values])

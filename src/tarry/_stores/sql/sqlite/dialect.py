@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tarry._stores.common.marked_queues import claimable_names
-from tarry._stores.contract import FORMAT, Claimed, ClaimRequest, NewJob, State, Success
+from tarry._stores.contract import FORMAT, Checkpoint, Claimed, ClaimRequest, NewJob, State, Success
 from tarry._stores.sql.dialect import CountDeltas, Dialect, Heads
 from tarry._stores.sql.statements import Program, Rows, Statement
 
@@ -37,6 +37,10 @@ _FINISH = (
     "SET state = 'succeeded', result = ?, finished_at = ?, due = ? "
     "WHERE id IN (SELECT value FROM json_each(?)) "
     "AND state = 'running' AND token = ? AND NOT watched RETURNING id, state, queue, task"
+)
+_CHECKPOINT = (
+    "UPDATE {jobs} INDEXED BY {jobs_id} SET notes = ?, watched = 1 "
+    "WHERE id = ? AND state = 'running' AND token = ? AND notes = ? RETURNING 1"
 )
 
 
@@ -123,6 +127,14 @@ class SQLiteDialect(Dialect):
             return []
         done = {row[0] for row in finished}
         return [success.id for success in successes if success.id not in done]
+
+    def checkpoint(self, checkpoints: Sequence[Checkpoint]) -> Program[set[str]]:
+        stored = []
+        for c in checkpoints:
+            if (yield Statement(_CHECKPOINT, (c.metadata, c.id, c.token, c.expected))):
+                stored.append(c)
+        yield from self.put_records([(*item, None) for c in stored for item in c.records.items()])
+        return {c.id for c in stored}
 
     def lock_records(self, keys: Sequence[str], wait: bool) -> Program[Rows]:
         among, params = self.among("name", keys)

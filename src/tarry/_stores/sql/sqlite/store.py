@@ -35,6 +35,8 @@ def parse(url: str) -> tuple[str | None, str]:
 
 
 class SQLiteStore(SQLStore):
+    rewrites_rows = True
+
     def __init__(self, url: str, *, namespace: str, timeout: float, migrate: bool) -> None:
         self.path, synchronous = parse(url)
         names = Names(namespace, '"')
