@@ -23,7 +23,7 @@ def test_importing_and_making_an_app_loads_no_driver_or_tool():
         "print(*sys.modules)"
     ).split()
     heavy = "psycopg pymysql redis pika confluent_kafka sqlite3 click rich psutil cronsim starlette"
-    assert set(heavy.split()) & set(loaded) == set()
+    assert {*heavy.split(), "asyncio", "ssl"} & set(loaded) == set()
 
 
 @pytest.mark.parametrize(

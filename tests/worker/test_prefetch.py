@@ -31,6 +31,13 @@ def test_slow_jobs_are_claimed_only_for_free_slots():
     assert pace.choose({"a"}, 8, prefetch=True) == {"a": 8}
 
 
+def test_a_small_claim_earns_by_all_the_jobs_that_ran_beside_it():
+    pace = Prefetcher(8, (), MonotonicClock())
+    pace.took(Claim("earlier", "a", 6, 0, at=0), 6)
+    finish(pace, 2, 0.0125)
+    assert pace.choose({"a"}, 8, prefetch=True) == {"a": 2 + 16}
+
+
 def test_large_payloads_keep_claims_small():
     pace = Prefetcher(8, (), MonotonicClock())
     finish(pace, 8, 0.001, payload=1 << 20)

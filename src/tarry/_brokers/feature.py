@@ -46,10 +46,10 @@ class PublishedJob(Job[R]):
         self._call: Call[R] | None = call
         self._sent_at = time()
 
-    def _row(self) -> JobRow:
+    def _row(self, payload: bool = True) -> JobRow:
         call = self._call
         try:
-            row = super()._row()
+            row = super()._row(payload)
         except JobNotFound:
             if call is None:
                 raise

@@ -47,7 +47,7 @@ class IntakeWindow:
 
     def has_space(self, store: Store) -> bool:
         if len(self._watched) >= _MAX_GROUPS:
-            rows = store.get(self._watched).values()
+            rows = store.get(self._watched, payloads=False).values()
             self._watched = deque(row.id for row in rows if row.state is State.READY)
         return len(self._watched) < _MAX_GROUPS
 

@@ -1,5 +1,6 @@
 """`tarry worker`."""
 
+import gc
 import signal
 import sys
 import time
@@ -79,6 +80,10 @@ def worker(
     supervisor = Supervisor(app._engine, chosen, child)
     if probe:
         serve_probe(probe, supervisor)
+    # This process runs no job, and makes few cycles. But each batch holds thousands of objects,
+    # which the collector would scan again and again at its default threshold.
+    gc.freeze()
+    gc.set_threshold(50_000)
     supervisor.start()
     try:
         while not signals and not (chosen.burst and supervisor.has_drained()):

@@ -1,6 +1,7 @@
 """The stored names of classes. A name is looked up only in modules that are already imported."""
 
 import sys
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,13 @@ def module_name(name: str) -> str:
         if spec := getattr(main, "__spec__", None):
             return str(spec.name)
         if file := getattr(main, "__file__", None):
-            return importable_name(Path(file))[0]
+            return _script_name(file)
     return name
+
+
+@cache  # it reads the disk, and each step of a job asks
+def _script_name(file: str) -> str:
+    return importable_name(Path(file))[0]
 
 
 def importable_name(file: Path) -> tuple[str, Path]:

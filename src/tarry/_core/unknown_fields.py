@@ -15,8 +15,8 @@ def unknown_fields(stored: bytes | None, kind: type[msgspec.Struct]) -> dict[str
     """The fields of a stored JSON object that `kind` does not declare."""
     if not stored:
         return {}
-    fields = _decode_fields(stored)
-    return {name: fields[name] for name in sorted(fields.keys() - _declared(kind))}
+    fields, declared = _decode_fields(stored), _declared(kind)
+    return {name: fields[name] for name in sorted(fields) if name not in declared}
 
 
 @cache

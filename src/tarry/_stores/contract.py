@@ -383,8 +383,8 @@ class Store(ABC):
         """
 
     @abstractmethod
-    def get(self, ids: Collection[str]) -> dict[str, JobRow]:
-        """The jobs that exist among `ids`."""
+    def get(self, ids: Collection[str], *, payloads: bool = True) -> dict[str, JobRow]:
+        """The jobs that exist among `ids`. Without `payloads`, those are left empty."""
 
     @abstractmethod
     def find(self, where: JobFilter, limit: int, before: str | None = None) -> list[JobRow]:

@@ -15,7 +15,7 @@ from tarry._errors import ConfigError
 from tarry._jobs.api.run import Run
 from tarry._jobs.model.control import Snooze
 from tarry._jobs.model.failure import Failure
-from tarry._jobs.runtime.execute import is_decode_error
+from tarry._jobs.runtime.error_privacy import is_decode_error
 from tarry._jobs.state.lifecycle import worker_of
 
 __all__ = ["instrument"]

@@ -65,6 +65,13 @@ def request_delayed(random):
     request.enqueue([request.call(plain, delay=delay)])
 
 
+def request_timed(random):
+    """They wait behind each other in an isolated child, and are taken back after a slow one."""
+    request = Request("timed", 12)
+    lengths = random.choices([0, 0.2], [15, 1], k=12)
+    request.enqueue([request.call(plain, "succeed", seconds, timeout=600) for seconds in lengths])
+
+
 def request_booking(random):
     request = Request("booking", 3, booked=True)
     with database().transaction() as connection:
@@ -79,5 +86,6 @@ REQUESTS = [
     request_single,
     request_async,
     request_delayed,
+    request_timed,
     *([request_booking] if DATABASE else []),
 ]

@@ -183,6 +183,16 @@ def test_calls_that_do_not_end_lose_their_turns(in_a_child, monkeypatch):
     assert not pool._turns._granted
 
 
+def test_one_takeover_serves_all_the_calls_that_wait(in_a_child, background, monkeypatch):
+    pool = ConnectionPool((server := FakeServer()).connect, None)
+    pool.take(later()), pool.take(later())
+    monkeypatch.setattr(turns, "PATIENCE", 1)
+    calls = [background(lambda: pool.give(pool.take(later(120)))) for _ in range(20)]
+    for call in calls:
+        call.result()
+    assert len(server.open) <= 4  # one more if a call came after the takeover
+
+
 def test_a_call_that_gets_no_connection_ends_its_turn(in_a_child):
     pool = ConnectionPool(FakeServer(room=0).connect, None)
     with pytest.raises(PoolTimeout):

@@ -64,8 +64,8 @@ class Job(Generic[R]):
         self.id = job_id
         self.duplicate = duplicate
 
-    def _row(self) -> JobRow:
-        return read_row(self._engine, self.id)
+    def _row(self, payload: bool = True) -> JobRow:
+        return read_row(self._engine, self.id, payload)
 
     def _ensure_stored(self, tx: JobTransaction) -> None:
         """Make sure that the store has the job. Only one that is still at a broker needs this."""
@@ -97,7 +97,7 @@ class Job(Generic[R]):
             ResultNotStored: The job succeeded, but its result could not be stored.
         """
         pauses = poll_pauses(f"job {self.id}", timeout)
-        while (row := self._row()).state not in FINAL:
+        while (row := self._row(payload=False)).state not in FINAL:
             time.sleep(next(pauses))
         result: R = result_or_error(self._engine, row)
         return result
@@ -107,7 +107,7 @@ class Job(Generic[R]):
         import asyncio
 
         pauses, offload = poll_pauses(f"job {self.id}", timeout), self._engine.core.offload
-        while (row := await offload(self._row)).state not in FINAL:
+        while (row := await offload(self._row, payload=False)).state not in FINAL:
             await asyncio.sleep(next(pauses))
         result: R = await offload(result_or_error, self._engine, row)
         return result

@@ -30,8 +30,14 @@ from tarry._stores.contract import JobFilter, JobRow, State
 
 _RATE = "rate/"
 _PREFIXES = ("concurrency/", _RATE)
-_NO_KEY = hashlib.sha256(b"").hexdigest()[:32]
 _UNBLOCK_AT_ONCE = 1000
+
+
+def _digest(value: bytes) -> str:
+    return hashlib.sha256(value).hexdigest()[:32]
+
+
+_NO_KEY = _digest(b"")
 
 
 @dataclass(frozen=True)
@@ -104,8 +110,8 @@ def _rules(task: Definition, args: bytes) -> dict[str, _Rule]:
     """Return the limits that a call counts against, by the keys of their limiters."""
     rules = {}
     for kind, rule in (task.settings(_TaskLimits) or {}).items():
-        value = task.signature.key(args, [rule.per]) if rule.per else b""
-        rules[f"{kind}/{task.name}/{hashlib.sha256(value).hexdigest()[:32]}"] = rule
+        digest = _digest(task.signature.key(args, [rule.per])) if rule.per else _NO_KEY
+        rules[f"{kind}/{task.name}/{digest}"] = rule
     return rules
 
 
@@ -205,6 +211,8 @@ class Limits(JobFeature):
             rules = _rules(task, bytes(args))
         except TarryError:
             return {}  # the job fails on the same error before its function is called
+        if len(task.names) == 1:
+            return rules
         # Jobs from before a rename are counted under the old name, so this one must be too.
         return rules | {old: rule for key, rule in rules.items() for old in task.renamed(key)}
 

@@ -143,7 +143,9 @@ class UpstreamJobs(JobFeature):
         store = self._engine.core.store
         ids = (job.row.id for job in jobs if job.metadata.of(UpstreamMetadata).dependants)
         edges = [edge.key for i in ids for edge in store.scan(edges_of(i), 1, values=False)]
-        dependants = store.get([edge.split("/")[2] for edge in edges]) if edges else {}
+        dependants = (
+            store.get([edge.split("/")[2] for edge in edges], payloads=False) if edges else {}
+        )
         needed = {i for i, row in dependants.items() if row.state is not State.SUCCEEDED}
         # The first release does not know `order_only`, so it leaves those edges behind.
         if left_over := [edge for edge in edges if edge.split("/")[2] not in needed]:

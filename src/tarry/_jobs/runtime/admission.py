@@ -11,7 +11,7 @@ from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.runtime.outcome import MAX_CRASHES
 from tarry._jobs.state import lifecycle
 from tarry._jobs.state.engine import Engine
-from tarry._jobs.state.hooks import Phase
+from tarry._jobs.state.hooks import Feature, Phase
 from tarry._jobs.state.splitting import split_around_locks
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import Claimed, State
@@ -148,8 +148,9 @@ def may_start(engine: Engine, tx: JobTransaction, job: LoadedJob, quarantine_is_
     if quarantined and not quarantine_is_free:
         lifecycle.requeue(engine, tx, job, _WAIT_FOR_QUARANTINE)
         return False
-    if not all(feature.admit(tx, job, task) for feature in engine.features):
-        return False
+    for feature in engine.features_with(Feature.admit):
+        if not feature.admit(tx, job, task):
+            return False
     if quarantined:
         metadata.quarantined, metadata.crash_suspect, metadata.crash_group = True, True, 1
         tx.save(job)

@@ -51,7 +51,7 @@ def record(
     applied, absent = engine.transact(decide, ids, records, skip_locked=True, payloads=False)
     for row in applied:
         log_if_cancelled(row)
-    stored = engine.core.store.get([outcome.id for outcome in absent]) if absent else {}
+    stored = engine.core.store.get([o.id for o in absent], payloads=False) if absent else {}
     return [outcome for outcome in absent if outcome.id in stored]
 
 

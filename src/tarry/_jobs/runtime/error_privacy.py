@@ -6,11 +6,20 @@ from traceback import TracebackException, walk_tb
 from types import FrameType, FunctionType, TracebackType
 
 from tarry._jobs.api.run import Run
-from tarry._jobs.runtime.execute import is_decode_error
 
+_DECODE_ERROR_MARK = "_tarry_decode_error"
 # These read and write an exception's own slots, whatever its class does with attributes.
 _TRACEBACK = vars(BaseException)["__traceback__"]
 _LINKS = [vars(BaseException)[name] for name in ("__cause__", "__context__")]
+
+
+def mark_decode_error(error: Exception) -> None:
+    """The stored call can't be decoded, which no retry changes. Middleware still sees why."""
+    setattr(error, _DECODE_ERROR_MARK, True)
+
+
+def is_decode_error(error: BaseException) -> bool:
+    return _DECODE_ERROR_MARK in vars(error)  # hasattr would call the exception's own __getattr__
 
 
 def has_secrets(run: Run) -> bool:

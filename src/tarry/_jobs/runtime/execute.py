@@ -21,13 +21,13 @@ from tarry._jobs.model.definition import Definition
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.runtime import soft_timeout
+from tarry._jobs.runtime.error_privacy import is_decode_error, mark_decode_error
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
 from tarry._stores.contract import Claimed, Success
 
 log = logging.getLogger("tarry")
 
 _DECODE_ERRORS = (InvalidArgument, TooLarge, DecryptionFailed, MissingReference)
-_DECODE_ERROR_MARK = "_tarry_decode_error"
 _WRONG_LOOP = re.compile("attached to a different loop|bound to a different event loop")
 _WRONG_LOOP_ADVICE = (
     ". Async jobs run on an event loop of their own. Open the connection in @app.on_start, "
@@ -108,15 +108,6 @@ def unexpected(run: Run, error: BaseException) -> Outcome:
     return Outcome(run.id, run._token, OutcomeKind.FAILED, failure, run._retry_in())
 
 
-def _mark_decode_error(error: Exception) -> None:
-    """The stored call can't be decoded, which no retry changes. Middleware still sees why."""
-    setattr(error, _DECODE_ERROR_MARK, True)
-
-
-def is_decode_error(error: BaseException) -> bool:
-    return _DECODE_ERROR_MARK in vars(error)  # hasattr would call the exception's own __getattr__
-
-
 def _enter_context(run: Run) -> msgspec.Raw:
     core = run._engine.core
     try:
@@ -124,7 +115,7 @@ def _enter_context(run: Run) -> msgspec.Raw:
         if call.context:
             core.carried.restore(call.context)
     except _DECODE_ERRORS as error:
-        _mark_decode_error(error)
+        mark_decode_error(error)
         raise
     return call.args
 
@@ -136,7 +127,7 @@ async def _aenter_context(run: Run) -> msgspec.Raw:
         if call.context:
             await core.carried.arestore(call.context)
     except _DECODE_ERRORS as error:
-        _mark_decode_error(error)
+        mark_decode_error(error)
         raise
     return call.args
 
@@ -145,7 +136,7 @@ def _decode(task: Definition, encoded: msgspec.Raw) -> tuple[tuple[Any, ...], di
     try:
         return task.signature.decode(encoded)
     except _DECODE_ERRORS as error:
-        _mark_decode_error(error)
+        mark_decode_error(error)
         raise
 
 
@@ -155,7 +146,7 @@ async def _adecode(
     try:
         return await task.signature.adecode(encoded)
     except _DECODE_ERRORS as error:
-        _mark_decode_error(error)
+        mark_decode_error(error)
         raise
 
 

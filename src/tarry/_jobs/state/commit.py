@@ -101,7 +101,7 @@ def commit(
         except _ReadMore:
             continue
         except _MaybeLocked as missing:
-            locked = store.get(missing.ids)
+            locked = store.get(missing.ids, payloads=False)
             assert decider.may_be_absent is not None
             decider.may_be_absent |= missing.ids - locked.keys()
             if locked:
@@ -123,6 +123,7 @@ def dry_run(
     """Return what `decide` would return, starting from rows and records that were already read.
 
     It takes no lock and writes nothing, so what it reads may be from different moments.
+    It reads no payload.
     """
     rows, records, now = {row.id: row for row in jobs}, dict(records), store.now()
     decider = _Decider(decide, rows, records)
@@ -132,7 +133,7 @@ def dry_run(
         try:
             return decider(Transaction(now, copies, dict(records)))[0]
         except _ReadMore:
-            rows |= store.get(decider.jobs - known_jobs)
+            rows |= store.get(decider.jobs - known_jobs, payloads=False)
             records |= store.read(decider.records - known_records)
 
 

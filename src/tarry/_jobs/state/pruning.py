@@ -17,7 +17,8 @@ def prune(engine: Engine) -> bool:
     purged = store.purge(_BATCH, engine.max_finished)
     if not purged.needs_hooks:
         return purged.more
-    deleted = delete_unneeded(engine, store.get(purged.needs_hooks).values(), postpone=True)
+    rows = store.get(purged.needs_hooks, payloads=False).values()
+    deleted = delete_unneeded(engine, rows, postpone=True)
     return bool(deleted) and purged.more
 
 
@@ -50,7 +51,7 @@ def delete_unneeded(engine: Engine, rows: Iterable[JobRow], *, postpone: bool = 
         return deleted
 
     chosen = [job.row for job in jobs if postpone or job.row.id not in pinned]
-    return sum(engine.transact_each(chosen, decide, lambda row: [row.id]).results)
+    return sum(engine.transact_each(chosen, decide, lambda row: [row.id], payloads=False).results)
 
 
 def _is_unchanged(before: JobRow, now: JobRow) -> bool:

@@ -133,8 +133,8 @@ def not_found(job_id: str) -> JobNotFound:
     return JobNotFound(f"no job has the id {job_id[:80]!r}; it may have been pruned")
 
 
-def read_row(engine: Engine, job_id: str) -> JobRow:
-    row = engine.core.store.get([job_id]).get(job_id)
+def read_row(engine: Engine, job_id: str, payload: bool = True) -> JobRow:
+    row = engine.core.store.get([job_id], payloads=payload).get(job_id)
     if row is None:
         raise not_found(job_id)
     return row

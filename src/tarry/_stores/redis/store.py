@@ -141,8 +141,8 @@ class RedisStore(Store):
     ) -> T:
         return self._transactor.run(decide, jobs, records, finishing or Finishing([]), payloads)
 
-    def get(self, ids: Collection[str]) -> dict[str, JobRow]:
-        return self._transactor.read(ids).jobs if ids else {}
+    def get(self, ids: Collection[str], *, payloads: bool = True) -> dict[str, JobRow]:
+        return self._transactor.read(ids, payloads).jobs if ids else {}
 
     def find(self, where: JobFilter, limit: int, before: str | None = None) -> list[JobRow]:
         state = rows.STATE_CODES[where.state] if where.state else 0

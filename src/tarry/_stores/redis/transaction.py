@@ -78,8 +78,9 @@ class Transactor:
         self._names = names
         self._hot_keys = HotKeys()
 
-    def read(self, jobs: Collection[str]) -> Transaction:
-        return _ReadSet(self._client, list(jobs), [], Finishing([])).begin(self._names)
+    def read(self, jobs: Collection[str], payloads: bool) -> Transaction:
+        snapshot = _ReadSet(self._client, list(jobs), [], Finishing([]), with_payloads=payloads)
+        return snapshot.begin(self._names)
 
     def run(
         self,

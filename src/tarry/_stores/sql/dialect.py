@@ -27,6 +27,7 @@ JOB_COLUMNS = (
     "watched", "gate", "attempt", "token", "started_at", "finished_at", "result",
 )  # fmt: skip
 COLUMNS = ", ".join(JOB_COLUMNS)
+WITHOUT_PAYLOAD = COLUMNS.replace("payload", "NULL")
 # A column keeps the name that it was released with.
 _FIELD_OF = {"notes": "metadata", "watched": "needs_hooks", "gate": "wait_queue"}
 
@@ -61,6 +62,7 @@ Heads = dict[str, tuple[int, float]]
 def job_row(row: Sequence[Any]) -> JobRow:
     job = JobRow(*row)
     job.state, job.needs_hooks = State(job.state), bool(job.needs_hooks)
+    job.payload = job.payload or b""  # NULL if it was not read
     return job
 
 
@@ -125,6 +127,8 @@ class Dialect(ABC):
 
     def end_jobs(self, endings: Sequence[Ending]) -> Program[set[str]]:
         """Apply the endings that hold, and return their ids."""
+        if not endings:
+            return set()
         by_token: dict[str, list[str]] = {}
         for ending in endings:
             by_token.setdefault(ending.token, []).append(ending.id)

@@ -8,17 +8,17 @@ from msgspec.structs import replace
 from tarry._stores.common.marked_queues import PAUSE_KEYS
 from tarry._stores.contract import FORMAT, JobFilter, JobRow, PollResult, Record, State
 from tarry._stores.sql import marked
-from tarry._stores.sql.dialect import ACTIVE, COLUMNS, Dialect
+from tarry._stores.sql.dialect import ACTIVE, COLUMNS, WITHOUT_PAYLOAD, Dialect
 from tarry._stores.sql.statements import Program, Statement
 
-_WITHOUT_PAYLOAD = COLUMNS.replace("payload", "NULL")
 _SORT_UP_TO = 5000
 
 
-def get(sql: Dialect, ids: Collection[str], columns: str = COLUMNS) -> Program[dict[str, JobRow]]:
+def get(sql: Dialect, ids: Collection[str], payloads: bool) -> Program[dict[str, JobRow]]:
     if not ids:
         return {}
     among, params = sql.among("id", ids)
+    columns = COLUMNS if payloads else WITHOUT_PAYLOAD
     rows = yield Statement(f"SELECT {columns} FROM {{jobs}} WHERE {among}", params)
     return (yield from marked.load_jobs(sql, rows))
 
@@ -73,14 +73,12 @@ def find(sql: Dialect, where: JobFilter, limit: int, before: str | None) -> Prog
         for match in filters:
             candidates.update((yield from _candidates(sql, match, wanted, before)))
         ids = sorted(candidates, reverse=True)[:wanted]
-        jobs = yield from get(sql, ids, _WITHOUT_PAYLOAD)
+        jobs = yield from get(sql, ids, payloads=False)
         # A job's state can change between the two statements.
         found += (jobs[i] for i in ids if i in jobs and where.state in (None, jobs[i].state))
         if len(ids) < wanted:
             break
         before = ids[-1]
-    for job in found:
-        job.payload = b""
     return found
 
 

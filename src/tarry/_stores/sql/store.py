@@ -254,8 +254,8 @@ class SQLStore(Store):
 
         return joining.join(borrowed, program())
 
-    def get(self, ids: Collection[str]) -> dict[str, JobRow]:
-        return self._read(lambda: reads.get(self._sql, ids))
+    def get(self, ids: Collection[str], *, payloads: bool = True) -> dict[str, JobRow]:
+        return self._read(lambda: reads.get(self._sql, ids, payloads))
 
     def find(self, where: JobFilter, limit: int, before: str | None = None) -> list[JobRow]:
         return self._read(lambda: reads.find(self._sql, where, limit, before))

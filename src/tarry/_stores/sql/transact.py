@@ -11,6 +11,7 @@ from tarry._stores.sql.dialect import (
     JOB_COLUMNS,
     NO_EXPIRY,
     NO_STATE,
+    WITHOUT_PAYLOAD,
     CountDeltas,
     Dialect,
 )
@@ -74,7 +75,7 @@ class Transact(Generic[T]):
         finishing: Finishing | None = None,
         payloads: bool = True,
     ) -> None:
-        self._columns = COLUMNS if payloads else COLUMNS.replace("payload", "NULL")
+        self._columns = COLUMNS if payloads else WITHOUT_PAYLOAD
         self._decide, self._finishing = decide, finishing
         self._ids, self._keys = sorted(set(ids)), sorted(set(keys))
         self.skip_locked = skip_locked
@@ -108,12 +109,10 @@ class Transact(Generic[T]):
         if self.skip_locked:  # then no job needs a second statement, which would break that order
             finished, rows, found, waiters, empty, now = yield from together(
                 [
-                    sql.end_jobs(finishing.endings) if finishing.endings else _nothing(set()),
+                    sql.end_jobs(finishing.endings),
                     self._lock_jobs(sql),
                     self._lock_records(sql),
-                    sql.lock_waiters(self._columns, finishing.waiters)
-                    if finishing.waiters
-                    else _nothing([]),
+                    sql.lock_waiters(self._columns, finishing.waiters),
                     empty_queues(sql, finishing.queues),
                 ],
                 sql.now,
@@ -128,8 +127,6 @@ class Transact(Generic[T]):
         last = self._decision
         if not (last and last.was_slow and last.inputs == (rows, records, finished, empty)):
             tx = Transaction(now, (yield from marked.load_jobs(sql, rows.values())), records)
-            for job in tx.jobs.values():
-                job.payload = job.payload or b""  # NULL if it was not read
             tx.finished, tx.empty_queues = finished, empty
             tx.waiters = [tx.jobs[row[0]] for row in waiters]
             self._decision = _Decision(self._decide, tx, rows)
@@ -171,11 +168,6 @@ class Transact(Generic[T]):
         unused = placeholders.difference(puts)
         yield from sql.delete("records", "name", sorted(deletes | unused))
         yield from sql.update_counts(deltas)
-
-
-def _nothing(result: T) -> Program[T]:
-    yield from ()
-    return result
 
 
 def _lock_jobs(

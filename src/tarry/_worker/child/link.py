@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import threading
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
@@ -12,6 +13,8 @@ from tarry._jobs.features.step_storage import DirectLink
 from tarry._jobs.model.requests import Answer, Request
 from tarry._jobs.state.engine import Engine
 from tarry._worker.protocol import Replies, Reply, Requests
+
+_GATHER = 0.0002  # jobs that got their replies together tend to send their next requests together
 
 
 class SupervisorLink:
@@ -24,6 +27,7 @@ class SupervisorLink:
     def __init__(self, engine: Engine, send: Callable[[Requests], None]) -> None:
         self._direct, self._send = DirectLink(engine, None), send
         self._numbers = itertools.count()
+        self._resumed = 0  # the jobs that the latest replies were for
         self._unsent: SimpleQueue[tuple[int, Request] | None] = SimpleQueue()
         self._waiting: dict[int, Callable[[Reply], None]] = {}
         self._open_in: int | None = None  # a process that a job has forked would get no replies
@@ -73,12 +77,16 @@ class SupervisorLink:
         with contextlib.suppress(OSError):  # the supervisor is gone
             while True:
                 items = [self._unsent.get()]
+                if self._resumed > 1:
+                    self._resumed = 0
+                    time.sleep(_GATHER)
                 items += [self._unsent.get() for _ in range(self._unsent.qsize())]
                 if None in items:
                     return
                 self._send(Requests([item for item in items if item]))
 
     def on_replies(self, replies: Replies) -> None:
+        self._resumed = len(replies.items)
         for reply in replies.items:
             self._deliver(reply)
 

@@ -154,7 +154,8 @@ class Runner:
                     if self._pending:
                         continue
                     self._busy_slots -= 1
-                self._flush()
+                if self._for_threads.empty():  # else one report can wait for those jobs too
+                    self._flush()
                 return None
         run = self._runs[job.id, token] = Run(self._engine, job, token, self._note_progress)
         run._job_loop, run._link = self._running_loop, self._link

@@ -25,6 +25,7 @@ _AT_ONCE = 1000
 _BACKLOG = 3000
 _MOST_BYTES = 8 << 20
 _GATHER_AT_MOST = 0.01
+_WORTH_A_WRITE = 200
 _PROGRESS_EVERY = 0.1  # for jobs that still run
 
 
@@ -41,7 +42,7 @@ class Completer:
         self._outcomes: list[Outcome] = []
         self._locked: deque[list[Outcome]] = deque()
         self._progress: dict[RunKey, ProgressReport] = {}
-        self._progress_due = 0.0
+        self._progress_due = self._next_write = 0.0
         self._claimed: dict[str, Claimed] = {}
         self._gathering: tuple[Handoff, float] | None = None  # and until when to wait for it
         self._backlog = self._bytes = 0
@@ -113,10 +114,12 @@ class Completer:
         return 0 if more else 0.05 if again or self._progress else 1
 
     def _time_to_gather(self, successes: list[Success]) -> float:
-        """Wait a moment for the jobs of the last handoff.
-
-        Or the short jobs under a limit would form two groups, which wait for each other's writes.
-        """
+        """How long to wait for more successes, so that they share a write."""
+        # Nothing waited for the jobs of the last write, so most likely nothing waits for these.
+        pause = self._next_write - self._engine.clock.now()
+        if pause > 0 and 0 < len(successes) < _WORTH_A_WRITE and not self._outcomes:
+            return pause
+        # Or the short jobs under a limit would form two groups, which wait for each other's writes.
         if self._gathering:
             offer, until = self._gathering
             pause = until - self._engine.clock.now()
@@ -127,6 +130,7 @@ class Completer:
 
     def _finish(self, successes: list[Success], progress: dict[RunKey, ProgressReport]) -> None:
         batch = SuccessBatch(self._engine, successes, self._claimed, progress)
+        self._next_write = 0 if batch.next_queues else self._engine.clock.now() + _GATHER_AT_MOST
         refused = complete.finish(self._engine, batch.plain) if batch.plain else []
         if batch.batched:
             start = self._engine.clock.now()

@@ -31,6 +31,7 @@ class Claim:
     at: float
     queues: int = 1  # how many gave jobs under this token
     left: int = 0
+    held: int = 0  # the jobs of its queue that the worker held once it had these
     released_unstarted: bool = False
 
 
@@ -94,12 +95,16 @@ class Prefetcher:
             self._prefetch.pop(oldest, None)
 
     def took(self, claim: Claim, count: int) -> None:
+        self._count(claim, count)
+        claim.held = self.held[claim.queue]
+
+    def _count(self, claim: Claim, count: int) -> None:
         claim.left += count
         self.held[claim.queue] += count
         self.total += count
 
     def released(self, claim: Claim, count: int) -> None:
-        self.took(claim, -count)
+        self._count(claim, -count)
         if not self.held[claim.queue]:
             del self.held[claim.queue]
         if claim.released_unstarted or not claim.left:
@@ -110,7 +115,8 @@ class Prefetcher:
 
     def _earned(self, claim: Claim) -> int:
         """How many jobs to prefetch for the queue of a claim that has ended, if it is alone."""
-        size = claim.size * claim.queues  # it had only its part of the time
+        # It shared the time with the other queues of its claim, or with earlier jobs of its own.
+        size = max(claim.size * claim.queues, claim.held)
         could = size * HORIZON / max(self._clock.now() - claim.at, 1e-6)
         fits = claim.size * _MOST_BYTES / (claim.bytes + 1)
         # A claim that fitted in the slots ran side by side, so its time is each job's own.

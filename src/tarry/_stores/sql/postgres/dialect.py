@@ -294,6 +294,8 @@ class PostgresDialect(Dialect):
         def weigh(ending: Ending) -> int:
             return _ROW_BYTES + len(ending.result) + len(ending.expected)
 
+        if not endings:
+            return set()
         yield _WAIT_BRIEFLY
         kinds = set(map(attrgetter("result", "keep", "metadata", "token", "expected"), endings))
         if len(kinds) == 1:
@@ -326,6 +328,8 @@ class PostgresDialect(Dialect):
         return changed
 
     def lock_waiters(self, columns: str, counts: Mapping[str, int]) -> Program[Rows]:
+        if not counts:
+            return []
         first = self._first_waiters(columns, "u.name", "u.n")
         text = f"SELECT w.* FROM {_unnest('name', 'n')}, LATERAL ({first}) AS w"
         return (yield Statement(text, (list(counts), list(counts.values()))))
