@@ -17,10 +17,10 @@ serve: .venv/example
 
 # Most tests wait on processes, so there are more runners than cores.
 test: .venv/dev
-	$(BIN)/pytest -n 5 --dist loadgroup
+	$(BIN)/pytest -n 6 --dist loadgroup
 
 quick: .venv/dev
-	$(BIN)/pytest -n 2 -m logic
+	$(BIN)/pytest -n 3 --dist worksteal -m logic
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -230,6 +230,8 @@ def test_a_plain_wrapper_over_an_async_handler_runs_its_body(local):
     assert calls == ["export"]
 
 
+@pytest.mark.slow
+@pytest.mark.stores("memory", soak="all")
 def test_a_worker_that_stops_reporting_raises_one_alert(local, received):
     store = local._core.store
     dead = WorkerRecord("web-1:7:abc", "web-1", 7, (), 1, 0.5, seen=store.now())

@@ -70,6 +70,8 @@ def test_a_lasting_stall_is_raised_once_an_hour_by_all_workers_together(local):
         Clock(local).advance(2000)
 
 
+@pytest.mark.slow
+@pytest.mark.stores("memory", soak="all")
 def test_a_worker_tells_its_handler_of_a_queue_that_it_does_not_serve(app):
     received = []
     app.on_alert(received.append, name="listener")

@@ -1,34 +1,14 @@
 """How many round trips an enqueue takes, and that a wrong guess of its records changes nothing."""
 
-import contextlib
 import sys
 from collections import Counter
 
 import pytest
 
-import tarry
 from tarry.testing import drain
+from tests.jobs.racing_producer import declare
 from tests.support.jobs import totals
 from tests.support.round_trips import round_trips
-
-KINDS = {
-    "unique": {"unique": True},
-    "until_started": {"unique": tarry.Unique(until="started")},
-    "rate": {"rate": tarry.Rate(4, 600)},
-    "limit": {"concurrency": 2},
-    "keyed": {"concurrency": tarry.Limit(1, per="tenant")},
-    "unique_limit": {"unique": True, "concurrency": 2},
-    "on_cancel": {"on_cancel": print},
-}
-
-
-def declare(app):
-    def define(name):
-        def job(number: int, tenant: int = 0) -> None: ...
-
-        return app.task(job, name=name, **KINDS[name])
-
-    return {name: define(name) for name in KINDS}
 
 
 def trips(action, *args):
@@ -104,7 +84,7 @@ def test_many_jobs_take_no_more_round_trips_than_a_few(app):
 @pytest.mark.stores("shared")
 def test_producers_that_race_keep_keys_and_limits_exact(cluster, app):
     app.counts()
-    producers = [cluster.start(sys.executable, "-m", __name__) for _ in range(3)]
+    producers = [cluster.start(sys.executable, "-m", declare.__module__) for _ in range(3)]
     cluster.sees("ready", 3)
     cluster.open("start")
     assert [producer.wait() for producer in producers] == [0] * 3
@@ -123,16 +103,3 @@ def test_producers_that_race_keep_keys_and_limits_exact(cluster, app):
     drain(app)
     assert totals(app) == {"succeeded": 150}
     assert app._core.store.scan("concurrency/", 1) == []
-
-
-if __name__ == "__main__":
-    from tests.support.cluster import note, wait_at
-
-    with contextlib.closing(tarry.App()) as producer:
-        tasks, ids = declare(producer), []
-        note("ready")
-        wait_at("start")
-        for number in range(30):
-            ids += [tasks[name].enqueue(number).id for name in ("unique", "unique_limit")]
-            tasks["limit"].enqueue(number)
-        note("done", ids=ids)

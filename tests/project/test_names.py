@@ -37,6 +37,7 @@ def public_classes_and_functions():
                 yield inner
 
 
+@pytest.mark.slow
 def test_every_public_class_and_method_has_a_docstring():
     words = {it.path: len(reference.summary(it).split()) for it in public_classes_and_functions()}
 

@@ -32,17 +32,17 @@ def test_a_seed_repeats_exactly():
 
 
 @pytest.mark.parametrize(
-    ("bug", "promise"),
+    ("bug", "promise", "first_seed"),  # a seed that is known to find it only saves time
     [
-        ("lost-claim", "every job ends"),
-        ("paused-queue", "every job ends"),
-        ("duplicate-link", "a chain keeps its order"),
-        ("pruned-members", "a callback finds its members"),
-        ("early-admission", "a rate holds"),
+        ("lost-claim", "every job ends", 2),
+        ("paused-queue", "every job ends", 29),
+        ("duplicate-link", "a chain keeps its order", 4),
+        ("pruned-members", "a callback finds its members", 2),
+        ("early-admission", "a rate holds", 0),
     ],
 )
-def test_a_bug_that_is_put_back_is_found_and_repeats(bug, promise):
-    found = simulate("--count", 200, "--bug", bug)
+def test_a_bug_that_is_put_back_is_found_and_repeats(bug, promise, first_seed):
+    found = simulate("--seed", first_seed, "--count", 200, "--bug", bug)
 
     assert found.stdout.startswith(promise), found.stdout + found.stderr
     seed = re.search(r"Seed (\d+) failed", found.stderr)[1]

@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+from typing import TYPE_CHECKING
 
 import click
 
@@ -11,10 +12,12 @@ from tarry._app import App
 from tarry._cli.options import with_app
 from tarry._errors import ConfigError
 from tarry._worker import logs
-from tarry._worker.supervisor.supervisor import Supervisor
 from tarry.web._extra import needs_extra
 from tarry.web._listening import is_loopback, listen, url_of
 from tarry.web._tokens import Role
+
+if TYPE_CHECKING:
+    from tarry._worker.supervisor.supervisor import Supervisor
 
 log = logging.getLogger("tarry")
 
@@ -74,7 +77,7 @@ def dashboard(
 COMMANDS: list[click.Command] = [dashboard]
 
 
-def serve_probe(address: str, supervisor: Supervisor) -> None:
+def serve_probe(address: str, supervisor: "Supervisor") -> None:
     host, _, port = address.strip().rpartition(":")
     if not port.isdecimal() or float(port) > 65535:
         raise ConfigError(f"--probe takes a port or HOST:PORT, such as 9100, got {address!r}")

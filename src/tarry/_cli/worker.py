@@ -14,7 +14,6 @@ from tarry._cli.reload import run_with_reload
 from tarry._errors import ConfigError
 from tarry._loading import load_app
 from tarry._worker import logs, settings
-from tarry._worker.supervisor.supervisor import Supervisor
 
 _LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
 
@@ -63,6 +62,7 @@ def worker(
         raise ConfigError("`tarry worker` needs Linux or macOS; on Windows use app.worker()")
     chosen = settings.WorkerSettings(queues=settings.queue_names(",".join(queues)), **options)
     from tarry._worker.platform.init import fork_under_init
+    from tarry._worker.supervisor.supervisor import Supervisor  # other commands start faster
 
     fork_under_init()
     signals: list[int] = []
