@@ -309,8 +309,11 @@ class Store(ABC):
     rewrites_rows = False  # True where metadata of a new length makes it write the payload again
 
     @abstractmethod
-    def insert(self, jobs: Sequence[NewJob]) -> None:
-        """Store all or none, durably. An id that is already stored is skipped."""
+    def insert(self, jobs: Sequence[NewJob]) -> bool:
+        """Store all or none, durably. An id that is already stored is skipped.
+
+        True means that the same request has published the jobs' queue on JOBS_CHANNEL.
+        """
 
     def insert_if(self, job: JobRow, changes: Sequence[RecordChange]) -> InsertAnswer | None:
         """In one request: if the records are as expected, store a new job and change them.

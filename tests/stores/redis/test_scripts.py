@@ -7,7 +7,7 @@ import threading
 import pytest
 from msgspec.structs import replace
 
-from tarry._stores.contract import FORMAT, State
+from tarry._stores.contract import FORMAT, JOBS_CHANNEL, State
 from tarry._stores.redis import store as store_module
 from tests.stores.contract.helpers import (
     PAST,
@@ -140,6 +140,19 @@ store.publish("news", "last")
 """
     subprocess.run([sys.executable, "-c", code], check=True)
     until(lambda: "last" in received)
+
+
+def test_the_first_job_of_a_queue_is_announced_by_its_insert(store, url, connect):
+    here, there = [], []
+    store.listen(JOBS_CHANNEL, here.append)
+    other = connect(url)
+    other.listen(JOBS_CHANNEL, there.append)
+    other.listen("news", there.append)
+    publish_until_received(store, there)
+    assert store.insert([new(queue="mail")])
+    assert "mail" in here
+    until(lambda: "mail" in there)
+    assert not store.insert([new(queue="mail")])
 
 
 def test_a_job_inserted_alone_is_stored_like_one_in_a_batch(store):

@@ -13,7 +13,8 @@ _MOST_CALLERS = 256
 
 
 def insert(store: Store, jobs: Sequence[NewJob]) -> None:
-    store.insert(jobs)
+    if store.insert(jobs):
+        return
     for notification in {job.queue if job.at is None and not job.delay else "" for job in jobs}:
         store.publish(JOBS_CHANNEL, notification)
 

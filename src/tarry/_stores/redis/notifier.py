@@ -27,9 +27,12 @@ class RedisNotifier(ServerNotifier):
         self._client = client
         self._channel = channel
 
+    def arguments(self, notifications: Sequence[Notification]) -> tuple[bytes, bytes]:
+        """The arguments of the PUBLISH command that sends these."""
+        return self._channel, msgspec.msgpack.encode((self.origin, notifications))
+
     def _send(self, notifications: Sequence[Notification]) -> None:
-        packed = msgspec.msgpack.encode((self.origin, notifications))
-        self._client.execute(b"PUBLISH", self._channel, packed)
+        self._client.execute(b"PUBLISH", *self.arguments(notifications))
 
     def _receive(self, subscription: Subscription) -> None:
         if self._client.is_starved:

@@ -8,6 +8,7 @@ from tarry._errors import ConfigError
 from tarry._stores.common import marked_queues
 from tarry._stores.contract import (
     FORMAT,
+    JOBS_CHANNEL,
     Checkpoint,
     Claimed,
     ClaimRequest,
@@ -63,19 +64,23 @@ class RedisStore(Store):
         # releases listen on the same name, so it must not change.
         self._notifier = RedisNotifier(self._client, prefix + b"hints:%d" % config.db)
 
-    def insert(self, jobs: Sequence[NewJob]) -> None:
+    def insert(self, jobs: Sequence[NewJob]) -> bool:
         if not jobs:
-            return
+            return False
         first = jobs[0]
         if len(jobs) == 1 and not first.delay and first.at is None and first.min_format == 1:
-            self._client.run_script(scripts.INSERT_ONE, *rows.encode_ready(first))
-            return
+            publish = self._notifier.arguments([(JOBS_CHANNEL, first.queue)])
+            if self._client.run_script(scripts.INSERT_ONE, *rows.encode_ready(first), *publish):
+                self._notifier.dispatch(JOBS_CHANNEL, first.queue)
+                return True
+            return False
         arguments = counted(
             [job.id for job in jobs], [job.payload for job in jobs], rows.pause_records(jobs)
         )
         for fields, run in groupby(jobs, _new_job_fields):
             arguments += rows.encode_new(*fields), len(list(run))
         self._client.run_script(scripts.INSERT, *arguments)
+        return False
 
     def insert_if(self, job: JobRow, changes: Sequence[RecordChange]) -> InsertAnswer | None:
         return conditional.insert_if(self._client, job, changes)

@@ -108,11 +108,12 @@ class SQLStore(Store):
             self._write(lambda: marked.put_pause_records(self._sql, queues))
             self._paused.update(queues)
 
-    def insert(self, jobs: Sequence[NewJob]) -> None:
+    def insert(self, jobs: Sequence[NewJob]) -> bool:
         if jobs:
             stored, queues = marked.as_stored(jobs)
             self._pause(queues)
             self._insert(stored)
+        return False
 
     def _insert(self, jobs: Sequence[NewJob]) -> None:
         self._write(lambda: self._sql.insert(jobs))

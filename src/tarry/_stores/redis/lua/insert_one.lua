@@ -1,5 +1,6 @@
 -- Inserts one job that is ready at once. A web request waits for this script, and it takes a
--- quarter less time than insert.lua. ARGV comes from `rows.encode_ready`.
+-- quarter less time than insert.lua. ARGV comes from `rows.encode_ready`, and then a channel and a
+-- notification. Returns 1 if it has published that.
 local id, payload, status, before_times, after_times, queue, group, score, owner = unpack(ARGV)
 if call('HSETNX', STATUSES, id, status) == 1 then
   local sequence, time = pack('>d', call('HINCRBY', META, 'sequence', '1')), pack('>d', now)
@@ -11,5 +12,10 @@ if call('HSETNX', STATUSES, id, status) == 1 then
   call('SADD', P .. 'queues', queue)
   if owner ~= '' then
     call('ZADD', P .. 'owner' .. owner, '0', id)
+  end
+  -- With an empty queue, workers are idle and wait for this. An ACL may forbid it, hence pcall.
+  if call('ZCARD', P .. 'queue:' .. queue) == 1 then
+    redis.pcall('PUBLISH', ARGV[10], ARGV[11])
+    return 1
   end
 end
