@@ -149,10 +149,10 @@ def test_the_first_job_of_a_queue_is_announced_by_its_insert(store, url, connect
     other.listen(JOBS_CHANNEL, there.append)
     other.listen("news", there.append)
     publish_until_received(store, there)
-    assert store.insert([new(queue="mail")])
+    assert store.insert([new(1, queue="mail")])
     assert "mail" in here
     until(lambda: "mail" in there)
-    assert not store.insert([new(queue="mail")])
+    assert not store.insert([new(2, queue="mail")])
 
 
 def test_a_job_inserted_alone_is_stored_like_one_in_a_batch(store):
