@@ -4,12 +4,10 @@ import argparse
 import importlib
 import statistics
 
-import psycopg
-
 from benchmarks import figures
 from benchmarks.drains import drain
 from benchmarks.harness import Workers, drain_seconds, table
-from benchmarks.stopwatch import URL
+from benchmarks.peers.counting import count_of
 from benchmarks.trial import trial
 
 # How many jobs give each peer a drain of a few seconds.
@@ -20,10 +18,8 @@ OURS = {"steps": "tarry over it", "steps_100": "With 100 slots"}
 def drain_peer(name):
     peer, jobs = importlib.import_module(f"benchmarks.peers.{name}"), PEERS[name]
     peer.fill(jobs)
-    with Workers(peer.WORKERS), psycopg.connect(URL, autocommit=True) as db:
-        return jobs / drain_seconds(
-            jobs, lambda: db.execute(peer.SUCCEEDED).fetchone() == (jobs,), limit=60
-        )
+    with Workers(peer.WORKERS):
+        return jobs / drain_seconds(jobs, lambda: count_of(peer.SUCCEEDED) == jobs, limit=60)
 
 
 def main():

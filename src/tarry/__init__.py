@@ -24,6 +24,7 @@ from tarry._errors import (
     ResultNotStored,
     ResultTimeout,
     ScheduleNotFound,
+    SignalTimeout,
     SoftTimeout,
     StoreUnavailable,
     TarryError,
@@ -39,7 +40,9 @@ from tarry._jobs.api.call import Call
 from tarry._jobs.api.job import Job
 from tarry._jobs.api.queue import Queue
 from tarry._jobs.api.run import Run, current
+from tarry._jobs.api.steps.step import Step
 from tarry._jobs.api.task import Task
+from tarry._jobs.api.timeline import StepStatus
 from tarry._jobs.features.limits import Limit, Rate
 from tarry._jobs.features.unique import Debounce, Unique
 from tarry._jobs.model.control import Abort, Retry, Snooze
@@ -91,9 +94,12 @@ __all__ = [
     "Run",
     "ScheduleNotFound",
     "ScheduleStatus",
+    "SignalTimeout",
     "Snooze",
     "SoftTimeout",
     "State",
+    "Step",
+    "StepStatus",
     "StoreUnavailable",
     "TarryError",
     "Task",

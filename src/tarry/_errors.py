@@ -49,6 +49,10 @@ class ResultTimeout(TarryError, TimeoutError):
     """The job had not ended when the wait for its result ran out."""
 
 
+class SignalTimeout(TarryError, TimeoutError):
+    """No signal came before the `timeout` of a `receive`."""
+
+
 class ResultNotStored(TarryError):
     """The job succeeded, but what it returned could not be stored. The message says why."""
 

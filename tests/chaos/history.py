@@ -10,6 +10,9 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from tarry._jobs.features.workflows import signals
+from tarry._jobs.features.workflows.log import WorkflowMetadata
+from tarry._jobs.model.metadata import JobMetadata
 from tests.chaos.settings import DRIFT, LEASE
 
 
@@ -42,6 +45,18 @@ def final_state(status):
         "result": status.result,
         "progress": status.progress and status.progress.message,
         "errors": [(error.type, error.message) for error in status.errors],
+    }
+
+
+def final_timeline(job):
+    """What the checks need to know of an order's steps."""
+    steps = job.steps()
+    finished = [step for step in steps if step.state == "succeeded"]
+    return {
+        "charge": next((step.value for step in finished if step.name == "charge"), None),
+        "signals": [step.value for step in finished if step.kind == "receive"],
+        "kept": signals.pending(JobMetadata.load(job._row().metadata).of(WorkflowMetadata)),
+        "children": [job_id for step in steps for job_id in step.job_ids],
     }
 
 

@@ -6,7 +6,7 @@ import re
 import time
 
 from tests.chaos.database import TABLES, Database
-from tests.chaos.history import History, final_state
+from tests.chaos.history import History, final_state, final_timeline
 from tests.chaos.injector import Injector
 from tests.chaos.report import Report
 from tests.chaos.settings import CONCURRENCY, STALLED, TENANTS
@@ -68,9 +68,15 @@ def _clock():
     return time.time() - time.monotonic()
 
 
+def _unfinished(app):
+    """A job that is unwinding has ended, but its undos are still to come."""
+    unwinding = len(app._core.store.scan("unwind/", 100))
+    return unwinding + sum(n.get(s, 0) for n in app.counts().values() for s in _UNFINISHED)
+
+
 def _drain(system):
     fewest, since = math.inf, 0
-    while left := sum(n.get(s, 0) for n in system.app.counts().values() for s in _UNFINISHED):
+    while left := _unfinished(system.app):
         if left < fewest:
             fewest, since = left, time.monotonic()
         elif time.monotonic() - since > STALLED:
@@ -113,6 +119,8 @@ def _record_final_state(system):
             note("repair", text=text)
     for job in system.app.jobs():
         note("stored", **final_state(job))
+        if job.task == "order":
+            note("timeline", order=job.id, **final_timeline(system.app.job(job.id)))
     if system.has_sql:
         with contextlib.closing(Database(system.backend.url)) as database:
             for table in TABLES:

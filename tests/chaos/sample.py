@@ -57,7 +57,17 @@ def sample():
     for worker, last in ((1, 60), (2, 10)):
         for second in range(last + 1):
             journal.note("heartbeat", second + 0.01, worker, asked=second)
-    for part in (_jobs, _stale_writes, _limits, _flows, _cron, _locks, _cache, _isolation):
+    for part in (
+        _jobs,
+        _stale_writes,
+        _limits,
+        _flows,
+        _workflows,
+        _cron,
+        _locks,
+        _cache,
+        _isolation,
+    ):
         part(journal)
     return journal
 
@@ -113,6 +123,18 @@ def _flows(j):
     j.step("first try", 1.5, "render")
     j.job("steps", "stepper", 3, 4)
     j.step("steps", 3.5, "render", "first try")
+
+
+def _workflows(j):
+    j.run("order", "order", "order", 1, 5, error="Abort")
+    j.store("order", "order", state="failed", errors=[("Abort", "order")])
+    j.note("charge", order="order", key="k")
+    for number in (1, 2):
+        j.note("signalled", order="order", number=number)
+    for child in "xyz":
+        j.job(child, "parcel", 2, 3, order="order")
+    j.note("timeline", order="order", charge="k", signals=[1], kept=1, children=list("xyz"))
+    j.note("refund", job="refund", key="k")
 
 
 def _cron(j):

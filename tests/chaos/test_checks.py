@@ -92,6 +92,17 @@ CORRUPTIONS = {
         lambda j: j.step("steps", 3.6, "render"),
         edit("stepped", {"run": "steps"}, value="another"),
     ],
+    "a workflow's finished step is undone once, when due": [
+        drop("refund", key="k"),
+        lambda j: j.note("refund", job="second refund", key="k"),
+        lambda j: j.note("charge", order="order", key="other"),
+        stored("order", state="succeeded"),
+    ],
+    "a signal is neither lost nor taken twice": [
+        edit("timeline", {}, kept=0),
+        edit("timeline", {}, signals=[1, 1]),
+    ],
+    "a workflow has one set of children": [lambda j: j.job("w", "parcel", 2, 3, order="order")],
     "a cron tick has exactly one job": [
         lambda j: (j.drop("start", run="tick2"), j.drop("end", run="tick2")),
         lambda j: j.job("twin", "tick", 5, 6, tick=1002.0),

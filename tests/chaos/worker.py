@@ -12,7 +12,17 @@ from tarry._jobs.runtime.successes import SuccessBatch
 from tarry._worker.supervisor.heartbeat import Heartbeat
 from tests.chaos.history import final_state
 from tests.chaos.journal import note
-from tests.chaos.work import cache, cron, flows, jobs, limits, locks, options, takeover  # noqa: F401
+from tests.chaos.work import (  # noqa: F401
+    cache,
+    cron,
+    flows,
+    jobs,
+    limits,
+    locks,
+    options,
+    takeover,
+    workflows,
+)
 from tests.chaos.work.base import app
 
 _store = app._core.store

@@ -1,10 +1,13 @@
-"""What `mypy --strict` makes of users' code."""
+"""What type checkers make of users' code."""
 
+import os
 import re
 import subprocess
 import sys
 
 import pytest
+
+from tests.support.server import binary
 
 PROGRAM = """
 from collections.abc import Callable, Iterator
@@ -103,3 +106,59 @@ def test_mypy_rejects_wrong_arguments_and_nothing_else(tmp_path):
     lines = enumerate(PROGRAM.splitlines(), 1)
     expected = {(str(number), line.partition("# ")[2]) for number, line in lines if "# " in line}
     assert set(re.findall(r"program\.py:(\d+): error: .*\[([a-z-]+)\]$", output, re.M)) == expected
+
+
+WORKFLOW = """
+from datetime import timedelta
+from typing import Any, assert_type
+import tarry
+
+app = tarry.App()
+
+@app.task
+def ship(parcel: int) -> bytes:
+    return b""
+
+@app.task
+async def refund(charge: float) -> None: ...
+
+def charge(order: int) -> float:
+    return 0
+
+async def acharge(order: int) -> float:
+    return 0
+
+def order(run: tarry.Run) -> None:
+    assert_type(run.step(tarry.Step("a", undo=refund), charge, 1), float)
+    assert_type(run.receive("b", type=bool, timeout=timedelta(1)), bool)
+    assert_type(run.receive("c", type=list[int]), list[int])
+    assert_type(run.receive("d"), Any)
+    assert_type(run.call("e", ship.prepare(1)), bytes)
+    assert_type(run.gather("f", [ship.prepare(1)]), list[bytes])
+    assert_type(run.gather("g", [ship.prepare(1)], return_exceptions=True), list[bytes | tarry.TarryError])
+    run.step("h", charge, "1")  # wrong
+    tarry.Step("i", undo=charge)  # wrong
+
+async def aorder(run: tarry.Run) -> None:
+    assert_type(await run.astep("a", acharge, 1), float)
+    assert_type(await run.astep("b", charge, 1), float)
+    assert_type(await run.areceive("c", type=bool), bool)
+    assert_type(await run.acall("d", ship.prepare(1)), bytes)
+    assert_type(await run.agather("e", (ship.prepare(n) for n in [1])), list[bytes])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checker", ["mypy", "pyright"])
+def test_the_types_of_a_workflows_steps_are_inferred(tmp_path, checker):
+    (tmp_path / "program.py").write_text(WORKFLOW)
+    flags = ["--strict"]
+    if checker == "pyright":
+        binary("node", "nodejs")  # or pyright would download one
+        flags = ["--pythonpath", sys.executable]
+    command = [sys.executable, "-m", checker, *flags, "program.py"]
+    env = os.environ | {"PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}  # it then asks for no newer version
+    output = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
+
+    expected = {str(n) for n, line in enumerate(WORKFLOW.splitlines(), 1) if "# wrong" in line}
+    assert set(re.findall(r"program\.py:(\d+):(?:\d+ -)? error", output)) == expected, output

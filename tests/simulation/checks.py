@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 
 import tarry
 from tarry._jobs.features.batches import BatchMetadata
-from tarry._jobs.features.steps import record_key
+from tarry._jobs.features.workflows import log, signals
+from tarry._jobs.features.workflows.children import ChildMetadata
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.runtime.outcome_log import ERROR_FIELD
 from tarry._stores.contract import FINAL, JobFilter, State
@@ -30,6 +31,7 @@ class Checks(logging.Handler):
         self._live = {}
         self._rated_starts = []
         self._charges, self._timed_starts = Counter(), Counter()
+        self._step_tries = Counter()
         self._callbacks = defaultdict(set)
 
     def require(self, name, holds, detail):
@@ -116,8 +118,48 @@ class Checks(logging.Handler):
 
     def step(self, run, name):
         if self._owns(run.id, run._token):
-            stored = self._store.read([record_key(run.id, name)])
+            stored = self._store.read([log.value_key(run.id, name)])
             self.require("a stored step does not run again", not stored, (run, name))
+
+    def _steps(self, job_id):
+        return {step.name: step for step in self.app.job(job_id).steps()}
+
+    def undoable_step(self, run, name) -> str:
+        if self._owns(run.id, run._token):
+            step = self._steps(run.id).get(name)
+            is_stored = step and step.state == "succeeded"
+            self.require("a stored step does not run again", not is_stored, (run, name))
+        self._kernel.sleep(self._kernel.random.random() * 0.2)
+        return name
+
+    def fail_once(self, run):
+        self._step_tries[run.id] += 1
+        if self._step_tries[run.id] == 1:
+            raise OSError("as planned")
+
+    def undo(self, run, name):
+        job_id, _ = run._metadata.of(ChildMetadata).undoes
+        self.callback("undo", (job_id, name))
+        steps = self._steps(job_id)
+        earlier = [job_id, *(i for step in steps.values() for i in step.job_ids)]
+        if name == "a" and "b" in steps and steps["b"].state == "succeeded":
+            earlier.append(steps["b"].undo_job_id)
+        states = {row.state for row in self._store.get(earlier).values()}
+        is_due = None not in earlier and states <= FINAL
+        self.require("an undo follows the children and the later undos", is_due, (name, states))
+
+    def _workflows_are_accounted_for(self):
+        for row in self.rows(task="order"):
+            steps = self._steps(row.id).values()
+            undone = {s.name for s in steps if self._callbacks["undo", (row.id, s.name)]}
+            due = {s.name for s in steps if s.undo_task and s.state == "succeeded"}
+            due = set() if row.state is State.SUCCEEDED else due
+            self.require("each finished step is undone if its job is", undone == due, (undone, due))
+            taken = [s.value for s in steps if s.kind == "receive" and s.state == "succeeded"]
+            left = signals.pending(JobMetadata.load(row.metadata).of(log.WorkflowMetadata))
+            sent = len(self._store.scan(signals.id_key(row.id), 9))
+            is_whole = taken == [1, 2, 3][: len(taken)] and len(taken) + left == sent
+            self.require("a signal is taken once or kept", is_whole, (taken, left, sent))
 
     def charged(self, order):
         self._charges[order] += 1
@@ -130,10 +172,12 @@ class Checks(logging.Handler):
 
     def unfinished(self):
         rows = (row for state in State if state not in FINAL for row in self.rows(state=state))
-        return [row for row in rows if row.task != "tick"]
+        unwinding = [record.key.partition("/")[2] for record in self._store.scan("unwind/", 99)]
+        return [row for row in rows if row.task != "tick"] + [*self._store.get(unwinding).values()]
 
     def at_the_end(self, has_faults):
         self._only_the_bad_timed_job_suffers(has_faults)
+        self._workflows_are_accounted_for()
         ids = {job_id for enqueue in self.confirmed for job_id in enqueue}
         missing = ids - self._store.get(ids).keys()
         self.require("no job is lost", not missing, missing)
@@ -151,6 +195,7 @@ class Checks(logging.Handler):
             errors = JobMetadata.load(row.metadata).errors
             self.require("the app's on_failure runs", self._callbacks["any failure", row.id], row)
             planned = row.task in ("flaky", "doomed", "member", "hangs", "crashes", "timed")
+            planned |= row.task in ("order", "parcel") and errors[-1].type in ("Abort", "JobFailed")
             self.require("only a bad job fails", planned or errors[-1].type == "Crashed", errors)
         keys = self._store.scan("unique/", 9) + self._store.scan("debounce/", 9)
         self.require("an ended job holds no key", not keys, keys)

@@ -25,6 +25,7 @@ class SimulatedChild(Child):
         self._commands, self._events, self._permits = deque(), [], deque()
         self._pending, self._runs, self._busy, self._allowed = deque(), {}, 0, slots
         self._numbers, self._asking, self._replies = itertools.count(), {}, {}
+        self._if_slow = {}
         self.process = Process("child", worker)
         self.process.crash = self.crash
         importing = self._kernel.random.choice([0.05, 0.3, 1.5])
@@ -79,8 +80,9 @@ class SimulatedChild(Child):
                 self._release_unstarted(command)
         elif isinstance(command, Replies):
             for reply in command.items:
-                self._replies[reply.number] = reply
-                self._kernel.resume(self._asking.pop(reply.number))
+                if asking := self._asking.pop(reply.number, None):
+                    self._replies[reply.number] = reply
+                    self._kernel.resume(asking)
         elif run := self._runs.get((command.id, command.token)):
             run._cancelled = True
 
@@ -97,6 +99,17 @@ class SimulatedChild(Child):
         self._report(Requests([(number, request)]))
         self._kernel.sleep(1e9)  # until the reply
         return self._replies.pop(number).unwrap()
+
+    def tell_if_slow(self, key, request):
+        def tell():
+            if self._if_slow.pop(key, None):
+                self._report(Requests([(next(self._numbers), request())]))
+
+        self._if_slow[key] = request
+        self._kernel.spawn(self.process, tell, 0.1)
+
+    def forget(self, key):
+        self._if_slow.pop(key, None)
 
     def _progress(self, run, reached):
         self._report(Report([], [], [(run.id, run._token, reached)]))

@@ -4,6 +4,7 @@ To add a feature, declare its task in `declare`, enqueue it in `ENQUEUES`, and c
 in checks.py.
 """
 
+import contextlib
 from types import SimpleNamespace
 
 import greenlet
@@ -113,6 +114,37 @@ def declare(app, kernel, checks):
             if run.attempt == 1 and name == "b":
                 raise OSError("as planned")
 
+    @task()
+    def refund(step: str) -> None:
+        checks.undo(tarry.current(), step)
+        work()
+
+    @task()
+    def parcel(parent: str, place: int, fails: bool) -> int:
+        checks.callback("child", (parent, place))
+        work(0.5)
+        if fails:
+            raise tarry.Abort("as planned")
+        return place
+
+    @task(concurrency=1, attempts=1)
+    def order(ending: str) -> list[int]:
+        run, numbers = tarry.current(), []
+        for name in "ab":
+            run.step(tarry.Step(name, undo=refund), checks.undoable_step, run, name)
+        while True:
+            try:
+                numbers.append(run.receive("number", type=int, timeout=0.5))
+            except tarry.SignalTimeout:
+                break
+        calls = [parcel.prepare(run.id, n, ending == "child fails" and n == 1) for n in range(3)]
+        checks.require("children give their results", run.gather("ship", calls) == [0, 1, 2], run)
+        run.step(tarry.Step("flaky", attempts=9, backoff=0.2), checks.fail_once, run)
+        run.sleep("nap", 0.3)
+        if ending == "fails":
+            raise tarry.Abort("as planned")
+        return numbers
+
     @app.cron("*/2 * * * * *", name="tick")
     def tick() -> None:
         checks.tick(tarry.current())
@@ -138,6 +170,19 @@ def timed(app, tasks, choose):
     return app.enqueue_many(map(tasks.timed.prepare, endings))
 
 
+def workflow(app, tasks, choose):
+    """The signals race with the job's suspensions, its timeout and its end."""
+    job, clock = (
+        tasks.order.enqueue(choose(["succeeds"] * 2 + ["fails", "child fails"])),
+        app._engine.clock,
+    )
+    for number in (1, 1, 2, 3):
+        clock.sleep(choose([0, 0.02, 0.2, 0.5]))
+        with contextlib.suppress(tarry.InvalidState):
+            job.signal("number", number, id=str(number))
+    return [job]
+
+
 def many(app, call, count):
     return app.enqueue_many([call] * count)
 
@@ -147,6 +192,8 @@ ENQUEUES = [
     chain,
     batch,
     timed,
+    workflow,
+    workflow,
     lambda app, tasks, choose: many(app, tasks.plain.prepare(), 8),
     lambda app, tasks, choose: [tasks.plain.using(delay=choose([0, 2])).enqueue(4.0)],
     lambda app, tasks, choose: [tasks.plain.using(expires=0.05).enqueue()],

@@ -6,7 +6,9 @@ release's name, so a check can choose which release runs a job.
 
 import pytest
 
+import tarry
 from tarry._stores.contract import FORMAT, MAX_NAME_BYTES, NewJob, State
+from tarry.testing import drain
 from tests.stores.contract.helpers import job_id
 from tests.support.waiting import until
 
@@ -199,3 +201,39 @@ def test_the_first_release_lists_marked_jobs_but_never_runs_them(releases, store
         "later": {State.SUCCEEDED: 1},
         long: {State.SUCCEEDED: 1},
     }
+
+
+def test_a_job_that_has_waited_is_kept_from_the_first_release(releases, app):
+    old = releases["old"]
+
+    @app.task(name="echo")
+    def echo(value: int) -> list[int | str]:
+        return [value, tarry.current().receive("go")]
+
+    job = app.job(old("echo.enqueue(7).id"))
+    drain(app)
+    job.signal("go", "new")
+    assert old.worker("--burst", "--no-cron").wait() == 0
+    assert job.status().state == "ready"
+    drain(app)
+    assert old.result(job.id) == [7, "new"]
+
+
+def test_steps_of_the_first_release_become_part_of_a_workflow(releases, app):
+    job = app.job(releases["old"]("survive.enqueue().id"))
+    worker = releases["old"].worker("--no-cron", "--grace", 0)
+    until(lambda: job.status().progress)
+    worker.stop()
+
+    @app.task(name="survive")
+    def survive() -> list[str]:
+        run = tarry.current()
+        return [run.step("first", str, "new"), run.receive("go"), run.step("last", str, "new")]
+
+    drain(app)
+    job.signal("go", "signal")
+    drain(app)
+    assert job.result(0) == ["old", "signal", "new"]
+    assert [step.value for step in job.steps()] == ["old", "signal", "new"]
+    job.replay(from_step="first")
+    assert job.steps() == []

@@ -21,6 +21,7 @@ from tests.support.jobs import reaches, totals
 from tests.support.server import binary
 from tests.support.waiting import until
 from tests.web.support import AUTH, MARKUP, PAGES, WRITE, failing_task, with_sample_data
+from tests.workflows.test_operators import declare_order
 
 pytestmark = [pytest.mark.slow, pytest.mark.stores("sqlite"), pytest.mark.xdist_group("dashboard")]
 
@@ -212,3 +213,29 @@ def test_signing_out_and_in_again(page):
         page.get_by_label("Token").fill(token)
         press(page, "Sign in")
         expect(page.get_by_text(seen)).to_be_visible()
+
+
+def test_a_workflow_is_followed_signalled_and_replayed_from_a_step(app, page, root):
+    order = declare_order(app, MARKUP)
+    with app.worker():
+        job = order.enqueue(MARKUP)
+        page.goto(f"{root}/jobs/{job.id}")
+        steps = page.locator(".timeline li")
+        expect(steps.last).to_contain_text("Waits for the signal approval until")
+        expect(steps.nth(1).get_by_role("link", name="ship")).to_have_count(2)
+        expect(page.get_by_label("Name")).to_have_value("approval")
+        page.get_by_label("Value").fill("12345678901234567890")
+        page.evaluate("refresh()")  # an update keeps what has been typed
+        press(page, "Send signal")
+        expect(page.locator("#result")).to_contain_text("12345678901234567890")
+
+        press(page, "Replay from here approval")
+        expect(page.locator("#state")).to_have_text("waiting")
+        expect(page.get_by_label("Name")).to_have_value("approval")
+        page.get_by_label("Value").fill("False")
+        press(page, "Send signal")
+        expect(steps.last).to_contain_text("ZeroDivisionError")
+        expect(steps.first).to_contain_text("Undo: refund succeeded")
+        expect(page.locator(".injected")).to_have_count(0)
+        steps.first.get_by_role("link", name="refund").click()
+        expect(page.get_by_text("Undoes a step of")).to_be_visible()

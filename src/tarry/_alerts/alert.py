@@ -11,8 +11,8 @@ class Alert:
     `str(alert)` gives one line for a chat or a pager.
 
     Attributes:
-        kind: "job_failed", "schedule_missed", "worker_lost", "queue_stalled", "breaker_opened"
-            or "stampede".
+        kind: "job_failed", "schedule_missed", "worker_lost", "queue_stalled", "breaker_opened",
+            "stampede" or "undo_failed".
         subject: The task, schedule, host, queue, breaker or function. "*" means several.
         message: What happened. It can quote a job's error.
         job_id: The job that it is about, if there is one.

@@ -14,13 +14,17 @@ import msgspec
 from tarry._app import App
 from tarry._cli.options import Command, Seconds, json_option, with_app
 from tarry._cli.output import plural, print_json, print_table
+from tarry._cli.steps import print_timeline
 from tarry._codec import MAX_BYTES
-from tarry._core.checks import printable
+from tarry._core.checks import moment, printable
 from tarry._errors import InvalidArgument, InvalidState, TarryError, TooLarge
+from tarry._jobs.api import timeline
 from tarry._jobs.api.job import Job
+from tarry._jobs.features.workflows.replay import replay_from
 from tarry._jobs.state import actions, bulk
 from tarry._jobs.state.queues import find_pages, job_filter
 from tarry._jobs.state.status import JobStatus, plain_status, status_of, visible_arguments
+from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import FINAL, JobFilter, State
 
 
@@ -82,18 +86,21 @@ def jobs(app: App, where: JobFilter, limit: int, as_json: bool) -> None:
 
 @click.command()
 @with_app
-@click.argument("job_id", metavar="ID")
+@click.argument("job_id", metavar="[ID]", required=False)
+@click.option("--key", help="The job's key, in place of its id.")
 @click.option("--args", "show_args", is_flag=True, help="Show its arguments too.")
 @json_option
-def job(app: App, job_id: str, show_args: bool, as_json: bool) -> None:
-    """Show one job, with the error of each attempt."""
-    row = app.job(job_id)._row()
-    data = plain_status(app._engine, row)
+def job(app: App, job_id: str | None, key: str | None, show_args: bool, as_json: bool) -> None:
+    """Show one job, with its steps and the error of each attempt."""
+    if job_id is None and key is None:
+        raise click.UsageError("give a job's id, or --key")
+    row = app.job(job_id, key=key)._row()
+    data, steps = plain_status(app._engine, row), timeline.visible_steps(app._engine, row)
     if show_args:
         arguments = visible_arguments(app._engine, row).items()
         data["args"] = {name: "(hidden)" if value is None else value for name, value in arguments}
     if as_json:
-        print_json(data)
+        print_json(data | {"steps": steps} if steps else data)
         return
     status = status_of(app._engine, row)
     shown: dict[str, Any] = {
@@ -106,6 +113,10 @@ def job(app: App, job_id: str, show_args: bool, as_json: bool) -> None:
         if data.get(f) is not None
     }
     print_table(("", ""), [pair for pair in shown.items() if pair[1] is not None])
+    if steps:
+        click.echo()
+        now = moment(app._core.store.now())
+        print_timeline(steps, now, timeline.hides_values(app._engine, row))
     for error in status.errors:
         click.secho(
             f"\nAttempt {error.attempt}, {error.at.astimezone():%Y-%m-%d %H:%M:%S}", bold=True
@@ -215,10 +226,18 @@ def _apply(
 @with_app
 @with_filter
 @click.argument("ids", metavar="[ID]...", nargs=-1)
-def replay(app: App, where: JobFilter, ids: tuple[str, ...]) -> None:
+@click.option("--from-step", metavar="NAME", help="Undo and forget this step and the later ones.")
+def replay(app: App, where: JobFilter, ids: tuple[str, ...], from_step: str | None) -> None:
     """Run ended jobs again. A filter without --state selects only failed jobs."""
-    change = functools.partial(actions.replay, app._engine)
-    click.echo(f"Replayed {_apply(app, ids, where, [State.FAILED], Job.replay, change)}.")
+    act = functools.partial(Job.replay, from_step=from_step)
+
+    def change(tx: JobTransaction, job: LoadedJob) -> bool:
+        try:
+            return replay_from(app._engine, tx, job, from_step)
+        except InvalidArgument as error:  # only this job lacks the step
+            raise InvalidState(str(error)) from None
+
+    click.echo(f"Replayed {_apply(app, ids, where, [State.FAILED], act, change)}.")
 
 
 @click.command()
@@ -243,6 +262,6 @@ def cancel(app: App, where: JobFilter, ids: tuple[str, ...], kill: bool) -> None
 @with_filter
 @click.argument("ids", metavar="[ID]...", nargs=-1)
 def run_now(app: App, where: JobFilter, ids: tuple[str, ...]) -> None:
-    """End the delay of scheduled jobs, or their wait for a retry."""
+    """End the delay or the sleep of scheduled jobs, or their wait for a retry."""
     count = _apply(app, ids, where, [State.SCHEDULED], Job.run_now, actions.run_now)
     click.echo(f"Made {count} ready.")

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from tarry._cli import cache, cron, dashboard, jobs, overview, worker
+from tarry._cli import cache, cron, dashboard, jobs, overview, steps, worker
 from tarry._cli.options import app_option
 from tarry._core.checks import printable
 from tarry._errors import TarryError
@@ -29,6 +29,7 @@ for _command in (
     jobs.replay,
     jobs.cancel,
     jobs.run_now,
+    steps.signal,
     *cron.COMMANDS,
     *cache.COMMANDS,
     *dashboard.COMMANDS,

@@ -28,6 +28,12 @@ def mark_value(encoded: bytes) -> bytes:
     return VALUE_MARK + encoded + b"]"
 
 
+def as_arguments(parameter: str, value: bytes) -> bytes:
+    """The encoded arguments that give one encoded value to a parameter."""
+    encoded = b"{%b:%b}" % (msgspec.json.encode(parameter), without_mark(value))
+    return mark_arguments(encoded) if needs_format_2(value) else encoded
+
+
 def without_mark(encoded: bytes | msgspec.Raw) -> bytes:
     """Return JSON that any parser reads, for display. The codec needs the mark to decode."""
     encoded = bytes(encoded)

@@ -8,8 +8,9 @@ from tarry._core.ids import new_id
 from tarry._stores.contract import Transaction
 
 AlertKind = Literal[
-    "job_failed", "schedule_missed", "worker_lost", "queue_stalled", "breaker_opened", "stampede"
-]
+    "job_failed", "schedule_missed", "worker_lost", "queue_stalled", "breaker_opened", "stampede",
+    "undo_failed",
+]  # fmt: skip
 
 PREFIX = "alert/"
 _KEPT_FOR = 7 * 86400

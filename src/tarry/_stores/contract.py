@@ -59,7 +59,8 @@ FINAL = frozenset({State.SUCCEEDED, State.FAILED, State.CANCELLED})
 class JobRow(Struct, gc=False):
     """A stored job.
 
-    `id`, `task`, `queue`, `priority`, `owner`, `enqueued_at` and `min_format` never change.
+    `id`, `task`, `queue`, `priority`, `owner` and `enqueued_at` never change. `min_format` can
+    only be raised.
     """
 
     id: str

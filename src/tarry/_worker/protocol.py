@@ -8,14 +8,17 @@ from typing import Any
 
 import msgspec
 
-from tarry._errors import ConfigError, FileGone, LeaseLost, StoreUnavailable, TarryError, TooLarge
+from tarry import _errors as errors
 from tarry._jobs.model.metadata import ProgressReport
-from tarry._jobs.model.requests import Answer, Request
+from tarry._jobs.model.requests import DONE, Answer, Request
 from tarry._jobs.runtime.outcome import Outcome, RunKey
 from tarry._stores.contract import Claimed, Success
 
 # A reply names its error by the position of the first of these that fits.
-_ERRORS = (LeaseLost, StoreUnavailable, FileGone, TooLarge, ConfigError, TarryError)
+_ERRORS = (
+    errors.LeaseLost, errors.StoreUnavailable, errors.FileGone, errors.TooLarge, errors.ConfigError,
+    errors.InvalidArgument, errors.InvalidState, errors.JobNotFound, errors.TarryError,
+)  # fmt: skip
 
 
 class _Message(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -59,23 +62,23 @@ class Requests(_Message):
 
 class Reply(msgspec.Struct, array_like=True, gc=False):
     number: int
-    answer: Answer = None
+    answer: Answer | None = None  # None if it is empty
     error: tuple[int, str] | None = None
     unanswered: bool = False  # made by the child itself, when it has no supervisor to ask
 
     @classmethod
     def of(cls, number: int, result: Answer | Exception) -> "Reply":
         if not isinstance(result, Exception):
-            return cls(number, result)
+            return cls(number, None if result is DONE else result)
         for position, kind in enumerate(_ERRORS):
             if isinstance(result, kind):
                 return cls(number, error=(position, str(result)))
-        return cls.of(number, TarryError(f"the worker's supervisor raised {result!r}"))
+        return cls.of(number, errors.TarryError(f"the worker's supervisor raised {result!r}"))
 
     def unwrap(self) -> Answer:
         if self.error:
             raise _ERRORS[self.error[0]](self.error[1])
-        return self.answer
+        return self.answer or DONE
 
 
 class Replies(_Message):

@@ -12,8 +12,9 @@ from opentelemetry.trace import Link, SpanKind, StatusCode, TracerProvider
 from tarry._app import App
 from tarry._core.carried import UNSET
 from tarry._errors import ConfigError
+from tarry._guards.rules import leaves
 from tarry._jobs.api.run import Run
-from tarry._jobs.model.control import Snooze
+from tarry._jobs.model.control import Snooze, Suspended
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.runtime.error_privacy import is_decode_error
 from tarry._jobs.state.lifecycle import worker_of
@@ -92,7 +93,9 @@ def instrument(
             span.set_attribute("tarry.snoozed", True)
             raise
         except BaseException as error:
-            if isinstance(error, asyncio.CancelledError) and run.cancelled:
+            if all(isinstance(leaf, Suspended) for leaf in leaves(error)):
+                span.set_attribute("tarry.suspended", True)
+            elif isinstance(error, asyncio.CancelledError) and run.cancelled:
                 span.set_attribute("tarry.cancelled", True)
             else:
                 _record_error(span, error)

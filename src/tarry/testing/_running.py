@@ -14,8 +14,9 @@ from tarry._core.ids import new_id
 from tarry._core.paging import job_pages
 from tarry._errors import InvalidState, JobFailed
 from tarry._jobs.api.run import Run
+from tarry._jobs.features.workflows.log import WorkflowMetadata
 from tarry._jobs.model.control import Retry
-from tarry._jobs.model.metadata import ProgressReport
+from tarry._jobs.model.metadata import JobMetadata, ProgressReport
 from tarry._jobs.runtime import complete
 from tarry._jobs.runtime.admission import admit
 from tarry._jobs.runtime.execute import aexecute, execute
@@ -28,12 +29,13 @@ from tarry._jobs.state.queues import PAUSED
 from tarry._jobs.state.simulated_transaction import hold_jobs
 from tarry._jobs.state.status import JobStatus, status_of
 from tarry._jobs.state.transaction import JobTransaction
-from tarry._stores.contract import Claimed, JobFilter, State, Store
+from tarry._stores.contract import Claimed, JobFilter, JobRow, State, Store
 
 T = TypeVar("T")
 
 _WORKER = WorkerInfo("test", (), 12.0, cron=False, intake=False)
 _maintenance: WeakKeyDictionary[Store, dict[bool, list[MaintenanceTask]]] = WeakKeyDictionary()
+_NOT_FAILURES = (OutcomeKind.RELEASED, OutcomeKind.SUSPENDED)
 _started: WeakSet[Engine] = WeakSet()
 # Of each app that is being drained: the errors that the outermost call may raise.
 _errors: dict[Engine, list[BaseException]] = {}
@@ -106,7 +108,8 @@ def _drain(app: App, retry_now: bool, cron: bool, limit: int) -> list[JobStatus]
     while engine.inline is None and prune(engine):  # inline, a result must outlast its enqueue
         pass
     if retry_now and engine.inline is None:
-        _skip_backoffs(engine)
+        pages = job_pages(store, JobFilter(State.SCHEDULED))
+        _skip_backoffs(engine, [row.id for page in pages for row in page if _waits_to_retry(row)])
     ran: list[JobStatus] = []
     while True:
         _fire_timers(engine)
@@ -131,11 +134,13 @@ def _fire_timers(engine: Engine) -> None:
         pass
 
 
-def _skip_backoffs(engine: Engine) -> None:
-    """Make ready the retries that an earlier drain left."""
-    pages = job_pages(engine.core.store, JobFilter(State.SCHEDULED))
-    ids = [row.id for page in pages for row in page if row.attempt]
+def _waits_to_retry(row: JobRow) -> bool:
+    """The job itself does, or one of its steps. A sleep is no retry."""
+    waits = JobMetadata.load(row.metadata).of(WorkflowMetadata).waits
+    return min(waits, key=lambda wait: wait.until or 0).kind == "step" if waits else row.attempt > 0
 
+
+def _skip_backoffs(engine: Engine, ids: list[str]) -> None:
     def decide(tx: JobTransaction) -> None:
         for job in filter(None, map(tx.job, ids)):
             if job.row.state is State.SCHEDULED:
@@ -159,7 +164,10 @@ def _run(engine: Engine, job: Claimed, token: str, retry_now: bool) -> list[JobS
         complete.record(engine, [outcome])
     elif refused := complete.finish(engine, [outcome]):
         complete.record(engine, refused)
-    statuses = [status_of(engine, row) for row in engine.core.store.get([job.id]).values()]
+    rows = engine.core.store.get([job.id]).values()
+    statuses = [status_of(engine, row) for row in rows]
+    if retry_now and any(row.state is State.SCHEDULED for row in rows) and _has_backoff(outcome):
+        _skip_backoffs(engine, [row.id for row in rows if _waits_to_retry(row)])
     if statuses and isinstance(outcome, Outcome) and _is_unhandled(run, outcome, statuses[0]):
         error = run._error
         if error is None:
@@ -168,11 +176,15 @@ def _run(engine: Engine, job: Claimed, token: str, retry_now: bool) -> list[JobS
     return statuses
 
 
+def _has_backoff(outcome: object) -> bool:
+    return isinstance(outcome, Outcome) and any(wait.kind == "step" for wait in outcome.waits)
+
+
 def _is_unhandled(run: Run, outcome: Outcome, status: JobStatus) -> bool:
     """Whether the attempt failed, and its retry, if there is one, must wait."""
     if status.state == State.FAILED:
         return True
-    retry_waits = status.state == State.SCHEDULED and outcome.kind is not OutcomeKind.RELEASED
+    retry_waits = status.state == State.SCHEDULED and outcome.kind not in _NOT_FAILURES
     return retry_waits and not isinstance(run._error, Retry)
 
 

@@ -16,6 +16,7 @@ from tarry._core import checks
 from tarry._cron.status import ScheduleStatus, Tick
 from tarry._errors import DecryptionFailed, InvalidArgument, JobNotFound, TarryError, TooLarge
 from tarry._guards import overview as guards
+from tarry._jobs.api import timeline
 from tarry._jobs.api.options import JobOptions, with_options
 from tarry._jobs.api.overview import QueueStatus, WorkerStatus, overview, worker_statuses
 from tarry._jobs.model.call_settings import CallSettings
@@ -46,6 +47,36 @@ class ExpectedState(Struct):
 
 class CancelQuery(ExpectedState):
     kill: bool = False
+
+
+class ReplayQuery(ExpectedState):
+    from_step: str | None = None
+
+
+class Steps(Struct):
+    """If `hidden` is true, the task hides an argument, and every value is left out."""
+
+    steps: list[timeline.StepStatus]
+    hidden: bool
+
+
+class SignalRequest(Struct, forbid_unknown_fields=True):
+    """`id` is your own id for the signal. A repeat of it is dropped."""
+
+    name: str
+    value: Any = None
+    id: str | None = None
+
+
+class SignalByKey(SignalRequest, kw_only=True):
+    key: str
+
+
+class Signalled(Struct):
+    """`duplicate` is true if the signal was dropped as a repeat."""
+
+    job_id: str
+    duplicate: bool
 
 
 class Jobs(Struct):
@@ -188,9 +219,32 @@ def _change_one(
 
 
 @ROUTES.post("/api/jobs/{id}/replay")
-def replay_job(app: App, id: str, query: ExpectedState) -> JobStatus:
-    """Run a job that has ended again; with `state`, only if it is in that state."""
-    return _change_one(app, _job_actions.replay, id, query)
+def replay_job(app: App, id: str, query: ReplayQuery) -> JobStatus:
+    """Run a job that has ended again; with `state`, only if it is in that state.
+
+    With `from_step`, first undo and forget that step and the later ones.
+    """
+    return _change_one(app, partial(_job_actions.replay, step=query.from_step), id, query)
+
+
+@ROUTES.get("/api/jobs/{id}/steps")
+def list_steps(app: App, id: str) -> Steps:
+    """List a job's steps, in the order in which they began."""
+    engine, row = app._engine, app.job(id)._row(payload=False)
+    return Steps(timeline.visible_steps(engine, row), timeline.hides_values(engine, row))
+
+
+@ROUTES.post("/api/jobs/{id}/signal")
+def signal_job(app: App, id: str, body: SignalRequest) -> Signalled:
+    """Send a signal to a job that has not ended."""
+    job = app.job(id)
+    return Signalled(job.id, not job.signal(body.name, body.value, id=body.id))
+
+
+@ROUTES.post("/api/signals")
+def signal_by_key(app: App, body: SignalByKey) -> Signalled:
+    """Send a signal to the job that has this key."""
+    return signal_job(app, app.job(key=body.key).id, body)
 
 
 @ROUTES.post("/api/jobs/{id}/cancel")

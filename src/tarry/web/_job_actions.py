@@ -8,6 +8,7 @@ from collections.abc import Callable
 import msgspec
 
 from tarry._errors import InvalidState
+from tarry._jobs.features.workflows.replay import replay_from
 from tarry._jobs.state import actions, bulk
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.status import not_found
@@ -28,7 +29,8 @@ class Changed(msgspec.Struct):
     next: str | None
 
 
-replay: JobAction = actions.replay
+def replay(engine: Engine, tx: JobTransaction, job: LoadedJob, step: str | None = None) -> bool:
+    return replay_from(engine, tx, job, step)
 
 
 def cancel(engine: Engine, tx: JobTransaction, job: LoadedJob, kill: bool = False) -> bool:
@@ -47,7 +49,7 @@ def _in_state(engine: Engine, action: JobAction, expected: State | None) -> bulk
 
 
 def _run_inline(engine: Engine, action: JobAction) -> None:
-    if engine.inline and action is replay:
+    if engine.inline and getattr(action, "func", action) is replay:
         engine.inline()
 
 

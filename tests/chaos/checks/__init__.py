@@ -15,6 +15,7 @@ from tests.chaos.checks import (
     locks,
     options,
     steps,
+    workflows,
 )
 
 _NEED_SQL = {
@@ -46,6 +47,9 @@ CHECKS = {
     "a dependant runs after its upstream jobs": flows.ordered,
     "a batch's callback runs once, when due": flows.callbacks,
     "a finished step doesn't run again": steps.resumed,
+    "a workflow's finished step is undone once, when due": workflows.undone,
+    "a signal is neither lost nor taken twice": workflows.signals_kept,
+    "a workflow has one set of children": workflows.children_once,
     "a cron tick has exactly one job": cron.one_job,
     "a lock's token is above the last": locks.tokens_grow,
     "a lock has one live holder": locks.exclusive,

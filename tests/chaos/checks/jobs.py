@@ -2,6 +2,7 @@
 
 import itertools
 
+from tests.chaos.checks import workflows
 from tests.chaos.checks.flows import CALLBACKS
 from tests.chaos.history import grouped, is_before
 from tests.chaos.settings import DRIFT, MAX_CRASHES
@@ -21,7 +22,8 @@ def atomic(history):
         ack, size = history.acks.get(name), request["size"]
         allowed = {0, size} if ack is None else {0} if ack["duplicate"] else {size}
         # A `catch` that is not needed is pruned at once, so a request's size leaves it out.
-        found = sum(job["task"] != "catch" for job in history.jobs_of[name])
+        # An order's children and undos have its owner, and are not part of its request.
+        found = sum(job["task"] not in ("catch", *workflows.TASKS) for job in history.jobs_of[name])
         yield (
             found not in allowed and f"{request['kind']} request {name} of {size} has {found} jobs"
         )
@@ -30,6 +32,9 @@ def atomic(history):
 def ended(history):
     # The checks in flows.py decide whether these were rightly cancelled.
     may_cancel = {e["job"] for e in history.events["cancel"]} | history.upstream().keys()
+    may_cancel |= {
+        i for e in history.events["timeline"] if e["order"] in may_cancel for i in e["children"]
+    }
     for job, stored in history.stored.items():
         run, state = history.winner(job), stored["state"]
         if state == "succeeded":

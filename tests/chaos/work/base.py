@@ -7,6 +7,7 @@ import threading
 import traceback
 
 import tarry
+from tarry._jobs.model.control import Suspended
 from tests.chaos.database import Database, DatabaseDown
 from tests.chaos.journal import new_name, note
 from tests.chaos.settings import TIMEOUT
@@ -21,7 +22,7 @@ class PlannedError(Exception):
     """An error that is part of the workload."""
 
 
-_EXPECTED = (*OUTAGES, PlannedError, tarry.Abort, tarry.LeaseLost, tarry.LockTimeout)
+_EXPECTED = (*OUTAGES, PlannedError, tarry.Abort, tarry.LeaseLost, tarry.LockTimeout, Suspended)
 
 
 def task(**options):

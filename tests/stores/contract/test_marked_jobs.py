@@ -44,6 +44,23 @@ def test_a_marked_job_goes_through_its_life_in_its_own_queue(store, queue):
 
 
 @QUEUES
+def test_the_mark_of_a_stored_job_can_be_raised(store, queue):
+    store.insert([new(n, queue=queue) for n in range(3)])
+    assert claim(store, 1, queue) == [0]
+    change(store, 0, min_format=FORMAT)
+    change(store, 1, min_format=TOO_NEW)
+    change(store, 1, min_format=1)
+    assert [(get(store, n).queue, get(store, n).min_format) for n in (0, 1)] == [
+        (queue, FORMAT),
+        (queue, TOO_NEW),
+    ]
+    assert store.count() == {queue: {State.RUNNING: 1, State.READY: 2}}
+    assert claim(store, 9, queue) == [2]
+    assert finish(store, 0) == []
+    assert store.count() == {queue: {State.SUCCEEDED: 1, State.RUNNING: 1, State.READY: 1}}
+
+
+@QUEUES
 def test_marked_and_unmarked_jobs_share_one_order(store, queue):
     store.insert([new(n, queue=queue, min_format=1 + n % 2) for n in range(4)])
     add(

@@ -11,11 +11,11 @@ from tarry._jobs.api.call import Call
 from tarry._jobs.api.job import Job
 from tarry._jobs.features.upstream import UpstreamMetadata
 from tarry._jobs.model.metadata import JobMetadata
-from tarry._jobs.state import simulated_transaction
+from tarry._jobs.state import adding, simulated_transaction
 from tarry._jobs.state.broker_port import BrokerPort
 from tarry._jobs.state.commit import acommit_in_user_transaction, commit_in_user_transaction
 from tarry._jobs.state.engine import Engine
-from tarry._jobs.state.hooks import Feature, Phase
+from tarry._jobs.state.hooks import Phase
 from tarry._jobs.state.insert_batcher import insert
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 
@@ -37,14 +37,11 @@ def add_job(
     job = LoadedJob(row)
     if amend:
         amend(job)
-    for feature in engine.features_with(Feature.find_duplicate):
-        if duplicate := feature.find_duplicate(tx, job, call._task, call._settings):
-            return Job(engine, duplicate, duplicate=True)
-    tx.add(job)
+    if duplicate := adding.find_duplicate(engine, tx, job, call._task, call._settings):
+        return Job(engine, duplicate, duplicate=True)
     for upstream in call._settings.handles:
         upstream._ensure_stored(tx)
-    for feature in engine.features_with(Feature.on_enqueue):
-        feature.on_enqueue(tx, job, call._task)
+    adding.add(engine, tx, job, call._task)
     return Job(engine, job_id)
 
 

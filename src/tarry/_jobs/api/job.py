@@ -7,10 +7,21 @@ from typing import Any, Generic, TypeVar
 from tarry._core import checks
 from tarry._core.checks import Duration
 from tarry._errors import JobCancelled, JobFailed, ResultTimeout
-from tarry._jobs.model.metadata import JobMetadata
-from tarry._jobs.state import actions
+from tarry._jobs.api.timeline import StepStatus, steps_of
+from tarry._jobs.features import file_refs
+from tarry._jobs.features.workflows import signals, values, waiting
+from tarry._jobs.features.workflows.replay import replay_from
+from tarry._jobs.state import actions, simulated_transaction
+from tarry._jobs.state.commit import acommit_in_user_transaction, commit_in_user_transaction
 from tarry._jobs.state.engine import Engine
-from tarry._jobs.state.status import JobStatus, not_found, read_row, result_of, status_of
+from tarry._jobs.state.status import (
+    JobStatus,
+    not_found,
+    problem_of,
+    read_row,
+    result_of,
+    status_of,
+)
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import FINAL, JobRow, State
 
@@ -33,11 +44,9 @@ def poll_pauses(subject: str, timeout: Duration | None) -> Iterator[float]:
 def result_or_error(engine: Engine, row: JobRow) -> Any:
     """Return the result of a job that has ended, or raise if it did not succeed."""
     if row.state is State.FAILED:
-        error = JobMetadata.load(row.metadata).errors[-1]
-        raise JobFailed(f"job {row.id} ({row.task}) failed: {error}")
+        raise JobFailed(problem_of(row))
     if row.state is State.CANCELLED:
-        reason = JobMetadata.load(row.metadata).reason
-        raise JobCancelled(f"job {row.id} ({row.task}) was cancelled: {reason}")
+        raise JobCancelled(problem_of(row))
     return result_of(engine, row)
 
 
@@ -132,21 +141,104 @@ class Job(Generic[R]):
         """The async form of `cancel`."""
         return await self._engine.core.offload(self.cancel, kill=kill)
 
-    def replay(self) -> None:
+    def replay(self, *, from_step: str | None = None) -> None:
         """Run a job that has ended again, under the same id and with a new set of attempts.
 
-        Raises:
-            InvalidState: The job has not ended, another job holds its unique key, or one of the
-                jobs that it comes after has failed.
-        """
-        self._make_ready(lambda tx: actions.replay(self._engine, tx, self._load(tx)))
+        A job that succeeded starts afresh. Any other keeps its steps, up to the first that was
+        undone, and replays its failed children.
 
-    async def areplay(self) -> None:
+        Args:
+            from_step: Keep only the steps before this one. It and the later ones are first
+                undone, if they have an undo.
+
+        Raises:
+            InvalidState: The job has not ended, its undos have not ended, another job holds its
+                unique key, or one of the jobs that it comes after has failed.
+            InvalidArgument: The job has no step with the name `from_step`.
+        """
+        self._make_ready(lambda tx: replay_from(self._engine, tx, self._load(tx), from_step))
+
+    async def areplay(self, *, from_step: str | None = None) -> None:
         """The async form of `replay`."""
-        await self._engine.core.offload(self.replay)
+        await self._engine.core.offload(self.replay, from_step=from_step)
+
+    def steps(self) -> list[StepStatus]:
+        """Read the job's steps, in the order in which they began.
+
+        A step that is still running is listed once it has run for about 0.2 s.
+        """
+        return steps_of(self._engine, self._row(payload=False))
+
+    async def asteps(self) -> list[StepStatus]:
+        """The async form of `steps`."""
+        return await self._engine.core.offload(self.steps)
+
+    def signal(
+        self, name: str, value: object = None, *, id: str | None = None, connection: object = None
+    ) -> bool:
+        """Send a value to the job's `Run.receive`. It is kept if the job does not wait for it yet.
+
+        Args:
+            name: The signal's name.
+            value: Anything that an argument may be.
+            id: Your own id for this signal, such as a webhook's. For 30 days, the job drops
+                another signal with the same id.
+            connection: Store the signal in this open transaction on the store's database.
+
+        Returns:
+            False if the signal was dropped as a repeat.
+
+        Raises:
+            InvalidState: The job has ended.
+            InvalidArgument: The value cannot be stored.
+            TooLarge: The job has 10,000 signals that it has not received.
+
+        Example:
+            app.job(key="order:17").signal("approval", True)
+        """
+        engine = self._engine
+        decide, records = self._sending(name, value, id)
+        if connection is None and engine.open_transaction:
+            connection = engine.open_transaction()
+        if connection is None:
+            is_new = engine.transact(decide, [self.id], records, payloads=False)
+            if engine.inline:
+                engine.inline()
+            return is_new
+        if simulated := simulated_transaction.find(engine, connection):
+            return simulated.apply(connection, decide, [self.id], records)
+        return commit_in_user_transaction(engine.core.store, connection, decide, [self.id], records)
+
+    async def asignal(
+        self, name: str, value: object = None, *, id: str | None = None, connection: object = None
+    ) -> bool:
+        """The async form of `signal`. It takes an async connection."""
+        core = self._engine.core
+        if connection is None:
+            return await core.offload(self.signal, name, value, id=id)
+        decide, records = self._sending(name, value, id)
+        return await acommit_in_user_transaction(core.store, connection, decide, [self.id], records)
+
+    def _sending(
+        self, name: str, value: object, signal_id: str | None
+    ) -> tuple[Callable[[JobTransaction], bool], list[str]]:
+        """The transaction that sends a signal, and the records that it reads."""
+        core, name = self._engine.core, checks.name(name, "a signal's name")
+        signal_id = None if signal_id is None else checks.name(signal_id, "a signal's id")
+        data = values.encode_signal(core, name, value)
+        sealed, files = core.cipher.seal(data), file_refs.mentioned(data)
+
+        def decide(tx: JobTransaction) -> bool:
+            actions.check_release(job := self._load(tx))
+            if is_new := signals.put(tx, job, name, sealed, files, signal_id):
+                waiting.on_signal(tx, job, name)
+            return is_new
+
+        ids = [] if signal_id is None else [signals.id_key(self.id, signal_id)]
+        return decide, [*ids, *map(file_refs.record_key, files)]
 
     def run_now(self) -> None:
-        """End the job's delay, or its wait for a retry. Limits and pauses still apply.
+        """End the job's delay, its sleep, or its wait for a retry. Limits and pauses still apply.
 
         Raises:
             InvalidState: The job is neither scheduled nor ready.

@@ -1,25 +1,22 @@
 """One attempt at a job, as the job itself sees it."""
 
-import inspect
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Any, ParamSpec, TypeVar, overload
+from typing import Any
 
 from tarry._core import checks
 from tarry._errors import InvalidArgument, InvalidState, LeaseLost
 from tarry._jobs.api.batch import Batch
-from tarry._jobs.features import deferred_hooks, file_refs, step_storage, steps
+from tarry._jobs.api.steps.methods import WorkflowMethods
+from tarry._jobs.features import deferred_hooks, file_refs
 from tarry._jobs.features.batches import BatchMetadata
-from tarry._jobs.features.steps import StepMetadata
 from tarry._jobs.features.upstream import UpstreamMetadata
-from tarry._jobs.model.control import Abort
+from tarry._jobs.features.workflows import storage
 from tarry._jobs.model.current import CURRENT_RUN
-from tarry._jobs.model.definition import Definition
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata, ProgressReport
-from tarry._jobs.model.requests import Link, ReadSteps, SaveStep
 from tarry._jobs.state import lifecycle
 from tarry._jobs.state.commit import acommit_in_user_transaction, commit_in_user_transaction
 from tarry._jobs.state.engine import Engine
@@ -28,9 +25,6 @@ from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import Claimed, State
 
 log = logging.getLogger("tarry")
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 CURRENT: ContextVar["Run"] = CURRENT_RUN
 _NO_METADATA = JobMetadata()
@@ -54,19 +48,10 @@ def current() -> "Run":
         ) from None
 
 
-class Run:
+class Run(WorkflowMethods):
     """One attempt at a job, as the job's own code sees it. `tarry.current()` returns it."""
 
-    # Set on the instance when they change, which keeps the start of a tiny job cheap.
-    _cancelled = False
-    _completed = False
-    _passed_breaker = False
-    _on_main_thread = False  # of a child process in which it runs alone
-    _job_loop: Callable[[], Any] | None = None  # returns the loop of its worker child
-    _error: BaseException | None = None  # what ended the attempt
     _upstream: list[Any] | None = None
-    _link: Link | None = None  # to its worker's supervisor
-    _stored_steps: dict[str, bytes] | None = None  # what earlier attempts stored, once it is read
 
     def __init__(
         self,
@@ -76,7 +61,7 @@ class Run:
         report: Callable[["Run", ProgressReport], None],
     ) -> None:
         self._engine, self._job, self._token, self._report = engine, job, token, report
-        self._task: Definition = engine.tasks[job.task]
+        self._task = engine.tasks[job.task]
         self._metadata = JobMetadata.load(job.metadata) if job.metadata else _NO_METADATA
 
     @property
@@ -104,7 +89,7 @@ class Run:
         return self._metadata.timeout or self._task.policy.timeout
 
     def _retry_in(self, asked: float | None = None) -> float | None:
-        return self._task.policy.retry_in(self.attempt, self._metadata.attempts, asked)
+        return self._task.policy.retry_job_in(self.attempt, self._metadata, asked)
 
     @property
     def cancelled(self) -> bool:
@@ -167,96 +152,6 @@ class Run:
         """The async form of `progress`."""
         self.progress(done, total, message)
 
-    def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Call `function` and store its value. A later attempt gets that value without the call.
-
-        A step that is cut off before its value is stored runs again.
-
-        Args:
-            name: The step's name, which must be unique within the job.
-            function: A sync function. Its return annotation says how to store the value.
-            *args: Passed to `function`.
-            **kwargs: Passed to `function`.
-
-        Raises:
-            Abort: The name was used twice, or the value cannot be stored.
-            LeaseLost: Another worker has the job now.
-
-        Example:
-            pdf = tarry.current().step("render", render, ward)
-        """
-        if inspect.iscoroutinefunction(function):
-            raise InvalidArgument(f"step {name!r} is async: use `await run.astep(...)`")
-        value: T
-        if self._begin_step(name):
-            if self._stored_steps is None:
-                self._stored_steps = self._store_link().ask(self._read_request())
-            value = self._decode_step(name, function)
-        else:
-            value = function(*args, **kwargs)
-            if inspect.iscoroutine(value):  # from a lambda or a wrapper that looked sync
-                value.close()
-                raise InvalidArgument(f"step {name!r} is async: use `await run.astep(...)`")
-            self._store_link().ask(self._save_request(name, function, value))
-        self._stepped.add(name)
-        return value
-
-    @overload
-    async def astep(
-        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T: ...
-    @overload
-    async def astep(
-        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> T: ...
-    async def astep(
-        self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """The async form of `step`. `function` may be sync or async."""
-        offload = self._engine.core.offload
-        if self._begin_step(name):
-            if self._stored_steps is None:
-                self._stored_steps = await self._store_link().aask(self._read_request())
-            value = await offload(self._decode_step, name, function)
-        else:
-            value = function(*args, **kwargs)
-            if inspect.isawaitable(value):
-                value = await value
-            await self._store_link().aask(await offload(self._save_request, name, function, value))
-        self._stepped.add(name)
-        return value
-
-    @property
-    def _stepped(self) -> set[str]:
-        stepped: set[str] = vars(self).setdefault("_step_names", set())  # safe across threads
-        return stepped
-
-    def _store_link(self) -> Link:
-        return self._link or step_storage.DirectLink(self._engine, self._job)
-
-    def _begin_step(self, name: str) -> bool:
-        """Whether an earlier attempt finished this step."""
-        self._check_open()
-        if checks.name(name, "a step's name") in self._stepped:
-            raise Abort(f"step {name!r} ran twice in one attempt: give each step its own name")
-        if len(self._stepped) >= steps.MAX_STEPS:
-            raise Abort(f"a job may have at most {steps.MAX_STEPS} steps")
-        return name in self._metadata.of(StepMetadata).finished
-
-    def _read_request(self) -> ReadSteps:
-        return ReadSteps(self.id, self._token, self._metadata.of(StepMetadata).finished)
-
-    def _decode_step(self, name: str, function: Callable[..., Any]) -> Any:
-        if not self._stored_steps or name not in self._stored_steps:
-            raise step_storage.lost(self.id)
-        return steps.decode(self._engine.core, name, function, self._stored_steps[name])
-
-    def _save_request(self, name: str, function: Callable[..., Any], value: object) -> SaveStep:
-        core = self._engine.core
-        data = steps.encode(core, name, function, value)
-        files = file_refs.mentioned(data)
-        return SaveStep(self.id, self._token, name, core.cipher.seal(data), files)
-
     def complete(self, *, connection: object, result: object = None) -> None:
         """Finish the job inside your own transaction, so its database effects happen exactly once.
 
@@ -312,12 +207,8 @@ class Run:
     def _own(self, tx: JobTransaction) -> LoadedJob:
         job = tx.job(self.id)
         if job is None or not job.held_by(self._token):
-            raise step_storage.lost(self.id)
+            raise storage.lost(self.id)
         return job
-
-    def _check_open(self) -> None:
-        if self._completed:
-            raise InvalidState(f"job {self.id} has called complete(), so it can write no more")
 
     def __repr__(self) -> str:
         return f"<Run of {self.task} {self.id}, attempt {self.attempt}>"

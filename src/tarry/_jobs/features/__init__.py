@@ -12,11 +12,11 @@ from tarry._jobs.features import (
     file_refs,
     keys,
     limits,
-    steps,
     unique,
     unknown_tasks,
     upstream,
 )
+from tarry._jobs.features.workflows.feature import WorkflowChildren, Workflows
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.hooks import Feature
 
@@ -33,7 +33,8 @@ FEATURES: list[Callable[[Engine], Feature]] = [
     limits.Limits,
     unique.UniqueKeys,
     at_most_once.AtMostOnce,
-    steps.Steps,
+    Workflows,
+    WorkflowChildren,
     callbacks.Callbacks,
     deferred_hooks.DeferredHooks,
     early_pruning.EarlyPruning,

@@ -52,6 +52,18 @@ def attach(tx: JobTransaction, job: LoadedJob, ids: Iterable[str]) -> None:
     own.ids += new
 
 
+def detach_others(tx: JobTransaction, job: LoadedJob, kept: list[str]) -> None:
+    """Count the job as referring only to those of its files that are in `kept`."""
+    own = job.metadata.of(FileMetadata)
+    for file_id in own.ids:
+        if file_id not in kept and (stored := tx.load_record(record_key(file_id), FileRecord)):
+            stored.jobs -= 1
+            tx.save_record(record_key(file_id), stored)
+            if not stored.jobs:
+                set_timer(tx, TIMER, file_id)
+    own.ids = [file_id for file_id in own.ids if file_id in kept]
+
+
 def _count_references(tx: JobTransaction, ids: list[str]) -> None:
     found = {file_id: tx.load_record(record_key(file_id), FileRecord) for file_id in ids}
     for file_id, stored in found.items():
@@ -80,9 +92,4 @@ class FileReferences(JobFeature):
         _count_references(tx, job.metadata.of(FileMetadata).ids)
 
     def on_delete(self, tx: JobTransaction, job: LoadedJob) -> None:
-        for file_id in job.metadata.of(FileMetadata).ids:
-            if stored := tx.load_record(record_key(file_id), FileRecord):
-                stored.jobs -= 1
-                tx.save_record(record_key(file_id), stored)
-                if not stored.jobs:
-                    set_timer(tx, TIMER, file_id)
+        detach_others(tx, job, [])

@@ -47,3 +47,7 @@ class Abort(JobSignal):
     Example:
         raise tarry.Abort("the card was declined")
     """
+
+
+class Suspended(BaseException):
+    """Unwinds a job that has to wait. It is no `Exception`, so ordinary handlers let it pass."""

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 from tarry._codec.annotations import signature_of
 from tarry._core import callables
 from tarry._errors import ConfigError
+from tarry._jobs.model.current import CURRENT_RUN
 
 T = TypeVar("T")
 
@@ -38,7 +39,7 @@ class Dependency:
         manager = contextmanager(lambda: value)() if inspect.isgenerator(value) else value
 
         def leave(*error: Any) -> None:
-            manager.__exit__(*error)
+            manager.__exit__(*_unless_suspension(error))
 
         entered = manager.__enter__()
         stack.push(leave)
@@ -52,7 +53,7 @@ class Dependency:
             return self._open(value, stack)
 
         async def leave(*error: Any) -> None:
-            await manager.__aexit__(*error)
+            await manager.__aexit__(*_unless_suspension(error))
 
         entered = await manager.__aenter__()
         stack.push_async_exit(leave)
@@ -72,6 +73,12 @@ class Dependency:
             needs = {name: await need.aenter(stack, made) for name, need in self.needs.items()}
             made[self._key] = await self._aopen(self._call(**needs), stack)
         return made[self._key]
+
+
+def _unless_suspension(error: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A suspension is no failure. A rollback would lose what the job's finished steps wrote."""
+    steps = getattr(CURRENT_RUN.get(None), "_steps", None)
+    return (None, None, None) if steps and steps.suspension.is_suspension(error[1]) else error
 
 
 def _innermost(provider: Callable[..., Any]) -> Callable[..., Any]:
@@ -100,7 +107,8 @@ def Depends(provider: Callable[..., Any], /) -> Any:
 
     Args:
         provider: A callable that returns the value, or a generator that yields it. The code after
-            `yield` runs when the task ends, and sees the task's exception. A provider runs once
+            `yield` runs when the task ends, and sees the task's exception. A suspension
+            is a normal end. A provider runs once
             for each attempt. An async provider needs an async task.
 
     Raises:

@@ -47,6 +47,7 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
     key: str | None = None  # the user's own name for the job
     timeout: float | None = None  # given for this job, in place of its task's
     attempts: int | None = None  # the same
+    backoff: list[float] = []  # the same
     result_error: str | None = None  # why its result could not be stored
     schedule: str | None = None  # the schedule that made it
     tick: float | None = None

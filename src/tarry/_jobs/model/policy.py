@@ -10,6 +10,7 @@ from tarry._core.checks import Duration
 from tarry._errors import InvalidArgument
 from tarry._guards.breaker import Breaker
 from tarry._guards.rules import matcher, waits
+from tarry._jobs.model.metadata import JobMetadata
 
 log = logging.getLogger("tarry")
 
@@ -57,12 +58,20 @@ class Policy:
         if self.via not in ("store", "broker"):
             raise InvalidArgument(f"via must be 'store' or 'broker', got {self.via!r}")
 
+    def retry_job_in(
+        self, attempt: int, metadata: JobMetadata, asked: float | None = None
+    ) -> float | None:
+        """`retry_in`, with the job's own attempts and backoff if it has them."""
+        if asked is None and metadata.backoff:
+            asked = metadata.backoff[min(attempt, len(metadata.backoff)) - 1]
+        return self.retry_in(attempt, metadata.attempts, asked)
+
     def retry_in(
         self, attempt: int, attempts: int | None, asked: float | None = None
     ) -> float | None:
         """Return the wait after this attempt has failed, or None if it was the last.
 
-        `attempts` is the job's own number of attempts, if it has one.
+        `attempts` replaces the task's number of attempts, unless it is None.
         """
         if attempt >= (attempts or self.attempts):
             return None

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tarry._errors import FileGone
 from tarry._jobs.features import breakers, file_refs
+from tarry._jobs.features.workflows import log, replay, waiting
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import ProgressReport
 from tarry._jobs.runtime.outcome import MAX_CRASHES, ROLLED_BACK, Outcome, OutcomeKind, RunKey
@@ -82,6 +83,8 @@ def _apply(engine: Engine, tx: JobTransaction, job: LoadedJob, outcome: Outcome)
             lifecycle.finalize(engine, tx, job, State.SUCCEEDED)
         case OutcomeKind.FAILED | OutcomeKind.TIMED_OUT | OutcomeKind.COMPLETED:
             lifecycle.add_error(tx, job, failure or ROLLED_BACK, outcome.reported)
+            if outcome.uncaught:
+                log.mark(tx, job).uncaught = outcome.uncaught
             if delay is None:
                 lifecycle.finalize(engine, tx, job, State.FAILED)
             else:
@@ -89,6 +92,14 @@ def _apply(engine: Engine, tx: JobTransaction, job: LoadedJob, outcome: Outcome)
         case OutcomeKind.SKIPPED:
             job.metadata.reason = f"skipped: {failure.message if failure else ''}"
             lifecycle.finalize(engine, tx, job, State.CANCELLED)
+        case OutcomeKind.SUSPENDED if outcome.restart:
+            try:
+                replay.restart(engine, tx, job, outcome.restart, outcome.files)
+            except FileGone as error:
+                lifecycle.add_error(tx, job, Failure.of(error, trace=False))
+                lifecycle.finalize(engine, tx, job, State.FAILED)
+        case OutcomeKind.SUSPENDED:
+            waiting.suspend(engine, tx, job, outcome.waits)
         case OutcomeKind.RELEASED if outcome.breaker:
             breakers.block(engine, tx, job, outcome.breaker, delay)
         case OutcomeKind.RELEASED:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import threading
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from types import CoroutineType
 from typing import Any
@@ -13,7 +14,9 @@ import msgspec
 from tarry._codec import MissingReference
 from tarry._core import callables
 from tarry._errors import DecryptionFailed, InvalidArgument, TooLarge
+from tarry._guards.rules import leaves
 from tarry._jobs.api.run import CURRENT, Run
+from tarry._jobs.api.steps.run_log import StepLog
 from tarry._jobs.features import file_refs
 from tarry._jobs.model import payload
 from tarry._jobs.model.control import Abort, Retry, Snooze
@@ -39,6 +42,7 @@ def execute(run: Run) -> Success | Outcome:
     """Run a sync job. Call it in a fresh `Context`, so that nothing leaks between jobs."""
     CURRENT.set(run)
     task, carried, value = run._task, run._engine.core.carried, None
+    run._thread = threading.get_ident()
     try:
         if task.wrapped or run._engine.middleware or carried.scope:
             with ExitStack() as stack:
@@ -53,6 +57,8 @@ def execute(run: Run) -> Success | Outcome:
                 if task.policy.soft_timeout and run._on_main_thread:
                     stack.enter_context(soft_timeout.on_main_thread(task.policy.soft_timeout))
                 value = callables.finish(task.call(*args, **kwargs), run._job_loop)
+                if run._steps:  # so that the middleware sees a suspension that was swallowed
+                    run._steps.suspension.check_not_suspended()
         else:
             args, kwargs = _decode(task, _enter_context(run))
             value = task.call(*args, **kwargs)
@@ -67,6 +73,7 @@ async def aexecute(run: Run) -> Success | Outcome:
     """Run an async job, as a task with a fresh `Context`."""
     CURRENT.set(run)
     task, carried, value, timer = run._task, run._engine.core.carried, None, None
+    run._thread, run._root = threading.get_ident(), asyncio.current_task()
     try:
         if task.wrapped or run._engine.middleware or carried.scope or run._metadata.timeout:
             async with AsyncExitStack() as stack:
@@ -81,10 +88,12 @@ async def aexecute(run: Run) -> Success | Outcome:
                 timer = await stack.enter_async_context(asyncio.timeout(run._timeout))
                 call = task.call(*args, **kwargs)
                 soft = task.policy.soft_timeout
-                value = await (soft_timeout.in_task(call, soft) if soft else call)
+                value = await _to_its_end(
+                    run, soft_timeout.in_task(call, soft) if soft else call, timer
+                )
         else:
             args, kwargs = await _adecode(task, await _aenter_context(run))
-            value = await task.call(*args, **kwargs)
+            value = await _to_its_end(run, task.call(*args, **kwargs), None)
     except BaseException as error:
         if timer and timer.expired():
             trace = Failure.of(error).traceback
@@ -94,11 +103,24 @@ async def aexecute(run: Run) -> Success | Outcome:
     return _returned(run, value)
 
 
+async def _to_its_end(run: Run, call: Awaitable[Any], timer: asyncio.Timeout | None) -> Any:
+    """Await the job's function, and then what its steps have left running."""
+    try:
+        value = await call
+    except BaseException as error:
+        if run._steps:
+            await run._steps.suspension.end(error, timed_out=bool(timer and timer.expired()))
+        raise
+    if run._steps:
+        await run._steps.suspension.end(None, timed_out=False)
+    return value
+
+
 def timed_out(
     task: Definition, job: Claimed, token: str, timeout: float, traceback: str = ""
 ) -> Outcome:
     failure = Failure("TimeoutError", f"stopped after {timeout:g} s", traceback)
-    delay = task.policy.retry_in(job.attempt, JobMetadata.load(job.metadata).attempts)
+    delay = task.policy.retry_job_in(job.attempt, JobMetadata.load(job.metadata))
     return Outcome(job.id, token, OutcomeKind.TIMED_OUT, failure, delay)
 
 
@@ -165,6 +187,8 @@ def _returned(run: Run, value: object) -> Success | Outcome:
     task, job_id, token = run._task, run._job.id, run._token
     if run._completed:
         return Outcome(job_id, token, OutcomeKind.COMPLETED, delay=run._retry_in())
+    if run._steps and run._steps.suspension.is_suspension(None):
+        return _suspended(run, run._steps)
     data, problem = run._encode_result(value)
     sealed = run._engine.core.cipher.seal(data)
     if problem or file_refs.MARKER in data:
@@ -173,7 +197,16 @@ def _returned(run: Run, value: object) -> Success | Outcome:
     return Success(job_id, token, sealed, max(task.policy.keep, run._metadata.min_keep))
 
 
+def _suspended(run: Run, steps: StepLog) -> Outcome:
+    outcome = Outcome(run.id, run._token, OutcomeKind.SUSPENDED, waits=steps.suspension.waits or [])
+    if steps.restart:
+        outcome.restart, outcome.files = steps.restart
+    return outcome
+
+
 def _raised(run: Run, error: BaseException) -> Outcome:
+    if run._steps and run._steps.suspension.is_suspension(error):
+        return _suspended(run, run._steps)
     in_test = threading.current_thread() is _MAIN and not run._on_main_thread
     if isinstance(error, KeyboardInterrupt) and in_test:
         raise error  # Ctrl-C in a test that runs jobs inline
@@ -207,15 +240,21 @@ def _outcome_of(run: Run, error: BaseException) -> Outcome:
         return Outcome(job_id, token, OutcomeKind.SKIPPED if skip else OutcomeKind.FAILED, failure)
 
     try:
-        again = isinstance(error, Retry) or (not isinstance(error, Abort) and policy.retries(error))
+        again = isinstance(error, Retry) or (not _aborts(error) and policy.retries(error))
     except BaseException as broken:
         error, again = broken, True
     asked = getattr(error, "delay", None) if isinstance(error, Retry) else None
-    delay = run._retry_in(asked) if again else None
+    uncaught = run._steps.steps_behind(error) if run._steps else []
+    delay = run._retry_in(asked) if again and not uncaught else None
     failure = Failure.of(error)
     if isinstance(error, RuntimeError) and _WRONG_LOOP.search(failure.message):
         failure.message += _WRONG_LOOP_ADVICE
-    return Outcome(job_id, token, OutcomeKind.FAILED, failure, delay)
+    return Outcome(job_id, token, OutcomeKind.FAILED, failure, delay, uncaught=uncaught)
+
+
+def _aborts(error: BaseException) -> bool:
+    """Also inside the group that a `TaskGroup` raises."""
+    return any(isinstance(leaf, Abort) for leaf in leaves(error))
 
 
 _MAIN = threading.main_thread()

@@ -6,6 +6,7 @@ import msgspec
 
 from tarry._errors import SoftTimeout
 from tarry._jobs.model.failure import Failure
+from tarry._jobs.model.steps import Wait
 
 MAX_CRASHES = 3
 
@@ -21,6 +22,7 @@ class OutcomeKind(StrEnum):
     COMPLETED = "completed"  # it returned after complete(); a failure unless that was committed
     SKIPPED = "skipped"
     RELEASED = "released"  # back to its queue, with no attempt used
+    SUSPENDED = "suspended"  # until one of its `waits` is over; no attempt is used
     SUSPECTED = "suspected"  # its child died while other jobs were in it too
     CRASHED = "crashed"  # its child died while it was alone there
 
@@ -39,6 +41,9 @@ class Outcome(msgspec.Struct, array_like=True):
     cut_off: bool = False  # released because its worker stopped while it ran
     result_error: str | None = None  # why its result could not be stored
     reported: bool = False  # the job's own process has logged the failure
+    waits: list[Wait] = []
+    restart: bytes | None = None  # the payload with which a suspended job starts again
+    uncaught: list[int] = []  # the steps whose stored errors failed it
 
     @property
     def ran_out_of_time(self) -> bool:

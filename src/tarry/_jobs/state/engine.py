@@ -42,11 +42,21 @@ class Engine:
         self.timers = Timers(core, lambda: self.clock.now())
         self.insert_batcher = InsertBatcher(core)
         self.optimistic = OptimisticEnqueue(core, lambda: self.clock.now())
+        self._clock_offset: float | None = None  # the store's clock minus `clock`
         self.repairs = 0  # made by this process
         self.broker: BrokerPort[Any, Any] | None = None
         # Set by a framework. Returns the connection of its open transaction, which enqueues join.
         self.open_transaction: Callable[[], object] | None = None
         self.inline: Callable[[], object] | None = None  # in tests, runs jobs after each enqueue
+
+    def note_time(self, store_time: float) -> None:
+        self._clock_offset = store_time - self.clock.now()
+
+    def estimated_time(self) -> float:
+        """The store's time, from the latest `note_time`. Only for times that are shown."""
+        if self._clock_offset is None:
+            self.note_time(self.core.store.now())
+        return self.clock.now() + (self._clock_offset or 0)
 
     def transact(
         self,

@@ -69,6 +69,10 @@ class Feature:
     def on_enqueue(self, tx: JobTransaction, job: LoadedJob, task: Definition | None) -> None:
         """A job with feature metadata has been added."""
 
+    def wait_reason(self, row: JobRow, metadata: JobMetadata) -> str | None:
+        """For `JobStatus.reason`, where `wait_reasons` would not say enough."""
+        return None
+
     # Running it
 
     def admit(self, tx: JobTransaction, job: LoadedJob, task: Definition) -> bool:

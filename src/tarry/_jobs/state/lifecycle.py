@@ -24,7 +24,7 @@ MOVES = {
 KILL = "kill/"  # in the key of an interrupt, before the job's id
 MAX_ERRORS = 100
 _TRACEBACKS = 20
-_NEVER = 1e18
+NEVER = 1e18
 
 
 def move(tx: JobTransaction, job: LoadedJob, state: State, wait_queue: str | None = None) -> None:
@@ -122,6 +122,26 @@ def requeue(
     make_ready(tx, job)
 
 
+def end_stretch(engine: Engine, tx: JobTransaction, job: LoadedJob) -> bool:
+    """Begin to suspend a running job. Return False if it has ended, because it was cancelled."""
+    job.row.attempt -= 1
+    if job.metadata.reason:
+        finalize(engine, tx, job, State.CANCELLED)
+        return False
+    release_resources(engine, tx, job)
+    _forget_crashes(job)  # or those of a long life would add up
+    task = engine.tasks.get(job.row.task)
+    if task and expiry(job) is None:  # it was sent by name
+        job.metadata.expires_in = task.policy.expires
+    return True
+
+
+def _forget_crashes(job: LoadedJob) -> None:
+    metadata = job.metadata
+    metadata.crash_suspect, metadata.crash_group = False, 1
+    metadata.crashes = metadata.lease_expirations = 0
+
+
 def fail_if_cut_off(engine: Engine, tx: JobTransaction, job: LoadedJob, failure: Failure) -> bool:
     """Fail a job whose run was cut off, if it must not run again. Return whether it has ended."""
     if all(feature.may_run_again(job) for feature in engine.features):
@@ -216,9 +236,9 @@ def replay(engine: Engine, tx: JobTransaction, job: LoadedJob) -> None:
     row.attempt, row.queued_at = 0, tx.now
     row.token = row.started_at = row.finished_at = row.result = None
     metadata.progress = metadata.result_error = metadata.reason = metadata.expires_in = None
-    metadata.expires_at = _NEVER  # someone wants it now, so the task's `expires` no longer applies
-    metadata.crash_suspect = metadata.revivable = False
-    metadata.crash_group, metadata.crashes, metadata.lease_expirations = 1, 0, 0
+    metadata.expires_at = NEVER  # someone wants it now, so the task's `expires` no longer applies
+    metadata.revivable = False
+    _forget_crashes(job)
     move(tx, job, State.READY)
     for feature in engine.features:
         feature.on_replay(tx, job, was)

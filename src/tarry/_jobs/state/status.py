@@ -17,6 +17,7 @@ from tarry._jobs.model import payload
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.model.policy import ALL_ARGUMENTS
 from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.hooks import Feature
 from tarry._jobs.state.lifecycle import worker_of
 from tarry._stores.contract import FINAL, JobRow, State
 
@@ -143,6 +144,8 @@ def read_row(engine: Engine, job_id: str, payload: bool = True) -> JobRow:
 def status_of(engine: Engine, row: JobRow) -> JobStatus:
     metadata = JobMetadata.load(row.metadata)
     reason = metadata.reason or metadata.result_error
+    if row.state in (State.WAITING, State.SCHEDULED):
+        reason = _waits_for(engine, row, metadata)
     try:
         result = result_of(engine, row)
     except TarryError:  # a listing must not fail for one job; Job.result() says what is wrong
@@ -166,7 +169,7 @@ def status_of(engine: Engine, row: JobRow) -> JobStatus:
         priority=row.priority,
         run_at=moment(row.run_at) if row.state is State.SCHEDULED else None,
         worker=worker_of(row.token) if row.token else None,
-        reason=_waits_for(engine, row.wait_queue) if row.wait_queue else reason,
+        reason=reason,
         key=metadata.key,
     )
     object.__setattr__(status, "_load_args", cache(partial(_read_arguments, engine, row)))
@@ -187,7 +190,12 @@ def arguments_of(engine: Engine, task_name: str, stored: bytes) -> dict[str, Any
     return values
 
 
-def _waits_for(engine: Engine, wait_queue: str) -> str:
+def _waits_for(engine: Engine, row: JobRow, metadata: JobMetadata) -> str | None:
+    for feature in engine.features_with(Feature.wait_reason):
+        if reason := feature.wait_reason(row, metadata):
+            return reason
+    if (wait_queue := row.wait_queue) is None:
+        return None
     kind = wait_queue.partition("/")[0]
     reasons = (f.wait_reasons[kind] for f in engine.features if kind in f.wait_reasons)
     return f"waiting for {next(reasons, wait_queue)}"
@@ -214,13 +222,26 @@ def visible_arguments(engine: Engine, row: JobRow) -> dict[str, msgspec.Raw | No
     }
 
 
+def problem_of(row: JobRow) -> str | None:
+    """Say why a job has no result. Return None if it has one."""
+    job = f"job {row.id} ({row.task})"
+    if row.state is State.FAILED:
+        return f"{job} failed: {JobMetadata.load(row.metadata).errors[-1]}"
+    if row.state is State.CANCELLED:
+        return f"{job} was cancelled: {JobMetadata.load(row.metadata).reason}"
+    if row.state is not State.SUCCEEDED:
+        return f"{job} is {row.state}"
+    why = JobMetadata.load(row.metadata).result_error
+    return f"{job} succeeded, but {why}" if why else None
+
+
 def result_of(engine: Engine, row: JobRow) -> Any:
     """Decode a job's result: by the task's annotation if this process knows the task."""
     if row.result is None:
         return None
     data = engine.core.cipher.open(row.result)
-    if data == b"null" and row.metadata and (why := JobMetadata.load(row.metadata).result_error):
-        raise ResultNotStored(f"job {row.id} ({row.task}) succeeded, but {why}")
+    if data == b"null" and row.metadata and (problem := problem_of(row)):
+        raise ResultNotStored(problem)
     task = engine.tasks.get(row.task)
     if data == b"null":
         return None

@@ -15,6 +15,7 @@ log = logging.getLogger("tarry")
 CHANNEL = "timers"
 _PREFIX = "timer/"
 _AT_ONCE = 500
+_FIRST_PAGE = 16  # it is read every second, however many timers are set for later
 # The process that set a follow-up timer fires it itself. Workers wait this long before they do.
 _HEAD_START = 2.0
 _FOLLOW_UP_FOR = 1.0
@@ -66,16 +67,19 @@ class Timers:
     def run_due(self, follow_ups_too: bool = False) -> float:
         """Fire due timers, and return the time until it is worth looking again."""
         store = self._core.store
-        after = None
-        while records := store.scan(_PREFIX, _AT_ONCE, after):
+        after, size = None, _FIRST_PAGE
+        while records := store.scan(_PREFIX, size, after):
             now = store.now()
             early = now + _HEAD_START if follow_ups_too else now
+            if len(records) == size < _AT_ONCE and _due(records[-1].key) <= early:
+                size = _AT_ONCE
+                continue
             due = [r.key for r in records if _due(r.key) <= (early if r.value else now)]
             # A kind from a newer release stays for a worker that knows it.
             if known := [key for key in due if _kind(key) in self.handlers]:
                 self._fire(known)
                 return 0
-            if _due(records[-1].key) > early or len(records) < _AT_ONCE:
+            if _due(records[-1].key) > early or len(records) < size:
                 return min([_POLL, *(_due(r.key) - now for r in records if _due(r.key) > now)])
             after = records[-1].key
         return _POLL
@@ -83,7 +87,7 @@ class Timers:
     def are_late(self) -> bool:
         """Whether workers have fallen behind with the timers."""
         store = self._core.store
-        records = store.scan(_PREFIX, _AT_ONCE, values=False)
+        records = store.scan(_PREFIX, _FIRST_PAGE, values=False)
         first = next((r.key for r in records if _kind(r.key) in self.handlers), None)
         return first is not None and _due(first) < store.now() - _POLL
 

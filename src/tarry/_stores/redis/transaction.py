@@ -180,7 +180,8 @@ def _writes(snapshot: _ReadSet, tx: Transaction, version: bytes) -> list[Argumen
         jobs, [header for header, _ in jobs.values()], [payload for _, payload in jobs.values()],
         records, [raw for raw, _ in records.values()], [when for _, when in records.values()],
         tx.unblocks, [min(count, 2**31 - 1) for count in tx.unblocks.values()],
-        [job.id for job in added], [job.payload for job in added], rows.pause_records(added),
+        [job.id for job in added], [job.payload for job in added],
+        rows.pause_records([*added, *tx.saved.values()]),
     )  # fmt: skip
     for _, run in groupby(added, _header_fields):
         first, *others = run

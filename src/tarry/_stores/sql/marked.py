@@ -9,7 +9,7 @@ from tarry._stores.common import marked_queues
 from tarry._stores.common.marked_queues import MARK, PAUSE_KEYS, PAUSED
 from tarry._stores.contract import JobRow, NewJob
 from tarry._stores.sql.dialect import Dialect, job_row
-from tarry._stores.sql.statements import Program, Statement
+from tarry._stores.sql.statements import Program, Statement, key_batches
 
 Job = TypeVar("Job", JobRow, NewJob)
 
@@ -27,6 +27,15 @@ def as_stored(jobs: Sequence[Job]) -> tuple[Sequence[Job], Queues]:
         for job in jobs
     ]
     return stored, {name: queue for (queue, _), name in names.items()}
+
+
+def move(sql: Dialect, names: dict[str, str]) -> Program[None]:
+    """Give locked jobs, by id, the stored queue names of a higher `min_format`."""
+    for name in sorted(set(names.values())):
+        for ids, more in key_batches([job_id for job_id in names if names[job_id] == name]):
+            among, params = sql.among("id", ids)
+            text = f"UPDATE {sql.by_key('jobs')} SET queue = ? WHERE {among}"
+            yield Statement(text, [name, *params], wait=more)
 
 
 def put_pause_records(sql: Dialect, queues: Queues) -> Program[None]:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Container, Sequence
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
+from tarry._stores.common import marked_queues
 from tarry._stores.contract import Decide, Finishing, JobRow, State, Transaction
 from tarry._stores.sql import marked, writes
 from tarry._stores.sql.dialect import (
@@ -48,14 +49,22 @@ class _Decision(Generic[T]):
         }
         added: list[JobRow] = [job for job in tx.added.values() if job.id in tx.jobs]
         self.added, self.marked_queues = marked.as_stored(added)
+        raised, queues = marked.as_stored([j for j in self.saved if _is_raised(j, rows[j.id])])
+        self.requeued = {job.id: job.queue for job in raised}  # to their new stored queue names
+        self.marked_queues |= queues
         self.puts, self.deletes, self.unblocks = tx.puts, tx.deletes, tx.unblocks
 
         self.deltas = CountDeltas((job.state, job.queue, job.task) for job in self.added)
         for job in (*self.saved, *(tx.removed[id] for id in self.removed)):
             self.deltas[rows[job.id][_STATE], rows[job.id][_QUEUE], job.task] -= 1
         for job in self.saved:
-            self.deltas[job.state, rows[job.id][_QUEUE], job.task] += 1
+            queue = self.requeued.get(job.id) or rows[job.id][_QUEUE]
+            self.deltas[job.state, queue, job.task] += 1
         self.was_slow = monotonic() - started > _SLOW
+
+
+def _is_raised(job: JobRow, stored: Sequence[Any]) -> bool:
+    return job.min_format > 1 and job.min_format > marked_queues.parse(stored[_QUEUE])[1]
 
 
 class Transact(Generic[T]):
@@ -155,6 +164,7 @@ class Transact(Generic[T]):
         yield from sql.delete("jobs", "id", decision.removed)
         if decision.saved:
             yield from sql.save_jobs(decision.saved, decision.payloads)
+        yield from marked.move(sql, decision.requeued)
         if decision.added:
             yield from sql.add_jobs(decision.added)
         deltas = decision.deltas.copy()

@@ -135,7 +135,13 @@ class Runner:
         if not run._cancelled:
             run._cancelled = True
             if task := self._tasks.get(run):
-                self._loop.call_soon_threadsafe(task.cancel)
+                self._loop.call_soon_threadsafe(self._cancel_task, run, task)
+
+    def _cancel_task(self, run: Run, task: asyncio.Task[None]) -> None:
+        if run._steps and not self._stopping:
+            run._steps.suspension.cancel()
+        else:
+            task.cancel()
 
     def _next(self) -> Run | None:
         """Return the slot's next run. With None, the slot is free again."""

@@ -61,6 +61,14 @@ class ChildMonitor:
             self._take_back(child)
             running = next(reversed(child.jobs), None)
             child.deadlines = {key: d for key, d in child.deadlines.items() if key == running}
+            in_step = any(key == running for key, _ in child.undoable_steps)
+            deadline = child.deadlines.get(running) if running else None
+            is_spared = in_step or now < child.step_ended_at + _TO_YIELD
+            if running and deadline and deadline.spares_steps and is_spared:
+                later, replaced = deadline._replace(at=now + _TO_YIELD), deadline.replaces
+                child.deadlines[running] = (
+                    replaced if replaced and replaced.at < later.at else later
+                )
         if any(deadline.at <= now for deadline in child.deadlines.values()):
             child.kill()
 
@@ -110,9 +118,13 @@ class ChildMonitor:
 
     def on_interrupt(self, child: Child, key: RunKey, kill: bool) -> None:
         """If the job does not stop, its process is killed. A shared one only with `kill`."""
-        deadline = Deadline(self._clock.now() + _TO_YIELD, None)
+        earlier = child.deadlines.get(key)
+        if earlier and earlier.spares_steps:  # it has been asked before
+            child.deadlines[key] = earlier._replace(spares_steps=not kill)
+            return
+        deadline = Deadline(self._clock.now() + _TO_YIELD, None, not kill, earlier)
         may_kill = child.killable and (kill or child.role is Role.ISOLATED)
-        if may_kill and deadline.at <= child.deadlines.get(key, deadline).at:
+        if may_kill and (earlier is None or deadline.at <= earlier.at):
             child.deadlines[key] = deadline
 
     def on_jobs_ended(self, child: Child) -> bool:
@@ -120,6 +132,8 @@ class ChildMonitor:
         now, limit = self._clock.now(), child.memory_limit
         child.used_at = now
         child.deadlines = {key: d for key, d in child.deadlines.items() if key in child.jobs}
+        if child.undoable_steps:
+            child.undoable_steps = {step for step in child.undoable_steps if step[0] in child.jobs}
         if limit and not child.retiring and now >= child.check_memory_at:
             child.check_memory_at = now + 0.02
             if (used := child.memory()) > limit:

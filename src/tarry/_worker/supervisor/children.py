@@ -9,9 +9,10 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tarry._core.monotonic import MonotonicClock
+from tarry._jobs.model.requests import SaveStep
 from tarry._jobs.runtime.outcome import RunKey
 from tarry._jobs.state.engine import Engine
-from tarry._stores.contract import Claimed
+from tarry._stores.contract import Claimed, State
 from tarry._worker.child.runner import Runner
 from tarry._worker.protocol import Command, Event
 from tarry._worker.supervisor.prefetch import Claim
@@ -33,6 +34,8 @@ class Deadline(NamedTuple):
 
     at: float
     timeout: float | None  # the job's timeout, or None if the job was asked to stop
+    spares_steps: bool = False  # it waits for the steps that have an undo
+    replaces: "Deadline | None" = None
 
 
 class Child(ABC):
@@ -46,6 +49,8 @@ class Child(ABC):
         self.jobs: dict[RunKey, tuple[Claimed, Claim]] = {}  # in the order of sending
         self.deadlines: dict[RunKey, Deadline] = {}
         self.started: RunKey | None = None  # the latest job that it reported as started
+        self.undoable_steps: set[tuple[RunKey, int]] = set()  # those that run, if it is isolated
+        self.step_ended_at = -math.inf  # the latest of them
         self.memory_limit = 0  # in bytes; 0 for none
         self.ready = False
         self.retiring = False  # gets no more jobs
@@ -55,6 +60,14 @@ class Child(ABC):
     @property
     def used_slots(self) -> int:
         return min(len(self.jobs), self.slots)
+
+    def on_step(self, step: SaveStep) -> None:
+        key = (step.id, step.token), step.number
+        if step.entry.state is State.RUNNING and step.entry.undo and self.role is Role.ISOLATED:
+            self.undoable_steps = self.undoable_steps | {key}
+        elif key in self.undoable_steps:
+            self.step_ended_at = self._clock.now()
+            self.undoable_steps = self.undoable_steps - {key}
 
     @abstractmethod
     def send(self, command: Command) -> None:

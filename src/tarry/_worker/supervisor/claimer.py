@@ -126,6 +126,7 @@ class Claimer:
         self._ready -= unconfirmed
         try:
             polled = store.poll()
+            self._engine.note_time(polled.now)
             served = list(filter(self._serves, polled.ready))
             self._ready.update(self._unpaused([q for q in served if q not in self._ready]))
         except Exception:

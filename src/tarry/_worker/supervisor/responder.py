@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tarry._errors import StoreUnavailable, TarryError
-from tarry._jobs.features import step_storage
-from tarry._jobs.features.step_storage import Save
-from tarry._jobs.model.requests import Answer, ReadSteps, Request, SaveStep
+from tarry._jobs.features.workflows import storage
+from tarry._jobs.features.workflows.storage import Change
+from tarry._jobs.model.requests import DONE, Answer, Read, Request, SaveStep, Write
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.splitting import split_around_locks
 from tarry._stores.contract import Claimed, RecordLocked
@@ -32,8 +32,8 @@ class _Asked(NamedTuple):
 class Responder:
     """Every request gets one reply, which is an error if the store cannot be reached.
 
-    Steps are stored as checkpoints. Reads, and the steps that a checkpoint did not store, are
-    handled on a second thread, so that a locked job does not hold up the others.
+    Steps are stored as checkpoints. All else, including the steps that a checkpoint did not store,
+    is handled on a second thread, so that a locked job does not hold up the others.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -47,6 +47,8 @@ class Responder:
         now = self._engine.clock.now()
         for number, request in requests.items:
             held = child.jobs.get((request.id, request.token))
+            if isinstance(request, SaveStep) and (request.entry.undo or child.undoable_steps):
+                child.on_step(request)
             queue = self._saves if isinstance(request, SaveStep) else self._general
             queue.append(_Asked(child, number, request, held[0] if held else None, now))
         if self._saves:
@@ -58,7 +60,7 @@ class Responder:
         """Store all the steps that have arrived during the previous call."""
         batch = _drain(self._saves)
         try:
-            stored = step_storage.checkpoint(self._engine, _saves(batch))
+            stored = storage.checkpoint(self._engine, _changes(batch))
         except StoreUnavailable as error:
             # Those that came meanwhile fail too, or they would wait for a second timeout.
             _reply((asked, error) for asked in (*batch, *_drain(self._saves)))
@@ -66,7 +68,7 @@ class Responder:
         except Exception:  # `general_step` finds the job that causes it, and reports the error
             log.debug("Could not store %d steps together", len(batch), exc_info=True)
             stored = [False] * len(batch)
-        _reply((asked, None) for asked, done in zip(batch, stored, strict=True) if done)
+        _reply((asked, DONE) for asked, done in zip(batch, stored, strict=True) if done)
         if not all(stored):
             self._general += [asked for asked, done in zip(batch, stored, strict=True) if not done]
             self.has_general_work()
@@ -74,8 +76,8 @@ class Responder:
 
     def general_step(self) -> float:
         batch = _drain(self._general)
-        reads = [asked for asked in batch if isinstance(asked.request, ReadSteps)]
-        saves = [asked for asked in batch if isinstance(asked.request, SaveStep)]
+        reads = [asked for asked in batch if isinstance(asked.request, Read)]
+        writes = [asked for asked in batch if isinstance(asked.request, Write)]
         unanswered = {id(asked): asked for asked in batch}
 
         def answer(some: Sequence[_Asked]) -> None:
@@ -85,7 +87,7 @@ class Responder:
 
         try:
             locked = split_around_locks(reads, answer).locked
-            locked += split_around_locks(saves, answer).locked
+            locked += split_around_locks(writes, answer).locked
         except StoreUnavailable as error:
             _reply((asked, error) for asked in (*unanswered.values(), *_drain(self._general)))
             return _IDLE
@@ -95,11 +97,11 @@ class Responder:
         return _LOCKED_RETRY if locked else _IDLE
 
     def _carry_out(self, batch: Sequence[_Asked]) -> Sequence[Answer | Exception]:
-        """`batch` holds requests of one kind."""
+        """`batch` holds only reads or only writes."""
         try:
-            if reads := [a.request for a in batch if isinstance(a.request, ReadSteps)]:
-                return step_storage.read(self._engine, reads)
-            return step_storage.transact(self._engine, _saves(batch), wait=False)
+            if reads := [a.request for a in batch if isinstance(a.request, Read)]:
+                return storage.read(self._engine, reads)
+            return storage.transact(self._engine, _changes(batch), wait=False)
         except StoreUnavailable:
             raise
         except Exception as error:
@@ -110,8 +112,8 @@ class Responder:
             return [error]
 
 
-def _saves(batch: Sequence[_Asked]) -> list[Save]:
-    return [Save(a.request, a.job) for a in batch if isinstance(a.request, SaveStep)]
+def _changes(batch: Sequence[_Asked]) -> list[Change]:
+    return [Change(a.request, a.job) for a in batch if isinstance(a.request, Write)]
 
 
 def _still_locked(asked: _Asked) -> RecordLocked:

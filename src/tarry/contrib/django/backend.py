@@ -206,7 +206,9 @@ class TarryBackend(BaseTaskBackend):
 
     def _finish(self, result: Any, value: Any, error: BaseException | None) -> None:
         interrupted = isinstance(error, asyncio.CancelledError) and current().cancelled
-        if interrupted or isinstance(error, Snooze | KeyboardInterrupt):
+        steps = current()._steps
+        suspended = steps and steps.suspension.is_suspension(error)
+        if interrupted or suspended or isinstance(error, Snooze | KeyboardInterrupt):
             return  # the task has neither succeeded nor failed
         status = base.TaskResultStatus.SUCCESSFUL
         if error is not None:

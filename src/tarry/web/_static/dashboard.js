@@ -37,7 +37,8 @@ const SOONEST = 2000;
 const SHARE = 40; // wait this many times as long as an update took, to limit the load on the store
 let timer;
 
-const callbacks = { beforeAttributeUpdated: (name) => name !== "open" };
+const isTyped = (name, node) => name === "value" && node.matches("[data-signal] input") && node.value;
+const callbacks = { beforeAttributeUpdated: (name, node) => name !== "open" && !isTyped(name, node) };
 
 function plan(pause) {
   clearTimeout(timer);
@@ -134,6 +135,38 @@ document.addEventListener("htmx:beforeRequest", ({ detail: { elt, xhr, requestCo
     else say(`${done}.`);
     refresh();
   });
+});
+
+// A signal's value is read as `tarry signal` reads it. JSON is passed on as text, so no digit is lost.
+
+function asJson(text) {
+  const word = text.trim().toLowerCase();
+  if (word === "" || word === "none") return "null";
+  if (["true", "false", "null"].includes(word)) return word;
+  try {
+    JSON.parse(text);
+    return text;
+  } catch {
+    return /^[{["]/.test(word) ? null : JSON.stringify(text);
+  }
+}
+
+document.addEventListener("submit", async (event) => {
+  const form = event.target;
+  if (!form.dataset.signal) return;
+  event.preventDefault();
+  const name = form.elements.signal.value.trim(), value = asJson(form.elements.value.value);
+  if (value === null) return say("Not sent: the value looks like JSON, but is not.", true);
+  if ("sending" in form) return;
+  form.sending = true; // or a double click would send two
+  const body = `{"name":${JSON.stringify(name)},"value":${value}}`;
+  const sent = fetch(form.dataset.signal, { method: "POST", headers: { "content-type": "application/json" }, body });
+  const answer = parse(await sent.then((r) => r.text(), () => ""));
+  delete form.sending;
+  if (answer.error) return say(`Not sent: ${answer.error}.`, true);
+  say(`Sent ${name}.`);
+  form.elements.signal.value = form.elements.value.value = "";
+  refresh();
 });
 
 // A chart names the bar under the pointer.

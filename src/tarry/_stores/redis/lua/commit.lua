@@ -87,6 +87,11 @@ local function exceeds_memory_share()
   return limit > 0 and used + growth > memory_share * limit
 end
 
+-- A marked queue's name has the job's `min_format`, which can only be raised.
+local function format_of(job)
+  return tonumber(job.group:match('^\16(%d%d%d)')) or 1
+end
+
 -- An empty header deletes the job. An empty payload leaves the stored payload as it is.
 local function change_jobs()
   for i, stored in ipairs((fetch_headers(ids))) do
@@ -95,7 +100,10 @@ local function change_jobs()
       delete_job(old)
     else
       local job = decode(ids[i], headers[i])
-      job.version, job.sequence, job.group, job.extra = version, old.sequence, old.group, old.extra
+      job.version, job.sequence, job.extra = version, old.sequence, old.extra
+      if format_of(job) <= format_of(old) then
+        job.group = old.group
+      end
       unindex(old)
       store_job(job)
       if payloads[i] ~= '' then
@@ -127,7 +135,7 @@ local function run()
   if #ids > 0 then
     change_jobs()
   end
-  if #new_ids > 0 then
+  if #new_ids > 0 or #pause_records > 0 then
     add_jobs(new_ids, new_payloads, pause_records, function(job)
       job.version = version
     end)

@@ -69,9 +69,9 @@ class MySQLDialect(Dialect):
     by_expiry = "{records} FORCE INDEX (expiring)"
     locks_rows = True
     # When pages split or merge, InnoDB turns a caller's row lock at REPEATABLE READ into a lock on
-    # the gap before that row. Keys under edge/, step/ and timer/ grow with time, so every new one
+    # the gap before that row. Keys under these prefixes grow with time, so every new one
     # would fall into the gap before the next prefix. These keys sort between the prefixes.
-    separators = ("edge0", "step0", "timer0")
+    separators = ("children0", "edge0", "signal0", "step0", "steplog0", "timer0", "unwind0")
 
     def __init__(self, prefix: str, timeout: float, locks_gaps: bool = False) -> None:
         self._prefix, self._timeout = prefix, timeout

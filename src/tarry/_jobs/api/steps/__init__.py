@@ -1,0 +1,1 @@
+"""Steps inside a running job. `_jobs/features/workflows/` stores them."""

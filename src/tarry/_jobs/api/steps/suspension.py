@@ -1,0 +1,227 @@
+"""Carrying out the operations of a run's steps, and deciding when the run is suspended.
+
+Each operation is written once, as a generator that yields what it needs done. `drive` does those
+things for sync code, and `adrive` for async code.
+"""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+from tarry._guards.rules import leaves
+from tarry._jobs.api.run_state import RunState
+from tarry._jobs.features.workflows.storage import DirectLink
+from tarry._jobs.model.control import Abort, Suspended
+from tarry._jobs.model.requests import Request
+from tarry._jobs.model.steps import Wait
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+
+# A request gets its answer, a function is called off the event loop, and a wait gets nothing.
+# After a wait the operation must look again, because the wait may not be over.
+Operation = Generator[Request | Callable[[], Any] | Wait, Any, T]
+
+_QUIET_FOR = 0.005  # how long other tasks get to reach their next step, before a suspension
+_QUIET_TURNS = 20  # of the event loop, in case it was held up for that whole time
+_FIRST_POLL, _SLOWEST_POLL = 0.05, 1.0  # of a wait, while a step keeps the job running
+
+
+class Suspension:
+    def __init__(self, run: RunState) -> None:
+        self._run = run
+        self.link = run._link or DirectLink(run._engine, run._job)
+        self.waits: list[Wait] | None = None  # set once the run is being suspended
+        self.running: dict[int, bool] = {}  # the steps that run, and whether each has an undo
+        self._busy = self._begun = 0  # async operations that are not blocked, and all so far
+        self._blocked: dict[int, tuple[Wait, asyncio.Future[None]]] = {}
+        self._root_waits = False  # in one of `_blocked` itself, and not for another task
+        self._watcher: asyncio.Task[None] | None = None
+        self._cancel_is_deferred = self._cancelled_root = self._has_ended = False
+
+    def drive(self, operation: Operation[T]) -> T:
+        answer = None
+        while True:
+            try:
+                need = operation.send(answer)
+            except StopIteration as stop:
+                return stop.value  # type: ignore[no-any-return]
+            if isinstance(need, Wait):
+                self.check_may_suspend(f"step {need.name!r}")
+                self.suspend([need])
+            answer = need() if callable(need) else self.link.ask(need)
+
+    async def adrive(self, operation: Operation[T]) -> T:
+        with self.busy():
+            return await self._adrive(operation)
+
+    async def finish(self, operation: Operation[T], shielded: bool = False) -> T:
+        """Store how a step has ended, even if the job's function has ended meanwhile."""
+        import asyncio
+
+        self._begun += 1
+        if not shielded:
+            return await self._adrive(operation)
+        storing = asyncio.ensure_future(self._adrive(operation))
+        try:
+            return await asyncio.shield(storing)
+        except asyncio.CancelledError:
+            await asyncio.wait([storing])
+            raise
+
+    async def _adrive(self, operation: Operation[T]) -> T:
+        answer: Any = None
+        while True:
+            try:
+                need = operation.send(answer)
+            except StopIteration as stop:
+                return stop.value  # type: ignore[no-any-return]
+            if isinstance(need, Wait):
+                await self._block(need)
+                answer = None
+            elif callable(need):
+                answer = await self._run._engine.core.offload(need)
+            else:
+                answer = await self.link.aask(need)
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        if self.waits is not None or self._has_ended:
+            self._unwind_task()
+        self._busy, self._begun = self._busy + 1, self._begun + 1
+        try:
+            yield
+        finally:
+            self._busy, self._begun = self._busy - 1, self._begun + 1
+
+    def check_not_suspended(self) -> None:
+        """So that no step runs in a `finally`, or after a handler that swallowed the suspension."""
+        if self.waits is not None:
+            raise Suspended
+
+    def check_may_suspend(self, what: str) -> None:
+        """For sync code."""
+        self.check_thread(what)
+        if self._run._root:
+            raise Abort(f"{what} would block an async job: use its async form, with an a in front")
+
+    def check_thread(self, what: str) -> None:
+        """Only the job's own thread can unwind the job's function."""
+        if self._run._thread != threading.get_ident():
+            raise Abort(
+                f"{what} was called on another thread. Only the thread that runs the job's "
+                "function can suspend it"
+            )
+
+    def suspend(self, waits: list[Wait]) -> NoReturn:
+        if self._run._root and self._run._thread == threading.get_ident():
+            self._suspend_tasks(waits)
+            self._unwind_task()
+        while self.running and not self._run._root:  # on other threads, and they would be lost
+            time.sleep(_QUIET_FOR)
+        self.waits = waits
+        raise Suspended
+
+    async def _block(self, wait: Wait) -> None:
+        import asyncio
+
+        loop, root = asyncio.get_running_loop(), self._run._root
+        if root and root.get_loop() is not loop:
+            raise Abort(f"step {wait.name!r} waits on another thread, which cannot suspend the job")
+        is_root = asyncio.current_task() is root
+        if is_root and self._busy == 1 and not (self._blocked or self.running):
+            self.suspend([wait])
+        future: asyncio.Future[None] = loop.create_future()
+        self._blocked[wait.number] = wait, future
+        if self._watcher is None or self._watcher.done():
+            self._watcher = loop.create_task(self._watch())
+        self._busy -= 1
+        self._root_waits |= is_root
+        try:
+            await future
+        finally:
+            self._busy += 1
+            self._root_waits &= not is_root
+            del self._blocked[wait.number]
+        if self.waits is not None:
+            self._unwind_task()
+
+    async def _watch(self) -> None:
+        """Suspend the run once nothing but waits is left. Until then, have the waits look again."""
+        import asyncio
+
+        pause, polled_at = _FIRST_POLL, time.monotonic()
+        while self._blocked and self.waits is None:
+            begun = self._begun
+            await asyncio.sleep(_FIRST_POLL if self.running else _QUIET_FOR)
+            if self.running and time.monotonic() >= polled_at + pause:
+                pause, polled_at = min(pause * 1.5, _SLOWEST_POLL), time.monotonic()
+                self._wake_blocked()
+            elif not (self._busy or self.running):
+                for _ in range(_QUIET_TURNS):
+                    await asyncio.sleep(0)
+                waits = [wait for wait, future in self._blocked.values() if not future.done()]
+                if waits and len(waits) == len(self._blocked) and begun == self._begun:
+                    self._suspend_tasks(waits)
+
+    def _suspend_tasks(self, waits: list[Wait]) -> None:
+        """Only a cancellation reliably passes through `gather`, a `TaskGroup` and the like."""
+        import asyncio
+
+        self.waits, root = waits, self._run._root
+        if root and not self._root_waits and root is not asyncio.current_task():
+            self._cancelled_root = root.cancel()
+        self._wake_blocked()
+
+    def _wake_blocked(self) -> None:
+        for _, future in self._blocked.values():
+            if not future.done():
+                future.set_result(None)
+
+    def _unwind_task(self) -> NoReturn:
+        import asyncio
+
+        root = self._run._root
+        raise Suspended if root in (None, asyncio.current_task()) else asyncio.CancelledError
+
+    def cancel(self) -> None:
+        """Cancel an async job, on its loop. A step with an undo finishes first."""
+        if any(self.running.values()):
+            self._cancel_is_deferred = True
+        elif self._run._root:
+            self._run._root.cancel()
+
+    def step_ended(self, number: int) -> None:
+        self.running.pop(number)
+        self._begun += 1
+        if self._cancel_is_deferred and (root := self._run._root) and not self._has_ended:
+            self._cancel_is_deferred = False
+            root.get_loop().call_soon_threadsafe(self.cancel)
+
+    async def end(self, error: BaseException | None, timed_out: bool) -> None:
+        """The function of an async job has ended, but tasks that it started may not have."""
+        import asyncio
+
+        root, self._has_ended = self._run._root, True
+        if root and self._cancelled_root:
+            root.uncancel()
+        for _, future in self._blocked.values():
+            future.cancel()
+        if self._watcher:
+            self._watcher.cancel()
+        while (error or self.waits is not None) and not timed_out and any(self.running.values()):
+            await asyncio.sleep(_QUIET_FOR)  # so that these steps get their undos
+        if self.is_suspension(error):
+            raise Suspended from None
+
+    def is_suspension(self, error: BaseException | None) -> bool:
+        """Whether the job's code ended because it is suspended, and for no other reason."""
+        import asyncio
+
+        kinds = (Suspended, asyncio.CancelledError)
+        unwound = error is None or all(isinstance(leaf, kinds) for leaf in leaves(error))
+        return self.waits is not None and unwound
