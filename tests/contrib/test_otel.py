@@ -63,6 +63,23 @@ def test_a_run_is_linked_to_its_enqueue_through_the_store(
     assert onward.parent.span_id == render.context.span_id
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_suspension_ends_its_span_without_an_error(is_async):
+    traced = Traced()
+
+    async def wait() -> None:
+        await asyncio.gather(tarry.current().areceive("go"))
+
+    function = wait if is_async else lambda: tarry.current().receive("go")
+    job = traced.app.task(function, name="wait").enqueue()
+    drain(traced.app)
+    job.signal("go")
+    drain(traced.app)
+    spans = traced.spans("process wait")
+    assert [span.attributes.get("tarry.suspended") for span in spans] == [True, None]
+    assert {span.status.status_code for span in spans} == {StatusCode.UNSET}
+
+
 def test_each_attempt_has_a_span_and_only_failures_are_errors():
     traced, endings = Traced(), [tarry.Snooze(0), OSError("no paper")]
 

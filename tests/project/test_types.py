@@ -135,7 +135,8 @@ def order(run: tarry.Run) -> None:
     assert_type(run.receive("d"), Any)
     assert_type(run.call("e", ship.prepare(1)), bytes)
     assert_type(run.gather("f", [ship.prepare(1)]), list[bytes])
-    assert_type(run.gather("g", [ship.prepare(1)], return_exceptions=True), list[bytes | tarry.TarryError])
+    mixed = run.gather("g", [ship.prepare(1)], return_exceptions=True)
+    assert_type(mixed, list[bytes | tarry.TarryError])
     run.step("h", charge, "1")  # wrong
     tarry.Step("i", undo=charge)  # wrong
 

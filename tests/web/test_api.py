@@ -261,8 +261,12 @@ def test_every_answer_fits_the_openapi_document(app, client):
     with with_sample_data(app, "word") as jobs, app.worker(queues="idle", cron=False):
         for path, operations in document["paths"].items():
             job = jobs.scheduled if path.endswith("cancel") else jobs.failed
+            if "signal" in path:
+                job = app.send("word", {"fail": False}, key="word", delay=60)
             for method, operation in operations.items():
                 body = {"task": "word", "args": {"fail": False}}
+                if "signal" in path:
+                    body = {"name": "go"} | ({"key": "word"} if path == "/signals" else {})
                 if path.endswith("trigger"):
                     client.post("/api/jobs/cancel?state=ready")
                 url = "/api" + path.format(id=job.id, name="word") + queries.get(path, "")

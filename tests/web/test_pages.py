@@ -143,7 +143,7 @@ def test_a_job_page_shows_its_data_steps_errors_and_flow(app, client):
         "Progress 1 of 2 word",
         "raise ValueError(word)",
         "Comes after word succeeded This job word failed Followed by word cancelled",
-        "Finished steps word",
+        "Steps word succeeded",
         "Arguments fail true",
         "Owner word",
     ):

@@ -1,5 +1,6 @@
 """Workflows in real workers, which are killed."""
 
+import contextlib
 import random
 import time
 from collections import Counter
@@ -30,7 +31,6 @@ def test_every_effect_child_and_undo_is_accounted_for(cluster, worker):
         if number > 2:
             _decide(*orders[number - 3])
         if number % 10 == 5:
-            # At most one kill while any job runs apart, so that no job uses up its crashes.
             workers.pop(0).kill()
             workers.append(worker(lease=2))
             cluster.sees("charge", order=number)
@@ -112,3 +112,36 @@ def test_a_cancel_waits_for_a_step_with_an_undo_unless_it_kills(cluster, worker)
     with pytest.raises(tarry.JobFailed, match="stopped after"):
         hung.result(60)
     assert timeline(hung) == [("first", "succeeded"), ("stuck", "failed")]
+
+
+@pytest.mark.stores("server")
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("during", ["a step", "a wait"])
+def test_an_outage_uses_no_attempt_and_repeats_no_step(
+    url, namespace, proxy, log, during, is_async
+):
+    with contextlib.closing(tarry.App(proxy.route(url), namespace=namespace, timeout=0.5)) as app:
+        step = tarry.Step("charge", undo=app.task(lambda _: None, name="refund"))
+
+        def reach(place):
+            log.append(place)
+            if place == during and log.count(place) == 1:
+                proxy.silence()
+
+        def order() -> None:
+            tarry.current().step(step, reach, "a step")
+            reach("a wait")
+            tarry.current().sleep("nap", 0)
+
+        async def aorder() -> None:
+            await tarry.current().astep(step, reach, "a step")
+            reach("a wait")
+            await tarry.current().asleep("nap", 0)
+
+        job = app.task(aorder if is_async else order, attempts=1).enqueue()
+        with app.worker():
+            until(lambda: during in log)
+            time.sleep(1.2)  # longer than the app's timeout
+            proxy.restore()
+            assert reaches(job, "succeeded").errors == []
+        assert log.count("a step") == 1

@@ -12,7 +12,6 @@ from tarry._core.paging import records
 from tarry.testing import drain
 from tests.jobs.test_transactions import db  # noqa: F401
 from tests.support.jobs import reaches
-from tests.workflows.support import last_error
 
 on_sql = pytest.mark.stores("sqlite", "postgres", "mysql")
 
@@ -115,9 +114,7 @@ def test_files_in_signals_and_restarts_last_as_long_as_their_job(app, task, log)
     def read(file: tarry.File | None = None) -> None:
         run = tarry.current()
         if file:
-            log.append(b"".join(file.chunks()))
-            if len(log) == 2:
-                run.receive("end")
+            run.step("read", lambda: log.append(b"".join(file.chunks())))
         run.restart(run.receive("file", type=tarry.File))
 
     job = read.enqueue()
@@ -126,6 +123,6 @@ def test_files_in_signals_and_restarts_last_as_long_as_their_job(app, task, log)
         files.append(app.files.save(content, "data.bin"))
         job.signal("file", files[-1])
         drain(app, raise_errors=True)
-    assert log[-1] == b"two", last_error(job)
+    assert log == [b"one", b"two"]
     held = [record.value for record in records(app._core.store, "file/") if b"jobs" in record.value]
     assert len(held) == 1

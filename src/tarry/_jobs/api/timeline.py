@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -75,12 +75,12 @@ def hides_values(engine: Engine, row: JobRow) -> bool:
 
 def visible_steps(engine: Engine, row: JobRow) -> list[StepStatus]:
     """The steps as an operator may see them, with each value as JSON."""
-    is_hidden = hides_values(engine, row)
 
-    def decode(stored: bytes, _: str | None) -> msgspec.Raw | None:
-        return None if is_hidden else msgspec.Raw(without_mark(engine.core.cipher.open(stored)))
+    def decode(stored: bytes, _: str | None) -> msgspec.Raw:
+        return msgspec.Raw(without_mark(engine.core.cipher.open(stored)))
 
-    return _statuses(engine, row, decode)
+    steps = _statuses(engine, row, decode)
+    return [replace(step, value=None) for step in steps] if hides_values(engine, row) else steps
 
 
 def _statuses(engine: Engine, row: JobRow, decode: _Decode) -> list[StepStatus]:

@@ -19,7 +19,7 @@ _SLOW = 0.1  # a step that runs for this long is stored as running
 
 
 class SupervisorLink:
-    """It has no timeout: the supervisor replies within the store's, and its death ends the child.
+    """It has no timeout: the supervisor always replies, and its death ends the child.
 
     One thread does the sending. So requests move in batches, and a soft timeout, which is raised
     on the job's thread, cannot cut a message in two.

@@ -19,6 +19,7 @@ log = logging.getLogger("tarry")
 
 _IDLE = 60.0
 _LOCKED_RETRY = 0.05
+_OUTAGE_RETRY = 0.25
 
 
 class _Asked(NamedTuple):
@@ -30,7 +31,8 @@ class _Asked(NamedTuple):
 
 
 class Responder:
-    """Every request gets one reply, which is an error if the store cannot be reached.
+    """Every request gets one reply, which is an error if the store cannot be reached. Only a
+    workflow's finished step waits for the store, as an outcome does.
 
     Steps are stored as checkpoints. All else, including the steps that a checkpoint did not store,
     is handled on a second thread, so that a locked job does not hold up the others.
@@ -63,7 +65,8 @@ class Responder:
             stored = storage.checkpoint(self._engine, _changes(batch))
         except StoreUnavailable as error:
             # Those that came meanwhile fail too, or they would wait for a second timeout.
-            _reply((asked, error) for asked in (*batch, *_drain(self._saves)))
+            if self._fail([(asked, error) for asked in (*batch, *_drain(self._saves))]):
+                self.has_general_work()
             return _IDLE
         except Exception:  # `general_step` finds the job that causes it, and reports the error
             log.debug("Could not store %d steps together", len(batch), exc_info=True)
@@ -89,12 +92,24 @@ class Responder:
             locked = split_around_locks(reads, answer).locked
             locked += split_around_locks(writes, answer).locked
         except StoreUnavailable as error:
-            _reply((asked, error) for asked in (*unanswered.values(), *_drain(self._general)))
-            return _IDLE
+            failed = [(asked, error) for asked in (*unanswered.values(), *_drain(self._general))]
+            return _OUTAGE_RETRY if self._fail(failed) else _IDLE
         too_old = self._engine.clock.now() - self._engine.core.store.timeout
-        _reply((asked, _still_locked(asked)) for asked in locked if asked.at <= too_old)
+        self._fail([(asked, _still_locked(asked)) for asked in locked if asked.at <= too_old])
         self._general.extend(asked for asked in locked if asked.at > too_old)
         return _LOCKED_RETRY if locked else _IDLE
+
+    def _fail(self, failed: Sequence[tuple[_Asked, StoreUnavailable]]) -> bool:
+        """Reply with the errors, or keep a request for later. Return whether any was kept."""
+        replies = []
+        for asked, error in failed:
+            is_running = (asked.request.id, asked.request.token) in asked.child.jobs
+            if is_running and any(map(storage.must_not_be_lost, _changes([asked]))):
+                self._general.append(asked)
+            else:
+                replies.append((asked, error))
+        _reply(replies)
+        return len(replies) < len(failed)
 
     def _carry_out(self, batch: Sequence[_Asked]) -> Sequence[Answer | Exception]:
         """`batch` holds only reads or only writes."""

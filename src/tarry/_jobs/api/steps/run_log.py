@@ -102,6 +102,7 @@ class StepLog:
                     f"a job may have at most {MAX_STEPS:,} steps. For a longer loop, use restart()"
                 )
             self._used.update(names)
+            self.suspension.is_workflow |= kind != "step"
             if found:
                 return *found, False
             stored[name] = new = next(self._numbers), StepEntry(name, kind, State.WAITING)

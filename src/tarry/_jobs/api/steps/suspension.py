@@ -10,11 +10,13 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
+from tarry._errors import StoreUnavailable
 from tarry._guards.rules import leaves
 from tarry._jobs.api.run_state import RunState
+from tarry._jobs.features.workflows.log import WorkflowMetadata
 from tarry._jobs.features.workflows.storage import DirectLink
 from tarry._jobs.model.control import Abort, Suspended
-from tarry._jobs.model.requests import Request
+from tarry._jobs.model.requests import Answer, Read, Request, SaveStep, Write
 from tarry._jobs.model.steps import Wait
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ Operation = Generator[Request | Callable[[], Any] | Wait, Any, T]
 
 _QUIET_FOR = 0.005  # how long other tasks get to reach their next step, before a suspension
 _QUIET_TURNS = 20  # of the event loop, in case it was held up for that whole time
+_OUTAGE_PAUSE = 1.0
 _FIRST_POLL, _SLOWEST_POLL = 0.05, 1.0  # of a wait, while a step keeps the job running
 
 
@@ -37,6 +40,8 @@ class Suspension:
         self.link = run._link or DirectLink(run._engine, run._job)
         self.waits: list[Wait] | None = None  # set once the run is being suspended
         self.running: dict[int, bool] = {}  # the steps that run, and whether each has an undo
+        self.is_workflow = run._metadata.of(WorkflowMetadata).is_marked  # it does more than steps
+        self._outages = 0
         self._busy = self._begun = 0  # async operations that are not blocked, and all so far
         self._blocked: dict[int, tuple[Wait, asyncio.Future[None]]] = {}
         self._root_waits = False  # in one of `_blocked` itself, and not for another task
@@ -53,7 +58,13 @@ class Suspension:
             if isinstance(need, Wait):
                 self.check_may_suspend(f"step {need.name!r}")
                 self.suspend([need])
-            answer = need() if callable(need) else self.link.ask(need)
+            try:
+                answer = need() if callable(need) else self.link.ask(need)
+            except StoreUnavailable:
+                on_its_thread = self._run._thread == threading.get_ident() and not self._run._root
+                if on_its_thread and not self.running and self._waits_out_outage(need):
+                    self.suspend([self._wait_for_store()])
+                raise
 
     async def adrive(self, operation: Operation[T]) -> T:
         with self.busy():
@@ -86,7 +97,26 @@ class Suspension:
             elif callable(need):
                 answer = await self._run._engine.core.offload(need)
             else:
-                answer = await self.link.aask(need)
+                answer = await self._aask(need)
+
+    async def _aask(self, request: Request) -> Answer:
+        while True:
+            try:
+                return await self.link.aask(request)
+            except StoreUnavailable:
+                if not self._waits_out_outage(request):
+                    raise
+            await self._block(self._wait_for_store())
+
+    def _waits_out_outage(self, need: object) -> bool:
+        """An outage must not fail a workflow. For a `SaveStep`, the supervisor sees to that."""
+        if isinstance(need, Read):
+            return self.is_workflow
+        return isinstance(need, Write) and not isinstance(need, SaveStep)
+
+    def _wait_for_store(self) -> Wait:
+        self._outages += 1
+        return Wait(-self._outages, "", "sleep", delay=_OUTAGE_PAUSE)
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:

@@ -43,6 +43,15 @@ def lost(job_id: str) -> LeaseLost:
     return LeaseLost(f"this run no longer owns job {job_id}")
 
 
+def must_not_be_lost(change: Change) -> bool:
+    """Whether a step waits out an outage. To lose it could mean an effect without its undo."""
+    step, job = change
+    if job is None or not isinstance(step, SaveStep):
+        return False
+    own = JobMetadata.load(job.metadata).of(WorkflowMetadata)
+    return own.is_marked or step.backoff is not None or log.needs_mark(own, step.entry)
+
+
 def read(engine: Engine, requests: Sequence[Read]) -> list[Answer]:
     store, rows = engine.core.store, dict[str, JobRow]()
     keys = [key for asked in requests if isinstance(asked, ReadRecords) for key in asked.keys]

@@ -125,6 +125,8 @@ def describe(waits: Sequence[Wait]) -> str:
 
 
 def _describe(wait: Wait) -> str:
+    if not wait.name:
+        return "the store, which did not answer"
     if wait.signals:
         in_step = "" if wait.signals == [wait.name] else f" in step {wait.name!r}"
         return f"the signal {_listed(wait.signals)}{in_step}"
