@@ -34,11 +34,11 @@ def test_a_seed_repeats_exactly():
 @pytest.mark.parametrize(
     ("bug", "promise", "first_seed"),  # a seed that is known to find it only saves time
     [
-        ("lost-claim", "every job ends", 2),
-        ("paused-queue", "every job ends", 29),
-        ("duplicate-link", "a chain keeps its order", 4),
-        ("pruned-members", "a callback finds its members", 2),
-        ("early-admission", "a rate holds", 0),
+        ("lost-claim", "every job ends", 6),
+        ("paused-queue", "every job ends", 75),
+        ("duplicate-link", "a chain keeps its order", 3),
+        ("pruned-members", "a callback finds its members", 3),
+        ("early-admission", "a rate holds", 15),
     ],
 )
 def test_a_bug_that_is_put_back_is_found_and_repeats(bug, promise, first_seed):

@@ -109,12 +109,17 @@ def collect() -> list[int]:
 
 
 @task()
-def dies_with_children(order_id: int) -> list[str]:
+def tiny() -> None:
+    pass
+
+
+@task()
+def dies_with_children(count: int) -> int:
     run = tarry.current()
     try:
-        return run.gather("ship", [ship.prepare(order_id, p) for p in (1, 2, 3)])
+        return len(run.gather("all", [tiny.prepare()] * count))
     except BaseException:
-        if not run._metadata.crashes:  # the children are stored, and the suspension is not
+        if not run._metadata.crashes:  # before the suspension is stored
             note("died")
             os.kill(os.getpid(), signal.SIGKILL)
         raise

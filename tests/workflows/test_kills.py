@@ -88,11 +88,11 @@ def _check_order(cluster, number, plan, job):
 
 
 def test_a_crash_after_the_children_are_enqueued_makes_no_second_set(cluster, worker):
-    job = cluster.app.send("dies_with_children", {"order_id": 7})
-    worker()
-    assert job.result(60) == ["7-1", "7-2", "7-3"]
-    assert len(cluster.journal("died")) == 1
-    assert totals(cluster.app) == {"succeeded": 4}
+    worker("--threads", 1)
+    for count in (3, 200):  # a few children are stored with the suspension, and many before it
+        assert cluster.app.send("dies_with_children", {"count": count}).result(60) == count
+    assert len(cluster.journal("died")) == 2
+    assert totals(cluster.app) == {"succeeded": 205}
 
 
 @pytest.mark.stores("sqlite", soak="shared")

@@ -45,6 +45,7 @@ class CheckWait(_StepRequest):
 class ChildCall(msgspec.Struct, array_like=True, gc=False):
     job: NewJob
     timed: bool  # see `CallSettings`
+    is_plain: bool
 
 
 class StartChildren(_StepRequest):

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tarry._errors import FileGone
 from tarry._jobs.features import breakers, file_refs
-from tarry._jobs.features.workflows import log, replay, waiting
+from tarry._jobs.features.workflows import log, replay, storage, waiting
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import ProgressReport
 from tarry._jobs.runtime.outcome import MAX_CRASHES, ROLLED_BACK, Outcome, OutcomeKind, RunKey
@@ -49,11 +49,17 @@ def record(
         return applied, absent
 
     ids = [outcome.id for outcome in outcomes]
+    records = [*records, *(key for outcome in outcomes for key in _workflow_records(outcome))]
     applied, absent = engine.transact(decide, ids, records, skip_locked=True, payloads=False)
     for row in applied:
         log_if_cancelled(row)
     stored = engine.core.store.get([o.id for o in absent], payloads=False) if absent else {}
     return [outcome for outcome in absent if outcome.id in stored]
+
+
+def _workflow_records(outcome: Outcome) -> list[str]:
+    counters = [log.counter_key(outcome.id, w.number) for w in outcome.waits if w.for_children]
+    return counters + [log.entry_key(write.id, write.number) for write in outcome.writes]
 
 
 def _apply(engine: Engine, tx: JobTransaction, job: LoadedJob, outcome: Outcome) -> None:
@@ -99,6 +105,8 @@ def _apply(engine: Engine, tx: JobTransaction, job: LoadedJob, outcome: Outcome)
                 lifecycle.add_error(tx, job, Failure.of(error, trace=False))
                 lifecycle.finalize(engine, tx, job, State.FAILED)
         case OutcomeKind.SUSPENDED:
+            for write in [] if job.metadata.reason else outcome.writes:
+                storage.apply(engine, tx, write)
             waiting.suspend(engine, tx, job, outcome.waits)
         case OutcomeKind.RELEASED if outcome.breaker:
             breakers.block(engine, tx, job, outcome.breaker, delay)

@@ -199,6 +199,7 @@ def _returned(run: Run, value: object) -> Success | Outcome:
 
 def _suspended(run: Run, steps: StepLog) -> Outcome:
     outcome = Outcome(run.id, run._token, OutcomeKind.SUSPENDED, waits=steps.suspension.waits or [])
+    outcome.writes = steps.suspension.writes
     if steps.restart:
         outcome.restart, outcome.files = steps.restart
     return outcome

@@ -6,6 +6,7 @@ import msgspec
 
 from tarry._errors import SoftTimeout
 from tarry._jobs.model.failure import Failure
+from tarry._jobs.model.requests import Write
 from tarry._jobs.model.steps import Wait
 
 MAX_CRASHES = 3
@@ -42,6 +43,7 @@ class Outcome(msgspec.Struct, array_like=True):
     result_error: str | None = None  # why its result could not be stored
     reported: bool = False  # the job's own process has logged the failure
     waits: list[Wait] = []
+    writes: list[Write] = []  # which begin those waits
     restart: bytes | None = None  # the payload with which a suspended job starts again
     uncaught: list[int] = []  # the steps whose stored errors failed it
 

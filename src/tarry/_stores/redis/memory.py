@@ -11,7 +11,7 @@ The kind follows from what a transaction writes, so no caller has to declare it.
 
 from collections.abc import Mapping
 
-from tarry._stores.contract import FINAL, Transaction
+from tarry._stores.contract import FINAL, State, Transaction
 from tarry._stores.redis import rows
 
 _CACHE_PREFIX = "cache/"
@@ -30,12 +30,14 @@ def is_new_work(tx: Transaction, headers: Mapping[str, bytes | None]) -> bool:
     """Whether a full server must refuse `tx`. `headers` are the jobs as `tx` read them."""
     if not tx.added:
         return any(key.startswith(_FILE_PREFIX) for key in tx.puts)
-    # A job that ends may add another job, such as its `on_failure` callback.
-    ends_a_job = tx.finished or any(
-        job.state in FINAL and rows.state_of(headers[job_id] or b"") not in FINAL
-        for job_id, job in tx.saved.items()
+    # A job that ends may add another job, such as its `on_failure` callback. So may a job that is
+    # suspended, and to refuse that would hold up the outcomes that are stored with it.
+    moves = [(rows.state_of(headers[i] or b""), job.state) for i, job in tx.saved.items()]
+    ends_a_run = tx.finished or any(
+        (new in FINAL and old not in FINAL) or (old is State.RUNNING and new is not old)
+        for old, new in moves
     )
-    return not (ends_a_job or tx.removed or any(k.startswith(_WORKER_PREFIXES) for k in tx.puts))
+    return not (ends_a_run or tx.removed or any(k.startswith(_WORKER_PREFIXES) for k in tx.puts))
 
 
 def cache_limit(tx: Transaction, records: Mapping[str, bytes | None]) -> tuple[float, int]:

@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, nullcontext
 from msgspec.structs import replace
 
 from tarry._errors import StoreUnavailable
-from tarry._jobs.features.workflows.log import counter_key
 from tarry._jobs.model.metadata import JobMetadata, ProgressReport
 from tarry._jobs.runtime import complete
 from tarry._jobs.runtime.handoff import Handoff
@@ -190,10 +189,6 @@ class Completer:
         known = {job.metadata for o in batch if (job := self._claimed.pop(o.id, None))}
         read = self._engine.records_read
         expected = {key for data in known for key in read(JobMetadata.load(data), Phase.FINISH)}
-        for outcome in batch:
-            expected.update(
-                counter_key(outcome.id, w.number) for w in outcome.waits if w.for_children
-            )
         try:
             return complete.record(self._engine, batch, list(expected))
         except StoreUnavailable:

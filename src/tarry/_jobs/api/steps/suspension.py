@@ -8,7 +8,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
 from tarry._errors import StoreUnavailable
 from tarry._guards.rules import leaves
@@ -24,9 +24,20 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+
+class BeforeWait(NamedTuple):
+    """A write that cannot be refused, and begins a wait. It may be made with the suspension.
+
+    That saves a transaction, and the run holds no slot for it.
+    """
+
+    request: Write
+    wait: Wait
+
+
 # A request gets its answer, a function is called off the event loop, and a wait gets nothing.
 # After a wait the operation must look again, because the wait may not be over.
-Operation = Generator[Request | Callable[[], Any] | Wait, Any, T]
+Operation = Generator[Request | Callable[[], Any] | Wait | BeforeWait, Any, T]
 
 _QUIET_FOR = 0.005  # how long other tasks get to reach their next step, before a suspension
 _QUIET_TURNS = 20  # of the event loop, in case it was held up for that whole time
@@ -39,6 +50,7 @@ class Suspension:
         self._run = run
         self.link = run._link or DirectLink(run._engine, run._job)
         self.waits: list[Wait] | None = None  # set once the run is being suspended
+        self.writes: list[Write] = []  # to be made with the suspension
         self.running: dict[int, bool] = {}  # the steps that run, and whether each has an undo
         self.is_workflow = run._metadata.of(WorkflowMetadata).is_marked  # it does more than steps
         self._outages = 0
@@ -55,6 +67,8 @@ class Suspension:
                 need = operation.send(answer)
             except StopIteration as stop:
                 return stop.value  # type: ignore[no-any-return]
+            if isinstance(need, BeforeWait):
+                self.writes, need = [need.request], need.wait
             if isinstance(need, Wait):
                 self.check_may_suspend(f"step {need.name!r}")
                 self.suspend([need])
@@ -91,7 +105,13 @@ class Suspension:
                 need = operation.send(answer)
             except StopIteration as stop:
                 return stop.value  # type: ignore[no-any-return]
-            if isinstance(need, Wait):
+            if isinstance(need, BeforeWait):
+                await _let_other_tasks_begin()
+                if self._is_alone():
+                    self.writes = [need.request]
+                    self.suspend([need.wait])
+                answer = await self._aask(need.request)
+            elif isinstance(need, Wait):
                 await self._block(need)
                 answer = None
             elif callable(need):
@@ -156,6 +176,13 @@ class Suspension:
         self.waits = waits
         raise Suspended
 
+    def _is_alone(self) -> bool:
+        """Whether the job's own task makes the only operation, so nothing else can go on."""
+        import asyncio
+
+        is_root = asyncio.current_task() is self._run._root
+        return is_root and self._busy == 1 and not (self._blocked or self.running)
+
     async def _block(self, wait: Wait) -> None:
         import asyncio
 
@@ -163,7 +190,7 @@ class Suspension:
         if root and root.get_loop() is not loop:
             raise Abort(f"step {wait.name!r} waits on another thread, which cannot suspend the job")
         is_root = asyncio.current_task() is root
-        if is_root and self._busy == 1 and not (self._blocked or self.running):
+        if self._is_alone():
             self.suspend([wait])
         future: asyncio.Future[None] = loop.create_future()
         self._blocked[wait.number] = wait, future
@@ -192,8 +219,7 @@ class Suspension:
                 pause, polled_at = min(pause * 1.5, _SLOWEST_POLL), time.monotonic()
                 self._wake_blocked()
             elif not (self._busy or self.running):
-                for _ in range(_QUIET_TURNS):
-                    await asyncio.sleep(0)
+                await _let_other_tasks_begin()
                 waits = [wait for wait, future in self._blocked.values() if not future.done()]
                 if waits and len(waits) == len(self._blocked) and begun == self._begun:
                     self._suspend_tasks(waits)
@@ -255,3 +281,10 @@ class Suspension:
         kinds = (Suspended, asyncio.CancelledError)
         unwound = error is None or all(isinstance(leaf, kinds) for leaf in leaves(error))
         return self.waits is not None and unwound
+
+
+async def _let_other_tasks_begin() -> None:
+    import asyncio
+
+    for _ in range(_QUIET_TURNS):
+        await asyncio.sleep(0)

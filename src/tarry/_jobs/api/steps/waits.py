@@ -26,7 +26,7 @@ from tarry._jobs.api.enqueue import Submission
 from tarry._jobs.api.steps.run_log import StepLog
 from tarry._jobs.api.steps.running import undo_with_value, undo_without_value
 from tarry._jobs.api.steps.step import Step
-from tarry._jobs.api.steps.suspension import Operation
+from tarry._jobs.api.steps.suspension import BeforeWait, Operation
 from tarry._jobs.features.workflows import children, log, values
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata
@@ -43,6 +43,7 @@ from tarry._jobs.model.steps import MAX_CHILDREN, ChildResult, StepEntry, StepKi
 from tarry._stores.contract import FINAL, State
 
 _LOOK_AGAIN = 1.0
+_FEW_CHILDREN = 100  # more would hold up the outcomes of other jobs
 _MAX_BACKOFFS = 100  # that a child stores; the last one repeats
 
 
@@ -92,7 +93,12 @@ def gather(
     if is_new:
         entry.undo = undo_without_value(step)
         if child_calls := (yield partial(_child_calls, steps, step, calls)):
-            entry = (yield StartChildren(*steps.ids, number, entry, child_calls)).entry
+            start = StartChildren(*steps.ids, number, entry, child_calls)
+            wait = Wait(number, step.name, kind, for_children=True, fail_fast=fail_fast)
+            # Only a feature can refuse a call. The job's code must then get the error.
+            is_safe = len(child_calls) <= _FEW_CHILDREN and all(c.is_plain for c in child_calls)
+            entry = (yield BeforeWait(start, wait) if is_safe else start).entry
+            yield wait
         else:
             entry = replace(entry, state=State.SUCCEEDED, results=[])
             yield SaveStep(*steps.ids, number, entry, 0)
@@ -102,9 +108,6 @@ def gather(
 
     results = entry.results
     if not entry.is_final:
-        # New children have not ended yet, unless they are duplicates. The suspension sees that.
-        if is_new:
-            yield Wait(number, step.name, kind, for_children=True, fail_fast=fail_fast)
         results = yield from _await_children(steps, number, entry, fail_fast)
         entry = yield partial(_ended_entry, steps, step, entry, results, fail_fast)
         all_ended = all(result.state in FINAL for result in results)
@@ -134,7 +137,10 @@ def _child_calls(steps: StepLog, step: Step, given: Iterable[Call[Any]]) -> list
             failures = range(1, min(step.attempts, _MAX_BACKOFFS))
             metadata.backoff = [checks.seconds(waits(step.backoff)(n), "backoff") for n in failures]
         jobs[0].metadata = metadata.dump()
-    return [ChildCall(job, call._settings.timed) for job, call in zip(jobs, calls, strict=True)]
+    return [
+        ChildCall(job, call._settings.timed, call._plain)
+        for job, call in zip(jobs, calls, strict=True)
+    ]
 
 
 def _replay_children(steps: StepLog, number: int, entry: StepEntry) -> Operation[StepEntry]:
