@@ -22,6 +22,7 @@ nav:
       - jobs/transactions.md
       - jobs/limits.md
       - jobs/flows.md
+      - jobs/workflows.md
       - jobs/context.md
       - jobs/dependencies.md
       - jobs/commands.md
