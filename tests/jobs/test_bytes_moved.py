@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from statistics import median
 
 import psutil
 import pytest
@@ -57,15 +58,20 @@ def test_a_checkpoint_does_not_send_the_names_of_earlier_steps(app, remote, prox
     job = declare(app).enqueue(300)
     with remote.worker():
         reaches(job, "succeeded")
-    # The least of several, because the worker's other requests use the same proxy.
-    assert (len(sizes), min(sizes[-20:])) == (300, pytest.approx(min(sizes[10:30]), abs=8))
+    # Medians, because other requests use the same proxy, and it may count a reply late. The numbers
+    # in a checkpoint differ by a few digits. The earlier names would add 3,000 bytes.
+    assert len(sizes) >= 300
+    assert median(sizes[-50:]) == pytest.approx(median(sizes[10:60]), abs=40)
 
 
 @pytest.mark.stores("sqlite")
 @pytest.mark.skipif(not hasattr(psutil.Process, "io_counters"), reason="it needs I/O counters")
 def test_sqlite_does_not_write_the_payload_for_each_step(app):
-    job = declare(app).enqueue(100, PADDING)
-    before = psutil.Process().io_counters().write_chars
-    with app.worker():
-        reaches(job, "succeeded")
-    assert psutil.Process().io_counters().write_chars - before < 10 * ARGUMENT
+    work, written = declare(app), []
+    for padding in (PADDING, ""):
+        job = work.enqueue(100, padding)
+        before = psutil.Process().io_counters().write_chars
+        with app.worker():
+            reaches(job, "succeeded")
+        written.append(psutil.Process().io_counters().write_chars - before)
+    assert written[0] - written[1] < 10 * ARGUMENT  # to write it for each step would be 100 times

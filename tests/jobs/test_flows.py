@@ -196,7 +196,7 @@ def test_a_retry_resumes_after_the_last_finished_step(app):
     drain(app)
 
     assert (job.result(), calls) == (date(2027, 1, 5), ["render", "email", "email", "email"])
-    assert app._core.store.scan("step/", 1) == []
+    assert [step.name for step in job.steps()] == ["render", "email"]
     job.replay()  # a job that succeeded starts afresh
     drain(app)
     assert calls[4:] == ["render", "email"]

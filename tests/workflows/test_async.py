@@ -122,7 +122,8 @@ def test_a_stored_error_in_one_branch_fails_the_job_at_once(app, task, together)
     assert (job.status().state, job.status().attempt) == ("failed", 1)
 
 
-def test_a_step_that_outlives_a_failed_sibling_gets_its_undo(app, task, log):
+@pytest.mark.parametrize("together", [_gather, _task_group])
+def test_a_step_that_outlives_a_failed_sibling_gets_its_undo(app, task, log, together):
     undo = task(lambda value: log.append(value), name="undo")
 
     @task
@@ -137,7 +138,7 @@ def test_a_step_that_outlives_a_failed_sibling_gets_its_undo(app, task, log):
             await began.wait()
             raise OSError
 
-        await asyncio.gather(run.astep(tarry.Step("a", undo=undo), charge), run.astep("b", fail))
+        await together(run.astep(tarry.Step("a", undo=undo), charge), run.astep("b", fail))
 
     order.enqueue()
     drain(app)
@@ -220,3 +221,75 @@ def test_misuse_fails_the_job_at_once(app, task, message):
     drain(app, retry_now=True)
     assert job.status().attempt == 1
     assert message in last_error(job) + job.status().errors[-1].traceback
+
+
+@pytest.mark.stores("memory")
+def test_the_loser_of_a_race_never_ends_later(app, task, clock, log):
+    @task
+    async def order() -> None:
+        run = tarry.current()
+        waits = [asyncio.ensure_future(w) for w in (run.asleep("nap", 60), run.areceive("go"))]
+        done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        waits[0].cancel()
+        log.append(waits[0] in done)
+        for _ in range(2):
+            await run.areceive("more")
+
+    job = order.enqueue()
+    for name in ("go", "more", "more"):
+        drain(app)
+        job.signal(name, 1)
+        drain(app, raise_errors=True)
+        clock.advance(3600)
+    assert (job.status().state, log) == ("succeeded", [False] * 3)
+
+
+@pytest.mark.stores("memory")
+def test_a_task_that_was_just_created_reaches_its_wait(app, task, clock, log):
+    child = task(lambda: tarry.current().receive("never"), name="child")
+
+    @task
+    async def order() -> None:
+        run = tarry.current()
+
+        async def watch():
+            await run.asleep("patience", 60)
+            await run.astep("escalate", log.append, "escalated")
+
+        await run.astep("first", int)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(watch())
+            await run.acall("child", child.prepare())
+
+    order.enqueue()
+    drain(app)
+    clock.advance(60)
+    drain(app, raise_errors=True)
+    assert log == ["escalated"]
+
+
+def test_a_timeout_does_cut_off_a_step_with_an_undo(app, task):
+    step = tarry.Step("slow", undo=task(lambda value: None, name="undo"))
+
+    @task(timeout=0.05)
+    async def order() -> None:
+        await tarry.current().astep(step, asyncio.Event().wait)
+
+    job = order.enqueue()
+    drain(app)
+    assert "stopped after" in last_error(job)
+
+
+def test_retry_now_skips_a_backoff_beside_another_wait(app, task, log):
+    def flaky():
+        log.append("try")
+        assert len(log) == 2
+
+    @task
+    async def order() -> None:
+        run, step = tarry.current(), tarry.Step("flaky", attempts=2, backoff=3600)
+        await asyncio.gather(run.astep(step, flaky), run.areceive("go"))
+
+    order.enqueue()
+    drain(app, retry_now=True)
+    assert len(log) == 2

@@ -8,7 +8,7 @@ import pytest
 import tarry
 from tarry._jobs.api.steps import run_log
 from tarry._jobs.state.repair import Repairer
-from tarry.testing import drain
+from tarry.testing import drain, inline
 from tests.support.waiting import until
 from tests.workflows.support import last_error, timeline
 
@@ -316,3 +316,45 @@ def test_a_stored_value_that_no_longer_fits_fails_the_job_at_once(app, task, cha
     drain(app, retry_now=True)
     assert (job.status().state, job.status().attempt) == ("failed", 1)
     assert "step 'value'" in last_error(job)
+
+
+def test_a_cancelled_child_that_still_returns_is_undone(app, task, shop):
+    @task
+    def child(parent: str) -> Charge:
+        app.job(parent).cancel()
+        return Charge("x")
+
+    step = tarry.Step("call", undo=shop.undo)
+    task(lambda: tarry.current().call(step, child.prepare(tarry.current().id))).enqueue()
+    drain(app)
+    assert shop.log == ["-x"]
+
+
+@pytest.mark.parametrize("ending", ["wait", "c"])
+def test_the_undos_of_a_child_come_before_its_parents(app, task, shop, ending):
+    @task
+    def parent() -> None:
+        tarry.current().step(tarry.Step("own", undo=shop.undo), Charge, "parent")
+        tarry.current().call("order", shop.order.prepare())
+
+    shop.broken = {ending}
+    with inline(app):
+        parent.enqueue().cancel()
+        assert shop.log[-3:] == ["-b", "-a", "-parent"]
+
+
+def test_only_the_step_that_enqueued_a_job_undoes_it(app, task, shop):
+    child = task(lambda: Charge("x"), name="child", unique=True)
+
+    @task
+    def order(key: str | None = None) -> None:
+        keyed = task(lambda: 1, name="keyed").using(key=key)
+        tarry.current().call(
+            tarry.Step("call", undo=shop.undo), (keyed if key else child).prepare()
+        )
+        raise tarry.Abort
+
+    *_, with_key = app.enqueue_many([order.prepare(), order.prepare(), order.prepare("k")])
+    drain(app)
+    assert shop.log == ["-x"]
+    assert "takes no key=" in last_error(with_key)

@@ -331,6 +331,9 @@ MISUSES = {
     "only inside the function that a step calls": lambda run: run.idempotency_key,
     "a time zone": lambda run: run.sleep("nap", datetime(2027, 1, 1)),
     "takes no undo and no attempts": lambda run: run.sleep(tarry.Step("nap", attempts=2), 1),
+    "not the result of a call": lambda run: run.step("a", 7),
+    "takes a list of calls": lambda run: run.gather("a", 7),
+    "give it name=": lambda run: run.receive_any({"a" * 200: int, "b" * 200: int}),
     "expected a call": lambda run: run.call("child", print),
     "a dict of names and types": lambda run: run.receive_any(["a"]),
     "must be a task": lambda run: tarry.Step("a", undo=print),
@@ -400,3 +403,44 @@ def test_pruning_a_workflow_leaves_nothing(app, task, clock):
         clock.advance(timedelta(days=2))
         drain(app)
     assert (app.counts(), stored_keys(app)) == ({}, [])
+
+
+@in_memory
+def test_run_now_does_not_end_the_same_sleep_after_a_restart(app, task, clock, log):
+    midnight = clock.now() + timedelta(hours=5)
+
+    @task
+    def bill() -> None:
+        run = tarry.current()
+        run.sleep("until midnight", midnight)
+        run.step("bill", log.append, "bill")
+        run.restart()
+
+    job = bill.enqueue()
+    drain(app)
+    job.run_now()
+    drain(app, limit=9)
+    assert log == ["bill"]
+
+
+@in_memory
+def test_a_computed_duration_may_be_negative_at_the_resume(app, task, clock):
+    due = clock.now() + timedelta(hours=1)
+    job = task(lambda: tarry.current().sleep("until due", due - clock.now())).enqueue()
+    drain(app)
+    clock.advance(7200)
+    drain(app, raise_errors=True)
+    assert job.status().state == "succeeded"
+
+
+@in_memory
+def test_a_schedule_does_not_replace_a_suspended_run_that_once_failed(app, clock):
+    @app.cron("0 * * * *", name="hourly", backoff=0)
+    def hourly() -> None:
+        assert tarry.current().attempt > 1
+        tarry.current().receive("go")
+
+    for _ in range(3):
+        clock.advance(3600)
+        drain(app, cron=True)
+    assert app.counts() == {"default": {"waiting": 1}}

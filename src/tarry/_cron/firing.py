@@ -15,6 +15,7 @@ from tarry._jobs.api.call import Call
 from tarry._jobs.api.enqueue import add_job
 from tarry._jobs.api.job import Job
 from tarry._jobs.features.unique import UniqueMetadata
+from tarry._jobs.features.workflows.log import WorkflowMetadata
 from tarry._jobs.model.call_settings import CallSettings
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.state import lifecycle
@@ -219,6 +220,8 @@ class ScheduleUpdate:
             # None means that the job's own open transaction holds its row.
             if job is None or job.row.state is State.RUNNING:
                 return f"the last run, job {job_id}, was still running"
+            if job.row.state not in FINAL and job.metadata.of(WorkflowMetadata).is_marked:
+                return f"the last run, job {job_id}, was a workflow that had not ended"
             tasks = {current_task_name(engine, task) for task in (job.row.task, rule.task)}
             outdated = len(tasks) > 1 or job.row.queue != rule.queue
             if not (job.row.state in FINAL or job.metadata.errors or outdated):

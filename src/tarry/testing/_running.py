@@ -1,7 +1,7 @@
 """Running jobs in the test's own thread, through the same steps as a worker."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context
@@ -14,9 +14,10 @@ from tarry._core.ids import new_id
 from tarry._core.paging import job_pages
 from tarry._errors import InvalidState, JobFailed
 from tarry._jobs.api.run import Run
+from tarry._jobs.features.workflows import waiting
 from tarry._jobs.features.workflows.log import WorkflowMetadata
 from tarry._jobs.model.control import Retry
-from tarry._jobs.model.metadata import JobMetadata, ProgressReport
+from tarry._jobs.model.metadata import ProgressReport
 from tarry._jobs.runtime import complete
 from tarry._jobs.runtime.admission import admit
 from tarry._jobs.runtime.execute import aexecute, execute
@@ -108,8 +109,8 @@ def _drain(app: App, retry_now: bool, cron: bool, limit: int) -> list[JobStatus]
     while engine.inline is None and prune(engine):  # inline, a result must outlast its enqueue
         pass
     if retry_now and engine.inline is None:
-        pages = job_pages(store, JobFilter(State.SCHEDULED))
-        _skip_backoffs(engine, [row.id for page in pages for row in page if _waits_to_retry(row)])
+        for state in (State.SCHEDULED, State.WAITING):
+            _skip_backoffs(engine, [r for page in job_pages(store, JobFilter(state)) for r in page])
     ran: list[JobStatus] = []
     while True:
         _fire_timers(engine)
@@ -130,20 +131,19 @@ def _drain(app: App, retry_now: bool, cron: bool, limit: int) -> list[JobStatus]
 
 
 def _fire_timers(engine: Engine) -> None:
-    while not engine.timers.run_due():
+    while not engine.timers.run_due(follow_ups_too=True):
         pass
 
 
-def _waits_to_retry(row: JobRow) -> bool:
-    """The job itself does, or one of its steps. A sleep is no retry."""
-    waits = JobMetadata.load(row.metadata).of(WorkflowMetadata).waits
-    return min(waits, key=lambda wait: wait.until or 0).kind == "step" if waits else row.attempt > 0
+def _skip_backoffs(engine: Engine, rows: Iterable[JobRow]) -> None:
+    """Make ready the jobs that wait for a retry, or for that of a step. A sleep is no retry."""
+    ids = [row.id for row in rows if row.attempt or row.metadata]
 
-
-def _skip_backoffs(engine: Engine, ids: list[str]) -> None:
     def decide(tx: JobTransaction) -> None:
         for job in filter(None, map(tx.job, ids)):
-            if job.row.state is State.SCHEDULED:
+            if job.metadata.of(WorkflowMetadata).waits:
+                waiting.end_backoff(tx, job)
+            elif job.row.state is State.SCHEDULED and job.row.attempt:
                 job.row.due = tx.now
                 lifecycle.make_ready(tx, job)
 
@@ -166,18 +166,14 @@ def _run(engine: Engine, job: Claimed, token: str, retry_now: bool) -> list[JobS
         complete.record(engine, refused)
     rows = engine.core.store.get([job.id]).values()
     statuses = [status_of(engine, row) for row in rows]
-    if retry_now and any(row.state is State.SCHEDULED for row in rows) and _has_backoff(outcome):
-        _skip_backoffs(engine, [row.id for row in rows if _waits_to_retry(row)])
+    if retry_now and isinstance(outcome, Outcome) and outcome.waits:
+        _skip_backoffs(engine, rows)
     if statuses and isinstance(outcome, Outcome) and _is_unhandled(run, outcome, statuses[0]):
         error = run._error
         if error is None:
             error = JobFailed(f"job {job.id} ({job.task}) failed: {statuses[0].errors[-1]}")
         _errors.get(engine, []).append(error)
     return statuses
-
-
-def _has_backoff(outcome: object) -> bool:
-    return isinstance(outcome, Outcome) and any(wait.kind == "step" for wait in outcome.waits)
 
 
 def _is_unhandled(run: Run, outcome: Outcome, status: JobStatus) -> bool:

@@ -133,9 +133,12 @@ class Job(Generic[R]):
                 lose no attempt.
         """
         engine = self._engine
-        return engine.transact(
+        was_unfinished = engine.transact(
             lambda tx: actions.cancel(engine, tx, self._load(tx), kill), [self.id]
         )
+        if engine.inline:  # for its undos and callbacks
+            engine.inline()
+        return was_unfinished
 
     async def acancel(self, *, kill: bool = False) -> bool:
         """The async form of `cancel`."""

@@ -24,6 +24,8 @@ class RunState:
     # Set on the instance when they change, which keeps the start of a tiny job cheap.
     _cancelled = False
     _completed = False
+    _worker_stops = False
+    _timer: "asyncio.Timeout | None" = None
     _passed_breaker = False
     _on_main_thread = False  # of a child process in which it runs alone
     _job_loop: Callable[[], Any] | None = None  # returns the loop of its worker child
@@ -31,6 +33,10 @@ class RunState:
     _link: Link | None = None  # to its worker's supervisor
     _thread: int | None = None  # on which the job's function was called
     _root: "asyncio.Task[Any] | None" = None  # in which an async job's function was called
+
+    def _must_stop(self) -> bool:
+        """Whether an async job is being cancelled for a reason that cannot wait for a step."""
+        return self._worker_stops or bool(self._timer and self._timer.expired())
 
     def _check_open(self) -> None:
         if self._completed:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from tarry._errors import FileGone
 from tarry._jobs.features import breakers, file_refs
-from tarry._jobs.features.workflows import log, replay, storage, waiting
+from tarry._jobs.features.workflows import log, replay, storage, undo, waiting
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import ProgressReport
 from tarry._jobs.runtime.outcome import MAX_CRASHES, ROLLED_BACK, Outcome, OutcomeKind, RunKey
@@ -86,6 +86,8 @@ def _apply(engine: Engine, tx: JobTransaction, job: LoadedJob, outcome: Outcome)
             except FileGone as error:
                 job.row.result = engine.core.cipher.seal(b"null")
                 job.metadata.result_error = f"its result was not stored: {error}"
+            if job.metadata.reason:
+                undo.keep_result(tx, job, job.row.result)
             lifecycle.finalize(engine, tx, job, State.SUCCEEDED)
         case OutcomeKind.FAILED | OutcomeKind.TIMED_OUT | OutcomeKind.COMPLETED:
             lifecycle.add_error(tx, job, failure or ROLLED_BACK, outcome.reported)

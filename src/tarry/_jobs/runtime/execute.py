@@ -72,7 +72,7 @@ def execute(run: Run) -> Success | Outcome:
 async def aexecute(run: Run) -> Success | Outcome:
     """Run an async job, as a task with a fresh `Context`."""
     CURRENT.set(run)
-    task, carried, value, timer = run._task, run._engine.core.carried, None, None
+    task, carried, value = run._task, run._engine.core.carried, None
     run._thread, run._root = threading.get_ident(), asyncio.current_task()
     try:
         if task.wrapped or run._engine.middleware or carried.scope or run._metadata.timeout:
@@ -85,17 +85,17 @@ async def aexecute(run: Run) -> Success | Outcome:
                 if task.policy.breaker:
                     await stack.enter_async_context(task.policy.breaker)
                     run._passed_breaker = True
-                timer = await stack.enter_async_context(asyncio.timeout(run._timeout))
+                run._timer = await stack.enter_async_context(asyncio.timeout(run._timeout))
                 call = task.call(*args, **kwargs)
                 soft = task.policy.soft_timeout
-                value = await _to_its_end(
-                    run, soft_timeout.in_task(call, soft) if soft else call, timer
+                value = await _with_its_steps(
+                    run, soft_timeout.in_task(call, soft) if soft else call
                 )
         else:
             args, kwargs = await _adecode(task, await _aenter_context(run))
-            value = await _to_its_end(run, task.call(*args, **kwargs), None)
+            value = await _with_its_steps(run, task.call(*args, **kwargs))
     except BaseException as error:
-        if timer and timer.expired():
+        if run._timer and run._timer.expired():
             trace = Failure.of(error).traceback
             outcome = timed_out(task, run._job, run._token, run._timeout or 0, trace)
             return _tell_listeners(run, error, outcome)
@@ -103,16 +103,16 @@ async def aexecute(run: Run) -> Success | Outcome:
     return _returned(run, value)
 
 
-async def _to_its_end(run: Run, call: Awaitable[Any], timer: asyncio.Timeout | None) -> Any:
+async def _with_its_steps(run: Run, call: Awaitable[Any]) -> Any:
     """Await the job's function, and then what its steps have left running."""
     try:
         value = await call
     except BaseException as error:
         if run._steps:
-            await run._steps.suspension.end(error, timed_out=bool(timer and timer.expired()))
+            await run._steps.suspension.end(error)
         raise
     if run._steps:
-        await run._steps.suspension.end(None, timed_out=False)
+        await run._steps.suspension.end(None)
     return value
 
 

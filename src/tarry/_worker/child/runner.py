@@ -135,13 +135,7 @@ class Runner:
         if not run._cancelled:
             run._cancelled = True
             if task := self._tasks.get(run):
-                self._loop.call_soon_threadsafe(self._cancel_task, run, task)
-
-    def _cancel_task(self, run: Run, task: asyncio.Task[None]) -> None:
-        if run._steps and not self._stopping:
-            run._steps.suspension.cancel()
-        else:
-            task.cancel()
+                self._loop.call_soon_threadsafe(task.cancel)
 
     def _next(self) -> Run | None:
         """Return the slot's next run. With None, the slot is free again."""
@@ -300,6 +294,7 @@ class Runner:
         for job, token, _ in self._pending.copy():
             self._drop_pending(job.id, token)
         for run in list(self._runs.values()):
+            run._worker_stops = True
             self._interrupt(run)
 
     def close(self) -> None:

@@ -17,7 +17,9 @@ from tarry._jobs.api.steps.step import Step, as_step, without_options
 from tarry._jobs.api.steps.suspension import Operation
 from tarry._jobs.features import file_refs
 from tarry._jobs.model import payload
+from tarry._jobs.model.control import Abort
 from tarry._jobs.state.commit import acommit_in_user_transaction, commit_in_user_transaction
+from tarry._stores.contract import MAX_NAME_BYTES
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -103,22 +105,31 @@ class WorkflowMethods(RunState):
         """The async form of `step`. `function` may be sync or async. Steps may run concurrently."""
         steps = self._log()
         step = RunningStep(steps, as_step(name), function)
+
+        async def attempt() -> bool:
+            """Return whether the step needs another."""
+            try:
+                with step:
+                    value = function(*args, **kwargs)
+                    if inspect.isawaitable(value):
+                        value = await value
+            except BaseException as error:
+                if await steps.suspension.finish(step.raised(error)):
+                    return True
+                raise
+            step.value = await steps.suspension.finish(step.returned(value))
+            return False
+
         must_run = await steps.adrive(step.begin())
         while must_run:
             try:
-                try:
-                    with step:
-                        value = function(*args, **kwargs)
-                        if inspect.isawaitable(value):
-                            value = await value
-                except BaseException as error:
-                    if not await steps.suspension.finish(step.raised(error)):
-                        raise
-                else:
-                    return await steps.suspension.finish(step.returned(value), step.has_undo)
+                must_run = await (
+                    steps.suspension.to_its_end(attempt()) if step.has_undo else attempt()
+                )
             finally:
                 step.end()
-            await steps.adrive(step.retry())
+            if must_run:
+                await steps.adrive(step.retry())
         return step.value
 
     def sleep(self, name: str | Step, until: When, /) -> None:
@@ -378,4 +389,7 @@ def _any_signal(name: str | Step | None, types: Mapping[str, Any]) -> tuple[Step
     if not isinstance(types, Mapping) or not types:
         raise InvalidArgument(f"receive_any() takes a dict of names and types, got {types!r}")
     checked = {checks.name(signal, "a signal's name"): kind for signal, kind in types.items()}
-    return without_options(name or "|".join(sorted(checked)), "receive_any"), checked
+    joined = "|".join(sorted(checked))
+    if name is None and len(joined.encode()) > MAX_NAME_BYTES:
+        raise Abort("receive_any() has too many names to make a step's name of them: give it name=")
+    return without_options(name or joined, "receive_any"), checked

@@ -21,6 +21,7 @@ from tarry._jobs.features.workflows import log as step_log
 from tarry._jobs.features.workflows import storage, values
 from tarry._jobs.model.control import Abort, Retry, Snooze
 from tarry._jobs.model.failure import Failure
+from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.model.requests import CheckWait, ReadRecords, SaveStep
 from tarry._jobs.model.steps import StepEntry, Undo, Wait
 from tarry._jobs.state.transaction import JobTransaction
@@ -32,6 +33,10 @@ def undo_without_value(step: Step) -> Undo | None:
         return None
     settings, definition = step.undo._settings, step.undo._definition
     job = NewJob("", definition.name, settings.queue, settings.priority, b"", settings.owner)
+    metadata = JobMetadata(settings.expires_at, settings.expires_in, definition.keep)
+    metadata.hidden = definition.policy.hidden
+    metadata.timeout, metadata.attempts = settings.timeout, settings.attempts
+    job.metadata = metadata.dump()
     return Undo(job, next(iter(definition.signature.names)))
 
 
@@ -52,6 +57,10 @@ class RunningStep:
     _completed = False  # `complete_step` has been called
 
     def __init__(self, steps: StepLog, step: Step, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise Abort(
+                f"step {step.name!r} needs a function and its arguments, not the result of a call"
+            )
         self.steps, self.name = steps, step.name
         self._step, self._function, self._core = step, function, steps.run._engine.core
         self._clock = steps.run._engine.clock
@@ -70,19 +79,19 @@ class RunningStep:
         entry.name = self.name
         if entry.state is State.WAITING and not is_new:
             yield from self._wait_for_backoff()
-        return self._start()
+        return (yield from self._start())
 
     def _wait_for_backoff(self) -> Operation[None]:
         request = CheckWait(*self.steps.ids, self._number, self._entry)
         while (entry := (yield request).entry).state is State.WAITING:
             yield Wait(self._number, self.name, "step", entry.until)
 
-    def _start(self) -> bool:
-        if self.has_undo and self.steps.run._cancelled:  # it would only be undone at once
-            self.steps.suspension.suspend([])
+    def _start(self) -> Operation[bool]:
+        while self.has_undo and self.steps.run._cancelled:  # it would only be undone at once
+            yield Wait(self._number, self.name, "step", delay=0)
         self._entry.state, self._entry.until = State.RUNNING, None
         self._began = self._clock.now()
-        self.steps.suspension.running[self._number] = self.has_undo
+        self.steps.suspension.step_began(self._number, self.has_undo)
         self.steps.suspension.link.tell_if_slow(self, self._progress_request)
         return True
 
@@ -184,7 +193,7 @@ class RunningStep:
 
     def retry(self) -> Operation[bool]:
         yield from self._wait_for_backoff()
-        return self._start()
+        return (yield from self._start())
 
     def _uses_own_attempts(self, error: Exception) -> bool:
         """False for what concerns the whole job."""

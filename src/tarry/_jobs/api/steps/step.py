@@ -20,7 +20,8 @@ class TaskOfOneArgument(Protocol):
     _definition: Definition
     _settings: CallSettings
 
-    def prepare(self, value: Any, /) -> Call[Any]: ...
+    def prepare(self, value: Any, /) -> Call[Any]:
+        """Return the call that undoes a step with this value."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,9 @@ def _checked_undo(step: str, given: object) -> TaskOfOneArgument:
     if task._settings.key or task._settings.after or task._settings.connection is not None:
         raise InvalidArgument(f"step {step!r}: an undo takes no key, after or connection")
     try:
+        next(iter(task._definition.signature.names))  # a dependency is not among them
         inspect.signature(task._definition.function).bind(None)
-    except TypeError:
+    except (TypeError, StopIteration):
         raise InvalidArgument(
             f"step {step!r}: its undo {task.name} must take one argument, the step's value"
         ) from None

@@ -7,16 +7,24 @@ things for sync code, and `adrive` for async code.
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
-from tarry._errors import StoreUnavailable
+from tarry._errors import SoftTimeout, StoreUnavailable
 from tarry._guards.rules import leaves
 from tarry._jobs.api.run_state import RunState
 from tarry._jobs.features.workflows.log import WorkflowMetadata
 from tarry._jobs.features.workflows.storage import DirectLink
 from tarry._jobs.model.control import Abort, Suspended
-from tarry._jobs.model.requests import Answer, Read, Request, SaveStep, Write
+from tarry._jobs.model.requests import (
+    Answer,
+    CheckWait,
+    Read,
+    ReadChildren,
+    Request,
+    SaveStep,
+    Write,
+)
 from tarry._jobs.model.steps import Wait
 
 if TYPE_CHECKING:
@@ -41,7 +49,7 @@ Operation = Generator[Request | Callable[[], Any] | Wait | BeforeWait, Any, T]
 
 _QUIET_FOR = 0.005  # how long other tasks get to reach their next step, before a suspension
 _QUIET_TURNS = 20  # of the event loop, in case it was held up for that whole time
-_OUTAGE_PAUSE = 1.0
+_OUTAGE_PAUSE = _SETTLE_AT_MOST = 1.0
 _FIRST_POLL, _SLOWEST_POLL = 0.05, 1.0  # of a wait, while a step keeps the job running
 
 
@@ -51,14 +59,18 @@ class Suspension:
         self.link = run._link or DirectLink(run._engine, run._job)
         self.waits: list[Wait] | None = None  # set once the run is being suspended
         self.writes: list[Write] = []  # to be made with the suspension
-        self.running: dict[int, bool] = {}  # the steps that run, and whether each has an undo
+        self._running: dict[int, int] = {}  # the steps that run, and their threads
+        self._undoable: set[int] = set()  # those of them with an undo
+        self._offloaded = 0
+        self._settling: asyncio.Future[None] | None = None
         self.is_workflow = run._metadata.of(WorkflowMetadata).is_marked  # it does more than steps
+        self._is_resumed = self.is_workflow
         self._outages = 0
         self._busy = self._begun = 0  # async operations that are not blocked, and all so far
         self._blocked: dict[int, tuple[Wait, asyncio.Future[None]]] = {}
         self._root_waits = False  # in one of `_blocked` itself, and not for another task
         self._watcher: asyncio.Task[None] | None = None
-        self._cancel_is_deferred = self._cancelled_root = self._has_ended = False
+        self._cancelled_root = self._has_ended = False
 
     def drive(self, operation: Operation[T]) -> T:
         answer = None
@@ -76,7 +88,7 @@ class Suspension:
                 answer = need() if callable(need) else self.link.ask(need)
             except StoreUnavailable:
                 on_its_thread = self._run._thread == threading.get_ident() and not self._run._root
-                if on_its_thread and not self.running and self._waits_out_outage(need):
+                if on_its_thread and not self._running and self._waits_out_outage(need):
                     self.suspend([self._wait_for_store()])
                 raise
 
@@ -84,19 +96,27 @@ class Suspension:
         with self.busy():
             return await self._adrive(operation)
 
-    async def finish(self, operation: Operation[T], shielded: bool = False) -> T:
+    async def finish(self, operation: Operation[T]) -> T:
         """Store how a step has ended, even if the job's function has ended meanwhile."""
+        self._begun += 1
+        return await self._adrive(operation)
+
+    async def to_its_end(self, attempt: Coroutine[Any, Any, T]) -> T:
+        """Await a step that has an undo. A cancellation waits for it, unless time has run out."""
         import asyncio
 
-        self._begun += 1
-        if not shielded:
-            return await self._adrive(operation)
-        storing = asyncio.ensure_future(self._adrive(operation))
-        try:
-            return await asyncio.shield(storing)
-        except asyncio.CancelledError:
-            await asyncio.wait([storing])
-            raise
+        task, cancellation = asyncio.ensure_future(attempt), None
+        while not task.done():
+            try:
+                await asyncio.wait([task])
+            except asyncio.CancelledError as error:
+                cancellation = error
+                if isinstance(error, SoftTimeout) or self._run._must_stop():
+                    task.cancel()
+        if cancellation:
+            _ = task.cancelled() or task.exception()  # or asyncio would log it as never retrieved
+            raise cancellation
+        return task.result()
 
     async def _adrive(self, operation: Operation[T]) -> T:
         answer: Any = None
@@ -106,8 +126,7 @@ class Suspension:
             except StopIteration as stop:
                 return stop.value  # type: ignore[no-any-return]
             if isinstance(need, BeforeWait):
-                await _let_other_tasks_begin()
-                if self._is_alone():
+                if await self._is_alone():
                     self.writes = [need.request]
                     self.suspend([need.wait])
                 answer = await self._aask(need.request)
@@ -115,9 +134,34 @@ class Suspension:
                 await self._block(need)
                 answer = None
             elif callable(need):
-                answer = await self._run._engine.core.offload(need)
+                self._offloaded += 1
+                try:
+                    answer = await self._run._engine.core.offload(need)
+                finally:
+                    self._offloaded -= 1
             else:
+                if self._is_resumed and isinstance(need, CheckWait | ReadChildren):
+                    await self._after_finished_steps()
                 answer = await self._aask(need)
+
+    async def _after_finished_steps(self) -> None:
+        """Let finished steps return before a wait can end.
+
+        If the job raced two waits and cancelled the loser, it then does the same at each resume.
+        """
+        import asyncio
+
+        async def settle() -> None:
+            give_up_at = time.monotonic() + _SETTLE_AT_MOST
+            await _let_other_tasks_begin()
+            while self._offloaded and time.monotonic() < give_up_at:
+                await asyncio.sleep(0.001)
+                await _let_other_tasks_begin()
+            await _let_other_tasks_begin()
+
+        if self._settling is None or self._settling.done():
+            self._settling = asyncio.ensure_future(settle())
+        await asyncio.shield(self._settling)
 
     async def _aask(self, request: Request) -> Answer:
         while True:
@@ -171,17 +215,22 @@ class Suspension:
         if self._run._root and self._run._thread == threading.get_ident():
             self._suspend_tasks(waits)
             self._unwind_task()
-        while self.running and not self._run._root:  # on other threads, and they would be lost
+        # Steps on other threads would be lost.
+        while set(self._running.copy().values()) - {threading.get_ident()}:
             time.sleep(_QUIET_FOR)
         self.waits = waits
         raise Suspended
 
-    def _is_alone(self) -> bool:
+    async def _is_alone(self) -> bool:
         """Whether the job's own task makes the only operation, so nothing else can go on."""
         import asyncio
 
-        is_root = asyncio.current_task() is self._run._root
-        return is_root and self._busy == 1 and not (self._blocked or self.running)
+        if asyncio.current_task() is not self._run._root:
+            return False
+        await _let_other_tasks_begin()
+        if self.waits is not None:
+            self._unwind_task()
+        return self._busy == 1 and not (self._blocked or self._running)
 
     async def _block(self, wait: Wait) -> None:
         import asyncio
@@ -190,7 +239,7 @@ class Suspension:
         if root and root.get_loop() is not loop:
             raise Abort(f"step {wait.name!r} waits on another thread, which cannot suspend the job")
         is_root = asyncio.current_task() is root
-        if self._is_alone():
+        if await self._is_alone():
             self.suspend([wait])
         future: asyncio.Future[None] = loop.create_future()
         self._blocked[wait.number] = wait, future
@@ -214,11 +263,11 @@ class Suspension:
         pause, polled_at = _FIRST_POLL, time.monotonic()
         while self._blocked and self.waits is None:
             begun = self._begun
-            await asyncio.sleep(_FIRST_POLL if self.running else _QUIET_FOR)
-            if self.running and time.monotonic() >= polled_at + pause:
+            await asyncio.sleep(_FIRST_POLL if self._running else _QUIET_FOR)
+            if self._running and time.monotonic() >= polled_at + pause:
                 pause, polled_at = min(pause * 1.5, _SLOWEST_POLL), time.monotonic()
                 self._wake_blocked()
-            elif not (self._busy or self.running):
+            elif not (self._busy or self._running):
                 await _let_other_tasks_begin()
                 waits = [wait for wait, future in self._blocked.values() if not future.done()]
                 if waits and len(waits) == len(self._blocked) and begun == self._begun:
@@ -244,21 +293,17 @@ class Suspension:
         root = self._run._root
         raise Suspended if root in (None, asyncio.current_task()) else asyncio.CancelledError
 
-    def cancel(self) -> None:
-        """Cancel an async job, on its loop. A step with an undo finishes first."""
-        if any(self.running.values()):
-            self._cancel_is_deferred = True
-        elif self._run._root:
-            self._run._root.cancel()
+    def step_began(self, number: int, has_undo: bool) -> None:
+        self._running[number] = threading.get_ident()
+        if has_undo:
+            self._undoable.add(number)
 
     def step_ended(self, number: int) -> None:
-        self.running.pop(number)
+        del self._running[number]
+        self._undoable.discard(number)
         self._begun += 1
-        if self._cancel_is_deferred and (root := self._run._root) and not self._has_ended:
-            self._cancel_is_deferred = False
-            root.get_loop().call_soon_threadsafe(self.cancel)
 
-    async def end(self, error: BaseException | None, timed_out: bool) -> None:
+    async def end(self, error: BaseException | None) -> None:
         """The function of an async job has ended, but tasks that it started may not have."""
         import asyncio
 
@@ -267,9 +312,9 @@ class Suspension:
             root.uncancel()
         for _, future in self._blocked.values():
             future.cancel()
-        if self._watcher:
-            self._watcher.cancel()
-        while (error or self.waits is not None) and not timed_out and any(self.running.values()):
+        for helper in filter(None, [self._watcher, self._settling]):
+            helper.cancel()
+        while (error or self.waits is not None) and self._undoable and not self._run._must_stop():
             await asyncio.sleep(_QUIET_FOR)  # so that these steps get their undos
         if self.is_suspension(error):
             raise Suspended from None

@@ -28,6 +28,7 @@ from tarry._jobs.api.steps.running import undo_with_value, undo_without_value
 from tarry._jobs.api.steps.step import Step
 from tarry._jobs.api.steps.suspension import BeforeWait, Operation
 from tarry._jobs.features.workflows import children, log, values
+from tarry._jobs.model.control import Abort
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.model.requests import (
@@ -52,6 +53,8 @@ def _wait_until_over(
 ) -> Operation[StepEntry]:
     """Only the first run's `when` counts."""
     request = CheckWait(*steps.ids, number, entry)
+    if entry.started_at:  # it is stored. A duration that the code computes may be negative by now.
+        when = None
     if isinstance(when, datetime):
         entry.until = checks.instant(when, what)
     elif when is not None:
@@ -121,6 +124,8 @@ def gather(
 
 
 def _child_calls(steps: StepLog, step: Step, given: Iterable[Call[Any]]) -> list[ChildCall]:
+    if not isinstance(given, Iterable):
+        raise Abort(f"step {step.name!r}: gather() takes a list of calls. For one, use call()")
     calls = list(islice(given, MAX_CHILDREN + 1))
     if len(calls) > MAX_CHILDREN:
         raise TooLarge(f"step {step.name!r} has over {MAX_CHILDREN:,} calls: gather them in parts")
@@ -128,6 +133,11 @@ def _child_calls(steps: StepLog, step: Step, given: Iterable[Call[Any]]) -> list
     if submission.connection is not None:
         raise InvalidArgument(
             f"step {step.name!r}: a child is stored with its step, so it takes no connection="
+        )
+    if step.undo and calls[0]._settings.key:
+        raise Abort(
+            f"step {step.name!r} has an undo, so its call takes no key=. After the undo, a replay "
+            "would find the old job and not do the work again"
         )
     jobs = list(map(Call._job, calls, submission.ids))
     if step.attempts:  # only `call` has them

@@ -59,6 +59,7 @@ def start(
             )
         else:
             entry.children.duplicates[place] = duplicate
+            entry.undo = None  # the work belongs to whoever enqueued that job
             _await_duplicate(tx, tx.job(duplicate), step, counter)
     tx.save_record(log.counter_key(*step), counter)
     own = log.mark(tx, parent)
@@ -94,6 +95,16 @@ def count(tx: JobTransaction, job: LoadedJob, state: State, change: int) -> None
         is_first_failure = has_failed and counter.failed == 1
         if change > 0 and (counter.left <= counter.duplicates_left or is_first_failure):
             _tell_parent(tx, *step)
+
+
+def count_unwinding(tx: JobTransaction, job: LoadedJob, change: int) -> None:
+    """A child has begun to unwind, or has finished that. Its parent's undos come after its own."""
+    step = job.metadata.of(ChildMetadata).parent
+    if step and (counter := tx.load_record(log.counter_key(*step), ChildCounter)):
+        counter.unwinding += change
+        tx.save_record(log.counter_key(*step), counter)
+        if counter.unwinding <= 0:
+            set_timer(tx, log.TIMER, step[0])
 
 
 def _tell_parent(tx: JobTransaction, parent_id: str, number: int) -> None:
@@ -146,6 +157,10 @@ def repair_counter(
             return unfinished
         for child in filter(None, jobs):
             if child.row.state not in FINAL or child.metadata.hooks_deferred:
+                return child.row.id
+            if child.row.state is not State.SUCCEEDED and tx.record(
+                log.unwinding_key(child.row.id)
+            ):
                 return child.row.id
     failed = sum(child is None or child.row.state is not State.SUCCEEDED for child in jobs)
     tx.save_record(log.counter_key(job_id, number), ChildCounter(failed=failed))

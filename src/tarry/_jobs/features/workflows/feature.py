@@ -19,7 +19,7 @@ _REMEMBERED_CHILDREN = 10_000
 
 class Workflows(JobFeature):
     wait_reasons: Mapping[str, str] = {undo.WAIT_QUEUE: "its later steps to be undone"}
-    checked_records: Mapping[str, int] = {log.PREFIX: 50, undo.PREFIX: 50}
+    checked_records: Mapping[str, int] = {log.PREFIX: 50, log.UNWINDING_PREFIX: 50}
     batched_fields = frozenset(WorkflowMetadata.__struct_encode_fields__)
 
     def __init__(self, engine: Engine) -> None:
@@ -50,8 +50,8 @@ class Workflows(JobFeature):
 
     def pinned(self, jobs: Sequence[LoadedJob]) -> set[str]:
         ids = [job.row.id for job in jobs if job.metadata.of(WorkflowMetadata).is_marked]
-        stored = self._engine.core.store.read(list(map(undo.key, ids))) if ids else {}
-        return {job_id for job_id in ids if undo.key(job_id) in stored}
+        stored = self._engine.core.store.read(list(map(log.unwinding_key, ids))) if ids else {}
+        return {job_id for job_id in ids if log.unwinding_key(job_id) in stored}
 
     def on_delete(self, tx: JobTransaction, job: LoadedJob) -> None:
         log.forget_all(tx, job)
@@ -67,7 +67,7 @@ class Workflows(JobFeature):
         for start in range(0, len(ids), _JOBS_AT_ONCE):
             some = ids[start : start + _JOBS_AT_ONCE]
             locked += self._engine.transact_each(
-                some, decide, lambda i: [i], lambda i: [undo.key(i)], payloads=False
+                some, decide, lambda i: [i], lambda i: [log.unwinding_key(i)], payloads=False
             ).locked
         if locked:
             raise RecordLocked(f"another transaction holds job {locked[0]}, or one of its children")
@@ -99,7 +99,8 @@ class Workflows(JobFeature):
         if key.startswith(log.PREFIX):
             return None
         place = undo.load(tx, job_id).__repr__()
-        self._check_counters(tx, job, job.metadata.of(WorkflowMetadata).open)
+        own = job.metadata.of(WorkflowMetadata)
+        self._check_counters(tx, job, [*own.open, *own.uncaught])
         if undo.advance(self._engine, tx, job):
             return f"job {job_id} had stopped unwinding, at {place}"
         return None

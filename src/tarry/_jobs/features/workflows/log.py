@@ -15,6 +15,7 @@ from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import State
 
 PREFIX = "steplog/"
+UNWINDING_PREFIX = "unwind/"
 TIMER = "workflow"  # has a job look at its waits, or go on with its undos
 _MAX_LISTED = 1000  # the most steps that the first release allows
 
@@ -55,6 +56,10 @@ def value_key(job_id: str, name: str) -> str:
 
 def counter_key(job_id: str, number: int) -> str:
     return f"children/{job_id}/{number}"
+
+
+def unwinding_key(job_id: str) -> str:
+    return UNWINDING_PREFIX + job_id
 
 
 def keys(job_id: str, own: WorkflowMetadata) -> list[str]:

@@ -75,7 +75,7 @@ def _reopen(tx: JobTransaction, job: LoadedJob, number: int, entry: StepEntry, w
         entry.undo.state, entry.undo.job.id = None, ""
     if entry.children and (is_uncaught or not entry.is_final) and was is not State.SUCCEEDED:
         entry.state, entry.error, entry.results, entry.finished_at = State.WAITING, None, None, 0
-        entry.replays_children = True
+        entry.replays_children, entry.value = True, None
     elif is_uncaught:
         entry.error_class, entry.failures = None, 0
     log.save(tx, job.row.id, number, entry)

@@ -9,7 +9,7 @@ from tarry._codec import as_arguments
 from tarry._core.alerting import post_alert
 from tarry._core.ids import new_id
 from tarry._errors import TarryError
-from tarry._jobs.features.workflows import log
+from tarry._jobs.features.workflows import children, log
 from tarry._jobs.features.workflows.children import ChildMetadata
 from tarry._jobs.features.workflows.log import WorkflowMetadata
 from tarry._jobs.features.workflows.waiting import ChildCounter
@@ -21,7 +21,6 @@ from tarry._jobs.state.timers import set_timer
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import FINAL, State
 
-PREFIX = "unwind/"
 WAIT_QUEUE = "undo"  # for a job that is replayed from a step, until the later steps are undone
 _CHILDREN_AT_ONCE = 500
 _STEPS_AT_ONCE = 32
@@ -34,18 +33,16 @@ class Unwinding(msgspec.Struct):
     cancelled: int = 0  # how many children of the last of those have been
 
 
-def key(job_id: str) -> str:
-    return PREFIX + job_id
-
-
 def load(tx: JobTransaction, job_id: str) -> Unwinding | None:
-    return tx.load_record(key(job_id), Unwinding)
+    return tx.load_record(log.unwinding_key(job_id), Unwinding)
 
 
 def begin(tx: JobTransaction, job: LoadedJob, start: int) -> None:
     own = job.metadata.of(WorkflowMetadata)
+    if load(tx, job.row.id) is None:
+        children.count_unwinding(tx, job, +1)
     to_cancel = [number for number in own.open if number >= start]
-    tx.save_record(key(job.row.id), Unwinding(start, own.end, to_cancel))
+    tx.save_record(log.unwinding_key(job.row.id), Unwinding(start, own.end, to_cancel))
     set_timer(tx, log.TIMER, job.row.id)
 
 
@@ -61,13 +58,14 @@ def advance(engine: Engine, tx: JobTransaction, job: LoadedJob) -> bool:
     elif own.has_undo and state.end > max(state.start, own.first):
         return _undo_next(engine, tx, job, state)
     else:
-        tx.save_record(key(job_id), None)
+        tx.save_record(log.unwinding_key(job_id), None)
+        children.count_unwinding(tx, job, -1)
         if job.row.wait_queue == WAIT_QUEUE:
             log.forget_from(tx, job, state.start)
             job.row.queued_at = tx.now
             lifecycle.move(tx, job, State.READY)
         return True
-    tx.save_record(key(job_id), state)
+    tx.save_record(log.unwinding_key(job_id), state)
     set_timer(tx, log.TIMER, job_id)
     return True
 
@@ -90,9 +88,10 @@ def _cancel_children(engine: Engine, tx: JobTransaction, job: LoadedJob, state: 
 
 
 def _has_running_children(tx: JobTransaction, job: LoadedJob, state: Unwinding) -> bool:
-    numbers = [n for n in job.metadata.of(WorkflowMetadata).open if n >= state.start]
+    own = job.metadata.of(WorkflowMetadata)
+    numbers = [n for n in (*own.open, *own.uncaught) if n >= state.start]
     counters = [tx.load_record(log.counter_key(job.row.id, n), ChildCounter) for n in numbers]
-    return any(counter.left > counter.duplicates_left for counter in counters if counter)
+    return any(c.left > c.duplicates_left or c.unwinding > 0 for c in counters if c)
 
 
 def _undo_next(engine: Engine, tx: JobTransaction, job: LoadedJob, state: Unwinding) -> bool:
@@ -103,11 +102,11 @@ def _undo_next(engine: Engine, tx: JobTransaction, job: LoadedJob, state: Unwind
             if entry.undo.state is not None and not _repair_undo_state(tx, entry.undo):
                 return False
             if entry.undo.state is None and _enqueue(engine, tx, job, number, entry, entry.undo):
-                tx.save_record(key(job_id), state)
+                tx.save_record(log.unwinding_key(job_id), state)
                 return True
             log.save(tx, job_id, number, entry)
         state.end = number
-    tx.save_record(key(job_id), state)
+    tx.save_record(log.unwinding_key(job_id), state)
     set_timer(tx, log.TIMER, job_id)
     return True
 
@@ -141,7 +140,7 @@ def _enqueue(
 
 def _value_of(tx: JobTransaction, entry: StepEntry) -> bytes | None:
     """A call has finished once its child has succeeded, even if the job has not resumed since."""
-    if entry.children is None:
+    if entry.children is None or entry.value is not None:
         return entry.value
     child = tx.job(entry.children.ids()[0])
     return child.row.result if child and child.row.state is State.SUCCEEDED else None
@@ -159,6 +158,14 @@ def _payload_from(
             raise  # this process lacks the key, so a worker has to do it
         return value  # the undo job then fails with the same error, which someone is told of
     return core.cipher.seal(msgspec.json.encode(payload.Payload(args, context)))
+
+
+def keep_result(tx: JobTransaction, child: LoadedJob, result: bytes | None) -> None:
+    """A cancelled child has returned all the same. Its work is done, so it needs its undo."""
+    step = child.metadata.of(ChildMetadata).parent
+    if step and (entry := log.load(tx, *step)) and entry.undo:
+        entry.value = result
+        log.save(tx, *step, entry)
 
 
 def on_undo_changed(tx: JobTransaction, job: LoadedJob, state: State) -> None:

@@ -27,6 +27,7 @@ class ChildCounter(msgspec.Struct, omit_defaults=True):
     left: int = 0  # those that have not ended
     duplicates_left: int = 0  # those of `left` that the step did not enqueue
     failed: int = 0  # or cancelled
+    unwinding: int = 0
 
     def is_over(self, fail_fast: bool) -> bool:
         return self.left <= 0 or (fail_fast and self.failed > 0)
@@ -44,6 +45,7 @@ def _is_over(tx: JobTransaction, job: LoadedJob, wait: Wait) -> bool:
 def suspend(engine: Engine, tx: JobTransaction, job: LoadedJob, waits: Sequence[Wait]) -> None:
     """Stop a running job until one of its waits is over, which it may be already."""
     own = log.mark(tx, job)
+    own.slept_until = None
     if not lifecycle.end_stretch(engine, tx, job):
         return
     waits = [
@@ -101,10 +103,20 @@ def _resume(tx: JobTransaction, job: LoadedJob) -> None:
     lifecycle.move(tx, job, State.READY)
 
 
+def end_backoff(tx: JobTransaction, job: LoadedJob) -> None:
+    """Resume a suspended job as if the first backoff of its steps were over. For tests."""
+    own = job.metadata.of(WorkflowMetadata)
+    if backoffs := [wait.until for wait in own.waits if wait.kind == "step" and wait.until]:
+        own.slept_until = min(backoffs)
+        _resume(tx, job)
+
+
 def check(tx: JobTransaction, job: LoadedJob, entry: StepEntry) -> bool:
     """End the wait of a sleep, a receive or a backoff if it is over. Return whether it was."""
-    slept_until = job.metadata.of(WorkflowMetadata).slept_until
-    is_due = entry.until is not None and (entry.until <= tx.now or entry.until == slept_until)
+    own = job.metadata.of(WorkflowMetadata)
+    is_due = entry.until is not None and entry.until <= tx.now
+    if entry.until is not None and entry.until == own.slept_until and entry.kind != "receive":
+        is_due, own.slept_until = True, None
     if entry.kind == "receive":
         if taken := signals.take(tx, job, entry.signals, entry.until):
             entry.state, entry.signals, entry.value = State.SUCCEEDED, [taken[0]], taken[1]
