@@ -10,7 +10,14 @@ from tarry._codec.class_names import importable_name
 from tarry._errors import ConfigError
 
 
-def load_app(spec: str) -> App:
+def load_app(spec: str, *, for_worker: bool = False) -> App:
+    app = _find_app(spec)
+    for feature in app._engine.features:
+        feature.on_load(for_worker)
+    return app
+
+
+def _find_app(spec: str) -> App:
     name, _, attribute = spec.strip().partition(":")
     root = Path(os.getcwd())
     if name.endswith(".py") or os.sep in name:

@@ -38,7 +38,7 @@ def main(spec: str, log_style: str, log_level: str, fds: str, slots: str) -> NoR
     sock = socket.socket(fileno=int(socket_fd))
     sock.set_inheritable(False)
     Turns.at_once = 2
-    app = load_app(spec)
+    app = load_app(spec, for_worker=True)
     configure_logs = partial(logs.configure, log_style or None, log_level)
     configure_logs()
     app._engine.on_start.append(configure_logs)  # an earlier hook may replace the handlers

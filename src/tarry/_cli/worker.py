@@ -4,10 +4,12 @@ import gc
 import signal
 import sys
 import time
+from dataclasses import replace
 from typing import Any
 
 import click
 
+from tarry._app import App
 from tarry._cli.dashboard import serve_probe
 from tarry._cli.options import Seconds, app_option, app_spec
 from tarry._cli.reload import run_with_reload
@@ -16,6 +18,17 @@ from tarry._loading import load_app
 from tarry._worker import logs, settings
 
 _LEVELS = click.Choice(["debug", "info", "warning", "error"], case_sensitive=False)
+
+
+def _defaults_of(app: App) -> dict[str, Any]:
+    """The settings that the app's features choose, without those on the command line."""
+    source = click.get_current_context().get_parameter_source
+    return {
+        name: value
+        for feature in app._engine.features
+        for name, value in feature.worker_defaults().items()
+        if source(name) in (None, click.ParameterSource.DEFAULT)
+    }
 
 
 @click.command(context_settings={"show_default": True})
@@ -73,7 +86,8 @@ def worker(
         run_with_reload([arg for arg in sys.argv[1:] if arg != "--reload"], signals)
         return
 
-    app = load_app(spec)
+    app = load_app(spec, for_worker=True)
+    chosen = replace(chosen, **_defaults_of(app))
     logs.configure(log_format, log_level)
     child = [sys.executable, "-u", "-m", "tarry._cli.child", spec]
     child += [log_format or "", log_level or ""]

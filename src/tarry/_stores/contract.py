@@ -174,6 +174,7 @@ class Success(Struct, gc=False, array_like=True):
     token: str
     result: bytes
     keep: float  # seconds until it may be pruned
+    attachment: bytes = b""  # for `Feature.on_attachment`; a store does not read it
 
 
 class Ending(Struct, gc=False):

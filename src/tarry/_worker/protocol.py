@@ -54,6 +54,7 @@ class Report(_Message):
     outcomes: list[Outcome]
     progress: list[tuple[str, str, ProgressReport]]
     durations: list[tuple[str, float]] = []  # each job's task and seconds, from an isolated child
+    retiring: bool = False  # an isolated child starts no more jobs, and must be replaced
 
 
 class Requests(_Message):
@@ -135,6 +136,7 @@ def merge(events: list[Event]) -> list[Event]:
             report.outcomes += event.outcomes
             report.progress += event.progress
             report.durations += event.durations
+            report.retiring |= event.retiring
     if report is None:
         return events
     ended: set[RunKey] = {(success.id, success.token) for success in report.successes}

@@ -35,6 +35,7 @@ class WorkerSettings:
     max_memory: int = MAX_MEMORY  # MiB; 0 for no limit
     burst: bool = False
     cron: bool = True
+    prefork: bool = False  # with one thread: every child is isolated, and stays while it is idle
 
     def __post_init__(self) -> None:
         checks.whole(self.processes, "processes", 1, 1024)
@@ -45,6 +46,10 @@ class WorkerSettings:
             raise ConfigError(f"lease must be at least 0.5 s, got {self.lease:g}")
         if self.strict and not self.queues:
             raise ConfigError("strict order needs a list of queues, the most urgent first")
+
+    @property
+    def all_isolated(self) -> bool:
+        return self.prefork and self.threads == 1
 
     @property
     def slots(self) -> int:

@@ -25,6 +25,7 @@ class RunState:
     _cancelled = False
     _completed = False
     _worker_stops = False
+    _last_in_process = False  # its isolated child is replaced after it
     _timer: "asyncio.Timeout | None" = None
     _passed_breaker = False
     _on_main_thread = False  # of a child process in which it runs alone

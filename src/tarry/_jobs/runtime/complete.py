@@ -24,7 +24,10 @@ def finish(engine: Engine, successes: Sequence[Success]) -> list[Outcome]:
 
 
 def as_outcomes(successes: Sequence[Success]) -> list[Outcome]:
-    return [Outcome(s.id, s.token, OutcomeKind.SUCCEEDED, result=s.result) for s in successes]
+    kind = OutcomeKind.SUCCEEDED
+    return [
+        Outcome(s.id, s.token, kind, result=s.result, attachment=s.attachment) for s in successes
+    ]
 
 
 def record(
@@ -78,6 +81,9 @@ def _apply(engine: Engine, tx: JobTransaction, job: LoadedJob, outcome: Outcome)
     if outcome.never_started:
         for feature in engine.features:
             feature.on_unstarted(tx, job)
+    if outcome.attachment and not job.metadata.reason:
+        for feature in engine.features:
+            feature.on_attachment(tx, job, outcome.attachment)
     match kind:
         case OutcomeKind.SUCCEEDED:
             job.row.result, job.metadata.result_error = outcome.result, outcome.result_error

@@ -187,6 +187,8 @@ def _returned(run: Run, value: object) -> Success | Outcome:
     task, job_id, token = run._task, run._job.id, run._token
     if run._completed:
         return Outcome(job_id, token, OutcomeKind.COMPLETED, delay=run._retry_in())
+    if type(value) is Success or type(value) is Outcome:  # from an adapter in `contrib`
+        return value
     if run._steps and run._steps.suspension.is_suspension(None):
         return _suspended(run, run._steps)
     data, problem = run._encode_result(value)

@@ -35,6 +35,7 @@ class Outcome(msgspec.Struct, array_like=True):
     failure: Failure | None = None
     delay: float | None = None
     result: bytes | None = None
+    attachment: bytes = b""  # for `Feature.on_attachment`
     files: list[str] = []
     breaker: str | None = None  # released because this breaker refused it
     never_started: bool = False  # released after it was admitted, and before its code ran

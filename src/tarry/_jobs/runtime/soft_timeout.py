@@ -19,13 +19,13 @@ def _error(seconds: float, kind: type[SoftTimeout] = SoftTimeout) -> SoftTimeout
 
 
 @contextlib.contextmanager
-def on_main_thread(seconds: float) -> Iterator[None]:
+def on_main_thread(seconds: float, error: Exception | None = None) -> Iterator[None]:
     """A signal also interrupts a blocking call. It is not SIGALRM, which the job may need."""
     armed = True
 
     def handle(*_: object) -> None:
         if armed:
-            raise _error(seconds)
+            raise error or _error(seconds)
 
     signal.signal(signal.SIGUSR1, handle)
     timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))

@@ -57,7 +57,7 @@ class SuccessBatch:
         self._plans: dict[bytes, _Plan | None] = {}
         self._features: dict[tuple[str, ...], list[Feature] | None] = {}
         self._with_progress: dict[tuple[bytes, ProgressReport], bytes] = {}
-        if not (claimed or progress):
+        if not (claimed or progress or any(success.attachment for success in successes)):
             self.plain += successes
             return
         for success in successes:
@@ -67,15 +67,16 @@ class SuccessBatch:
         stored = job.metadata if job else b""
         if stored not in self._plans:
             self._plans[stored] = self._plan(stored)
-        if (plan := self._plans[stored]) is None or success.id in self.batched:
+        plan = self._plans[stored]
+        if plan is None or success.id in self.batched or (success.attachment and not job):
             self.general.append(success)
-        elif plan.features or plan.metadata.key or report:
+        elif plan.features or plan.metadata.key or report or success.attachment:
             changed = self._metadata_with(stored, report) if report else None
             self.batched[success.id] = success
             self._endings.append(
                 Ending(success.id, success.token, success.result, success.keep, stored, changed)
             )
-            if job and plan.features:
+            if job and (plan.features or success.attachment):
                 self._hooked.append((job, success, plan))
                 if plan.next_jobs or plan.next_wait_queues:
                     self.next_queues.add(job.queue)
@@ -116,10 +117,14 @@ class SuccessBatch:
             finishing.waiters = Counter(released[: offer.room])
             finishing.queues = {offer.queue: PAUSED + offer.queue}
 
+        readers = self._engine.features_with(Feature.on_attachment)
+
         def decide(tx: JobTransaction) -> tuple[set[str], list[LoadedJob]]:
             for claimed, success, plan in self._hooked:
                 if success.id in tx.raw.finished:
                     job = LoadedJob.unread(claimed, success.token, plan.metadata, State.SUCCEEDED)
+                    for feature in readers if success.attachment else ():
+                        feature.on_attachment(tx, job, success.attachment)
                     for feature in plan.features:
                         feature.on_release(tx, job)
                     for feature in plan.features:

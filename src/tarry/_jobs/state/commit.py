@@ -111,6 +111,8 @@ def commit(
             continue
         for notification in tx.notifications:
             store.publish(JOBS_CHANNEL, notification)
+        for channel, message in tx.messages.items():
+            store.publish(channel, message)
         return result, tx
 
 

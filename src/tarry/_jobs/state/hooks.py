@@ -90,6 +90,12 @@ class Feature:
         """A crash, a lost lease or a shutdown has cut the run off. Return False to fail the job."""
         return True
 
+    def on_attachment(self, tx: JobTransaction, job: LoadedJob, attachment: bytes) -> None:
+        """A run's outcome has brought data for a feature to store with it, so exactly once.
+
+        It is not called if the job was cancelled. A success may bring a `LoadedJob.unread`.
+        """
+
     def on_release(self, tx: JobTransaction, job: LoadedJob) -> None:
         """The job stops running, or is cancelled before it runs. Free what it holds."""
 
@@ -116,7 +122,14 @@ class Feature:
     def on_delete(self, tx: JobTransaction, job: LoadedJob) -> None:
         """The job is about to be deleted."""
 
-    # Background work
+    # Commands and background work
+
+    def on_load(self, for_worker: bool) -> None:
+        """A command has imported the app. `for_worker` in a supervisor and in its children."""
+
+    def worker_defaults(self) -> dict[str, Any]:
+        """Fields of `WorkerSettings`, for those that the command line does not give."""
+        return {}
 
     def repair(self, tx: JobTransaction, job: LoadedJob) -> str | None:
         """If this waiting job waits for no reason, correct that and say what was wrong."""

@@ -67,6 +67,7 @@ class JobTransaction:
         self.now = raw.now
         self.put, self.delete, self.unblock = raw.put, raw.delete, raw.unblock
         self.notifications: set[str] = set()  # published after the commit
+        self.messages: dict[str, str] = {}  # the same, for other channels, by channel
         self.timers: dict[str, float] = {}  # the keys of new timers, and the time until each
         self.unreported: list[tuple[JobRow, Failure]] = []  # errors to report after the commit
         self.missed_jobs: set[str] = set()

@@ -41,6 +41,8 @@ class IsolatedRunner(MainThreadRunner):
             report.outcomes.append(outcome)
             # The supervisor kills this process, to end the job's threads and programs.
             self._awaits_kill = outcome.ran_out_of_time
+        if run._last_in_process:
+            report.retiring = self._awaits_kill = True
         with self._sending:
             if self._progress:
                 report.progress = self._take_progress()

@@ -50,7 +50,8 @@ class ChildMonitor:
                 self._enforce_deadlines(child, now)
             else:
                 pause = min(pause, due - now)
-            unneeded = child.ready and now - child.used_at > _IDLE_FOR[child.role]
+            stays = child.role is Role.ISOLATED and self._settings.all_isolated
+            unneeded = child.ready and not stays and now - child.used_at > _IDLE_FOR[child.role]
             if (child.retiring or unneeded) and not child.jobs:
                 child.stop()
         return pause

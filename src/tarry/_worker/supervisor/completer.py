@@ -85,7 +85,7 @@ class Completer:
             self._outcomes += others
             self._progress.update(((job_id, token), r) for job_id, token, r in progress)
             self._backlog += len(successes) + len(others)
-            self._bytes += sum([len(success.result) for success in successes])
+            self._bytes += sum([len(s.result) + len(s.attachment) for s in successes])
             if not (self._backlog or self._progress):
                 return
         self.has_work()
@@ -144,7 +144,7 @@ class Completer:
             del self._successes[: len(successes)]
             self._outcomes += refused
             self._backlog -= len(successes) - len(refused)
-            self._bytes -= sum([len(success.result) for success in successes])
+            self._bytes -= sum([len(s.result) + len(s.attachment) for s in successes])
             if self._claimed or progress:
                 left = {outcome.id for outcome in refused}
                 for success in successes:

@@ -165,7 +165,11 @@ def children_needed(
     # Until the first ones have run, it is not known whether more would help.
     needed[Role.ISOLATED] += wanted if isolated else min(wanted, settings.processes)
     spare = (c for c in children if not c.retiring and (c.role is Role.SHARED or not c.jobs))
-    return needed - Counter(child.role for child in spare)
+    needed -= Counter(child.role for child in spare)
+    if settings.all_isolated:
+        staying = sum(c.role is Role.ISOLATED and not c.retiring for c in children)
+        needed[Role.SHARED], needed[Role.ISOLATED] = 0, settings.processes - staying
+    return needed
 
 
 def share_with_slots(

@@ -76,13 +76,14 @@ class ChildPool:
 
     # Giving jobs to children
 
-    def _shared_children(self) -> list[Child]:
-        return [c for c in self._children if c.ready and c.role is Role.SHARED and not c.retiring]
+    def _permanent_children(self) -> list[Child]:
+        role = Role.ISOLATED if self._settings.all_isolated else Role.SHARED
+        return [c for c in self._children if c.ready and c.role is role and not c.retiring]
 
     def choose(self, ready: Collection[str]) -> dict[str, int]:
         """Return how many jobs to claim from which queues. It is empty if there is no room."""
         with self._lock:
-            slots = len(self._shared_children()) * self._settings.threads
+            slots = len(self._permanent_children()) * self._settings.threads
             if not slots:
                 return {}
             # Prefetched jobs keep their slots busy, so they must run out for others to get one.
@@ -96,13 +97,15 @@ class ChildPool:
         """Give jobs to children. The `unadmitted` wait until `startable` offers them."""
         shared, apart, token = admitted.shared, [], next(iter(claims.values())).token
         item, now = self._apart.item, self._engine.clock.now()
+        if self._settings.all_isolated:
+            shared, apart = [], [item(job, claims[job.queue], now) for job in shared]
         if self.isolates:
             apart += [item(job, claims[job.queue], now) for job in admitted.isolated]
             apart += [item(job, claims[job.queue], now, admitted=False) for job in unadmitted]
         else:
             shared = shared + admitted.isolated
         with self._lock:
-            children = [] if self._monitor.closed else self._shared_children()
+            children = [] if self._monitor.closed else self._permanent_children()
             self._note_quarantine(admitted, token)
             taken = Counter([job.queue for job in (*shared, *(item.job for item in apart))])
             for queue, count in taken.items():
@@ -200,6 +203,7 @@ class ChildPool:
                 child.kill()  # to end the threads and programs that the job started
         self._complete(ended)
         self._apart.durations.add(report.durations)
+        child.retiring |= report.retiring
         if (done or ended) and self._monitor.on_jobs_ended(child):
             self._apart.take_back(child)
             self.needs_supervision()

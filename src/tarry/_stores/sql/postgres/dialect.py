@@ -117,9 +117,8 @@ SELECT NULL WHERE (SELECT COUNT(*) FROM done) = 0
 _ALIKE = "WHERE j.id = ANY(?::text[]) AND j.token = ?"
 _EACH = f"WHERE {_SAME_ID} AND j.token = u.token"
 _FINISH_ALIKE = _finish("?", "?::float8", f"{_ALIKE} AND NOT j.watched")
-_FINISH_EACH = _finish(
-    "u.result", "u.keep", f"FROM {_unnest(*Success.__struct_fields__)} {_EACH} AND NOT j.watched"
-)
+_SUCCESS = ("id", "token", "result", "keep")
+_FINISH_EACH = _finish("u.result", "u.keep", f"FROM {_unnest(*_SUCCESS)} {_EACH} AND NOT j.watched")
 _END_ALIKE = _finish(
     "?", "?::float8", f"{_ALIKE} AND j.notes = ?", ", notes = COALESCE(?, j.notes)"
 )
@@ -280,7 +279,7 @@ class PostgresDialect(Dialect):
             ordered = sorted(successes, key=attrgetter("id"))  # the order in which all lock
             batches = []
             for part in split(ordered, lambda s: _ROW_BYTES + len(s.result), _BYTES_AT_ONCE):
-                arrays = _arrays(part, Success.__struct_fields__)
+                arrays = _arrays(part, _SUCCESS)
                 batches.append((_FINISH_EACH, arrays, arrays[0]))
         alone = alone and len(batches) == 1
         missed: set[str] = set()
