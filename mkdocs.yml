@@ -21,6 +21,7 @@ nav:
       - jobs/workers.md
       - jobs/transactions.md
       - jobs/limits.md
+      - jobs/sharing.md
       - jobs/flows.md
       - jobs/workflows.md
       - jobs/context.md

@@ -12,7 +12,19 @@ from benchmarks.trial import trial
 from benchmarks.workloads import app, enqueue, plain, worker
 
 JOBS = 50_000
-OPERATIONS = ("poll", "claim", "finish", "transact", "read", "scan", "purge", "now", "count", "get")
+OPERATIONS = (
+    "poll",
+    "claim_many",
+    "fronts",
+    "finish",
+    "transact",
+    "read",
+    "scan",
+    "purge",
+    "now",
+    "count",
+    "get",
+)
 _REQUEST_COUNT = stopwatch.CAPACITY - 1
 
 

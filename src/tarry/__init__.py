@@ -38,12 +38,15 @@ from tarry._guards.retry import retrying
 from tarry._jobs.api.batch import Batch, BatchStatus
 from tarry._jobs.api.call import Call
 from tarry._jobs.api.job import Job
+from tarry._jobs.api.limits import LimitStatus
 from tarry._jobs.api.queue import Queue
 from tarry._jobs.api.run import Run, current
 from tarry._jobs.api.steps.step import Step
 from tarry._jobs.api.task import Task
 from tarry._jobs.api.timeline import StepStatus
-from tarry._jobs.features.limits import Limit, Rate
+from tarry._jobs.features.fair import Fair
+from tarry._jobs.features.limit_rules import Limit, Rate
+from tarry._jobs.features.ordered import Order
 from tarry._jobs.features.unique import Debounce, Unique
 from tarry._jobs.model.control import Abort, Retry, Snooze
 from tarry._jobs.model.injection import Depends
@@ -68,6 +71,7 @@ __all__ = [
     "Debounce",
     "DecryptionFailed",
     "Depends",
+    "Fair",
     "File",
     "FileGone",
     "InvalidArgument",
@@ -82,9 +86,11 @@ __all__ = [
     "Lease",
     "LeaseLost",
     "Limit",
+    "LimitStatus",
     "Lock",
     "LockTimeout",
     "MissingReference",
+    "Order",
     "Progress",
     "Queue",
     "Rate",

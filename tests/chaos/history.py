@@ -79,16 +79,18 @@ class History:
         self.acks = {e["request"]: e for e in events["ack"]}
         self.jobs_of = grouped(sorted(self.stored.values(), key=_id), lambda e: e["request"])
         self.claims_of = defaultdict(list)
-        for claim in events["claim"]:
+        claims = {}
+        for claim in events["claim"] + events["gather"]:  # a group's leader claims its other items
             for job in claim["jobs"]:
                 self.claims_of[job].append(claim)
-        claims = {e["token"]: e for e in events["claim"]}
+                claims[claim["token"], job] = claim
         self.runs = {
             e["run"]: Run(
-                e["run"], e["job"], e["task"], e["pid"], e["facts"], claims[e["token"]], e["time"]
+                e["run"], e["job"], e["task"], e["pid"], e["facts"], claims[e["token"], e["job"]],
+                e["time"],
             )
             for e in events["start"]
-        }
+        }  # fmt: skip
         for e in events["end"]:
             self.runs[e["run"]].end, self.runs[e["run"]].error = e["time"], e["error"]
         for e in events["write"]:

@@ -12,11 +12,11 @@ import tarry
 from tests.chaos.database import DatabaseDown
 from tests.chaos.journal import folder, note
 from tests.chaos.settings import ROUND
-from tests.chaos.work import cache, flows, jobs, limits, locks, options, workflows
+from tests.chaos.work import cache, flows, jobs, limits, locks, options, sharing, workflows
 from tests.chaos.work.base import PlannedError, app
 from tests.support.cluster import is_open
 
-_WORK = (jobs, limits, flows, locks, cache, options, workflows)
+_WORK = (jobs, limits, flows, locks, cache, options, workflows, sharing)
 REQUESTS = [request for work in _WORK for request in work.REQUESTS]
 _MOST_AT_ONCE = 1000
 

@@ -62,6 +62,7 @@ def sample():
         _stale_writes,
         _limits,
         _flows,
+        _sharing,
         _workflows,
         _cron,
         _locks,
@@ -109,6 +110,14 @@ def _limits(j):
     j.job("unique_job2", "unique_job", 3, 4, "second", key="a")
     j.note("free_slots", tenant="north", free=2)
     j.note("key", key="a", free=True)
+
+
+def _sharing(j):
+    j.request("events", "events", ["event1", "event2"])
+    j.job("event1", "event", 1, 2, "events")
+    j.job("event2", "event", 3, 4, "events")
+    for number in range(6):
+        j.job(f"item{number}", "item", 1, 2, group="first" if number else "second")
 
 
 def _flows(j):

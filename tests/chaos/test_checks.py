@@ -47,6 +47,8 @@ CORRUPTIONS = {
         lambda j: j.note("start", 5, run="b", job="plain1", task="plain", token="plain1", facts={}),
         lambda j: [j.note("heartbeat", n + 0.01, 2, asked=n) for n in range(11, 20)],
     ],
+    "ordered jobs keep their order": [edit("end", {"run": "event1"}, time=3.5)],
+    "a group fits its size": [edit("start", {"run": "item0"}, facts={"group": "first"})],
     "a delayed job doesn't start early": [edit("start", {"run": "delayed"}, time=1.9)],
     "a stale result is refused": [stored("result", result="old result")],
     "a stale failure is refused": [stored("failure", errors=[("Abort", "old failure")])],

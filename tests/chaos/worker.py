@@ -7,7 +7,7 @@ import contextlib
 import time
 
 import tarry
-from tarry._jobs.features import early_pruning
+from tarry._jobs.features import early_pruning, groups
 from tarry._jobs.runtime.successes import SuccessBatch
 from tarry._worker.supervisor.heartbeat import Heartbeat
 from tests.chaos.history import final_state
@@ -20,6 +20,7 @@ from tests.chaos.work import (  # noqa: F401
     limits,
     locks,
     options,
+    sharing,
     takeover,
     workflows,
 )
@@ -27,7 +28,7 @@ from tests.chaos.work.base import app
 
 _store = app._core.store
 _claim, _beat, _prune = _store.claim_many, Heartbeat.step, early_pruning.delete_unneeded
-_store_successes = SuccessBatch.store
+_store_successes, _gather = SuccessBatch.store, groups.gather
 
 
 def claim(requests, token):
@@ -43,6 +44,12 @@ def store_successes(batch, offer=None):
     if offer and offer.taken:
         note("claim", asked=asked, token=offer.token, jobs=[job.row.id for job in offer.taken])
     return refused
+
+
+def gather(engine, leader, token):
+    asked = time.monotonic()
+    _gather(engine, leader, token)
+    note("gather", asked=asked, token=token, jobs=[job.id for job in leader.members[1:]])
 
 
 def beat(heart):
@@ -62,4 +69,4 @@ def prune_early(engine, rows):
 
 
 _store.claim_many, Heartbeat.step, early_pruning.delete_unneeded = claim, beat, prune_early
-SuccessBatch.store = store_successes
+SuccessBatch.store, groups.gather = store_successes, gather

@@ -77,6 +77,18 @@ async def methods(mailer: Mailer) -> None:
     mailer.remind.enqueue()  # call-arg
     mailer.send.enqueue(7)  # arg-type
 
+@app.bulk(size=500)
+def index(docs: list[bytes]) -> list[str | Exception]:
+    return []
+
+@app.bulk(wait=2)
+async def forget(ids: list[int]) -> None: ...
+
+def items() -> None:
+    assert_type(index.enqueue(b""), tarry.Job[str])
+    assert_type(forget.enqueue(7), tarry.Job[None])
+    index.enqueue([b""])  # arg-type
+
 async def main() -> None:
     assert_type(export.enqueue(7, date.min), tarry.Job[str])
     assert_type(export.using(delay=5).enqueue(7, start=date.min).result(), str)

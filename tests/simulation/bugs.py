@@ -4,7 +4,7 @@ from unittest import mock
 
 from tarry._jobs.api.enqueue import Chain, add_job
 from tarry._jobs.features.batches import Batches
-from tarry._jobs.features.limits import Limits
+from tarry._jobs.features.limits import LimitEnforcement
 from tarry._jobs.features.upstream import UpstreamMetadata
 from tarry._worker.supervisor import claimer
 from tarry._worker.supervisor.rescuer import Rescuer
@@ -23,7 +23,7 @@ def _link_only_to_the_previous_job(chain, tx):
 
 BUGS = {
     "lost-claim": mock.patch.object(Rescuer, "_release_forgotten", return_value=None),
-    "paused-queue": mock.patch.object(Limits, "_unblock_unserved", return_value=60),
+    "paused-queue": mock.patch.object(LimitEnforcement, "_unblock_unserved", return_value=60),
     "duplicate-link": mock.patch.object(Chain, "decide", _link_only_to_the_previous_job),
     "pruned-members": mock.patch.object(Batches, "pinned", return_value=set()),
     "early-admission": mock.patch.object(claimer, "waits_for_process", return_value={}),

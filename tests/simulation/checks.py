@@ -11,7 +11,7 @@ from tarry._jobs.features.workflows.children import ChildMetadata
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.runtime.outcome_log import ERROR_FIELD
 from tarry._stores.contract import FINAL, JobFilter, State
-from tests.simulation.workload import LIMIT, PERIOD, RATE
+from tests.simulation.workload import GROUP_SIZE, LIMIT, PERIOD, RATE
 
 START_DELAY = 0.1  # from admission to the start of a job, when nothing is paused
 
@@ -28,6 +28,7 @@ class Checks(logging.Handler):
         self.disturbed = []  # periods in which a pause or a clock step may distort a rate
         self.app = tarry.App("memory://")
         self.app._core.opened = store
+        self.events_of = defaultdict(list)  # by customer: the ordered jobs known to be stored
         self._live = {}
         self._rated_starts = []
         self._charges, self._timed_starts = Counter(), Counter()
@@ -96,6 +97,34 @@ class Checks(logging.Handler):
             if chain[-1:] == [run.id]:
                 states = {row.state for row in self._store.get(chain[:-1]).values()}
                 self.require("a chain keeps its order", states == {State.SUCCEEDED}, states)
+
+    def _enqueued_with(self, job_id):
+        return next((ids for ids in self.confirmed if job_id in ids), [job_id])
+
+    def is_next_of_its_key(self, run, earlier):
+        if self._owns(run.id, run._token):
+            ids = self._enqueued_with(run.id)
+            rows = self._store.get([*earlier, *ids[: ids.index(run.id)]]).values()
+            unfinished = [row.id for row in rows if row.state not in FINAL]
+            self.require("an ordered job follows the earlier ones", not unfinished, unfinished)
+
+    def took_its_turn(self, run, place):
+        if place > 1:
+            (other,) = self._store.get(self._enqueued_with(run.id)[-1:]).values()
+            is_passed = other.state is State.READY and other.started_at is None
+            self.require("a fair key is not overtaken", not is_passed, other)
+
+    def group(self, run, items):
+        is_one = len({item["shard"] for item in items}) == 1 and len(items) <= GROUP_SIZE
+        self.require("a group has one key and fits its size", is_one, items)
+
+    def _items_end_by_themselves(self, has_faults):
+        for row in self.rows(task="index"):
+            (item,) = self.app.job(row.id).status().args.values()
+            if row.state is State.SUCCEEDED:
+                self.require("an item has its own result", int(row.result) == item["number"], row)
+            elif row.state is State.FAILED and not has_faults:
+                self.require("a bad item fails alone", item["then"] != "return", row)
 
     def callback(self, name, subject):
         jobs = self._callbacks[name, subject]
@@ -178,6 +207,7 @@ class Checks(logging.Handler):
     def at_the_end(self, has_faults):
         self._only_the_bad_timed_job_suffers(has_faults)
         self._workflows_are_accounted_for()
+        self._items_end_by_themselves(has_faults)
         ids = {job_id for enqueue in self.confirmed for job_id in enqueue}
         missing = ids - self._store.get(ids).keys()
         self.require("no job is lost", not missing, missing)
@@ -196,6 +226,8 @@ class Checks(logging.Handler):
             self.require("the app's on_failure runs", self._callbacks["any failure", row.id], row)
             planned = row.task in ("flaky", "doomed", "member", "hangs", "crashes", "timed")
             planned |= row.task in ("order", "parcel") and errors[-1].type in ("Abort", "JobFailed")
+            planned |= row.task in ("event", "paid_event", "index") and errors[-1].type == "Abort"
             self.require("only a bad job fails", planned or errors[-1].type == "Crashed", errors)
-        keys = self._store.scan("unique/", 9) + self._store.scan("debounce/", 9)
+        prefixes = "unique/", "debounce/", "order/", "blocked/"
+        keys = [record for prefix in prefixes for record in self._store.scan(prefix, 9)]
         self.require("an ended job holds no key", not keys, keys)

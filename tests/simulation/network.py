@@ -10,7 +10,7 @@ from tarry._stores import open_store
 EPOCH = 1_800_000_000
 REQUESTS = (
     "insert", "poll", "claim_many", "finish", "transact", "get", "find", "count", "read", "scan",
-    "purge", "now", "insert_if", "checkpoint",
+    "purge", "now", "insert_if", "checkpoint", "fronts",
 )  # fmt: skip
 
 

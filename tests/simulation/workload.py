@@ -6,6 +6,7 @@ in checks.py.
 
 import contextlib
 from types import SimpleNamespace
+from typing import Any
 
 import greenlet
 
@@ -13,6 +14,7 @@ import tarry
 
 LIMIT = 2
 RATE, PERIOD = 3, 1.0
+GROUP_SIZE = 4
 IDLE_QUEUE = "idle"  # paused until everything else has ended
 
 
@@ -145,11 +147,60 @@ def declare(app, kernel, checks):
             raise tarry.Abort("as planned")
         return numbers
 
+    partner = tarry.Limit(LIMIT, name="partner")
+
+    def call_partner() -> None:
+        with checks.running(tarry.current(), greenlet.getcurrent().process, limit_key="partner"):
+            kernel.sleep(kernel.random.random() * 0.1)
+
+    @task(concurrency=partner)
+    def pay() -> None:
+        call_partner()
+
+    @task(concurrency=partner, fair="tenant")
+    def pay_fairly(tenant: int) -> None:
+        call_partner()
+
+    @task(fair="tenant")
+    def export(tenant: float, place: int) -> None:
+        checks.took_its_turn(tarry.current(), place)
+        work(0.05)
+
+    def apply_event(customer, earlier, ending):
+        run = tarry.current()
+        checks.is_next_of_its_key(run, earlier)
+        work()
+        if ending == "retry" and run.attempt == 1:
+            raise OSError("as planned")
+        if ending == "sleep":
+            run.sleep("nap", 0.3)
+        if ending == "fail":
+            raise tarry.Abort("as planned")
+
+    in_order = tarry.Order("customer", name="events")
+
+    @task(ordered=in_order)
+    def event(customer: int, earlier: list[str], ending: str) -> None:
+        apply_event(customer, earlier, ending)
+
+    @task(ordered=in_order, fair="customer", concurrency=partner)
+    def paid_event(customer: int, earlier: list[str], ending: str) -> None:
+        apply_event(customer, earlier, ending)
+
+    @app.bulk(name="index", size=GROUP_SIZE, wait=0.3, per="shard", backoff=0.1)
+    def index(items: list[dict[str, Any]]) -> list[int | Exception]:
+        checks.group(tarry.current(), items)
+        work()
+        if any(item["then"] == "crash" for item in items):
+            greenlet.getcurrent().process.crash()
+        return [it["number"] if it["then"] == "return" else tarry.Abort("no") for it in items]
+
     @app.cron("*/2 * * * * *", name="tick")
     def tick() -> None:
         checks.tick(tarry.current())
 
-    return SimpleNamespace(**{n: t for n, t in locals().items() if isinstance(t, tarry.Task)})
+    tasks = {name: task for name, task in locals().items() if isinstance(task, tarry.Task)}
+    return SimpleNamespace(**tasks, events_of=checks.events_of)
 
 
 def chain(app, tasks, choose):
@@ -183,6 +234,38 @@ def workflow(app, tasks, choose):
     return [job]
 
 
+def tenants(app, tasks, choose):
+    """The last job has a key of its own, so it is as early as the first."""
+    busy = choose(range(10**6))
+    calls = [tasks.export.prepare(busy, place) for place in range(10)]
+    return app.enqueue_many([*calls, tasks.export.prepare(busy + 0.5, 0)])
+
+
+def events(app, tasks, choose):
+    customer = choose([0, 1])
+    earlier, endings = [*tasks.events_of[customer]], ["return", "retry", "sleep", "fail"]
+    options = [{}, {}, {"delay": 0.5}, {"priority": 5}]
+    kinds = [choose([tasks.event, tasks.paid_event]).using(**choose(options)) for _ in range(5)]
+    jobs = app.enqueue_many([kind.prepare(customer, earlier, choose(endings)) for kind in kinds])
+    tasks.events_of[customer] += [job.id for job in jobs]
+    return jobs
+
+
+def partner(app, tasks, choose):
+    choose([app.limits.reset, lambda name: app.limits.set(name, 1)])("partner")
+    calls = [tasks.pay.prepare(), tasks.pay_fairly.prepare(0), tasks.pay_fairly.prepare(1)]
+    return app.enqueue_many([choose(calls) for _ in range(7)])
+
+
+def items(app, tasks, choose):
+    endings = ["return"] * 8 + [choose(["return", "fail", "crash"])]
+    some = [{"shard": choose("ab"), "number": n, "then": then} for n, then in enumerate(endings)]
+    return [
+        *app.enqueue_many(map(tasks.index.prepare, some)),
+        app.send("index", {"items": some[0]}),
+    ]
+
+
 def many(app, call, count):
     return app.enqueue_many([call] * count)
 
@@ -194,6 +277,11 @@ ENQUEUES = [
     timed,
     workflow,
     workflow,
+    tenants,
+    events,
+    events,
+    partner,
+    items,
     lambda app, tasks, choose: many(app, tasks.plain.prepare(), 8),
     lambda app, tasks, choose: [tasks.plain.using(delay=choose([0, 2])).enqueue(4.0)],
     lambda app, tasks, choose: [tasks.plain.using(expires=0.05).enqueue()],

@@ -85,3 +85,17 @@ def with_sample_data(app, word):
     app.queue(word).pause()
     with app.lock(word):
         yield SimpleNamespace(succeeded=succeeded, failed=failed, scheduled=scheduled)
+
+
+def add_blocked_key(app, word):
+    """Also a limit and a backlog. It returns the job that blocks the key."""
+    order, limit = tarry.Order("key", on_failure="hold"), tarry.Limit(9, name=word)
+
+    @app.task(name="shared", queue="shared", ordered=order, fair="key", concurrency=limit)
+    def task(key: str) -> None:
+        raise tarry.Abort(word)
+
+    blocker, _ = app.enqueue_many([task.prepare(word)] * 2)
+    drain(app)
+    task.enqueue(f"{word} too")
+    return blocker

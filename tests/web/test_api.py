@@ -10,7 +10,7 @@ from tarry.testing import drain
 from tarry.web import _job_actions, _search
 from tests.support.jobs import totals
 from tests.support.waiting import until
-from tests.web.support import WRITE, client_of, failing_task, with_sample_data
+from tests.web.support import WRITE, add_blocked_key, client_of, failing_task, with_sample_data
 
 pytestmark = pytest.mark.logic
 
@@ -257,10 +257,17 @@ def test_queues_schedules_and_breakers_are_steered_by_any_name(app, client):
 @once
 def test_every_answer_fits_the_openapi_document(app, client):
     document = client.get("/api/openapi.json").json()
-    queries = {"/jobs/replay": "?state=failed", "/jobs/cancel": "?state=waiting"}
+    queries = {
+        "/jobs/replay": "?state=failed&task=word",
+        "/jobs/cancel": "?state=waiting",
+        "/limits/{name}/set": "?count=2",
+    }
     with with_sample_data(app, "word") as jobs, app.worker(queues="idle", cron=False):
+        blocker = add_blocked_key(app, "word")
+        app.queue("shared").pause()
         for path, operations in document["paths"].items():
             job = jobs.scheduled if path.endswith("cancel") else jobs.failed
+            job = blocker if path.endswith("skip") else job
             if "signal" in path:
                 job = app.send("word", {"fail": False}, key="word", delay=60)
             for method, operation in operations.items():
@@ -268,7 +275,7 @@ def test_every_answer_fits_the_openapi_document(app, client):
                 if "signal" in path:
                     body = {"name": "go"} | ({"key": "word"} if path == "/signals" else {})
                 if path.endswith("trigger"):
-                    client.post("/api/jobs/cancel?state=ready")
+                    client.post("/api/jobs/cancel?state=ready&task=word")
                 url = "/api" + path.format(id=job.id, name="word") + queries.get(path, "")
                 response = client.request(
                     method, url, json=body if "requestBody" in operation else None

@@ -8,7 +8,7 @@ from tarry._core.alerting import format_duration, post_alert
 from tarry._jobs.model import activity, worker_record
 from tarry._jobs.model.activity import Activity
 from tarry._jobs.model.worker_record import WorkerRecord
-from tarry._jobs.state import queues
+from tarry._jobs.state import lines, queues
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.transaction import JobTransaction
 from tarry._stores.contract import JobFilter, State, Store
@@ -42,7 +42,7 @@ class StallFinder:
 
     def find(self) -> list[Stall]:
         store, limits = self._store, self._limits
-        polled = store.poll()
+        polled = lines.poll(store)
         now, default = polled.now, limits.get(None, STALLED_AFTER)
         if now < self._last_check:  # the first check, or the clock has stepped back
             self._old_activity = {at: it for at, it in activity.recent(store).items() if at > now}

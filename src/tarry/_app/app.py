@@ -15,6 +15,7 @@ from tarry._core.checks import Duration
 from tarry._core.core import Core
 from tarry._errors import ConfigError, InvalidArgument
 from tarry._files.files import Files
+from tarry._jobs.api.limits import Limits
 from tarry._jobs.api.options import TaskOptions
 from tarry._jobs.features import FEATURES
 from tarry._jobs.model.policy import Policy
@@ -78,6 +79,7 @@ class App(
         self._core = self._core_type(url, namespace, timeout, migrate, encryption_keys)
         self._engine = engine = Engine(self._core, checks.whole(max_finished, "max_finished", 0))
         self._handlers = {}
+        self.limits = Limits(engine)
         self.files = Files(engine, files, max_file_size)
         engine.features += [feature(engine) for feature in FEATURES]
         engine.outcome_listeners.append(log_raised)

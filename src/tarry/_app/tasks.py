@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from tarry._app.base import AppBase
-from tarry._core import callables
+from tarry._core import callables, checks
+from tarry._core.checks import Duration
 from tarry._errors import ConfigError, InvalidArgument
+from tarry._jobs.api.bulk import BulkDecorator, declare_bulk
 from tarry._jobs.api.commands import HandlerDecorator, handler_of
 from tarry._jobs.api.job import Job
 from tarry._jobs.api.methods import declare
 from tarry._jobs.api.options import JobOptions, Middleware, TaskOptions
 from tarry._jobs.api.task import AsyncTask, SyncTask, Task, TaskDecorator
+from tarry._jobs.features.groups import BulkOptions
 from tarry._jobs.model.injection import dependencies, with_dependencies
 
 P = ParamSpec("P")
@@ -74,6 +78,8 @@ class TaskMethods(AppBase):
                 `Debounce(5, max_wait=60)` limits the total wait.
             concurrency: How many jobs may run at once on all workers: a number or a `Limit`.
             rate: A `Rate` that says how many jobs may start in a period.
+            fair: What the jobs of a queue take turns by, such as "tenant", or a `Fair`.
+            ordered: The key whose jobs run one at a time and in order, or an `Order`.
             breaker: From `app.breaker`. While it is open, jobs wait and lose no attempt.
             missing: What happens if a referenced row is gone: "fail", the default, or "skip".
             middleware: Generators that wrap each job, inside the app's own middleware.
@@ -93,11 +99,46 @@ class TaskMethods(AppBase):
         """
         if function is None:
             return lambda function: self.task(function, **options)
-        if callable(options.get("middleware")):
-            raise ConfigError("middleware= takes a list, as in middleware=[timing]")
-        for middleware in options.get("middleware", ()):
-            _check_middleware(middleware)
+        _check_middleware_option(options)
         return declare(self._engine, function, options)
+
+    def bulk(
+        self,
+        function: None = None,
+        /,
+        *,
+        size: int = 100,
+        wait: Duration = 1,
+        per: str | None = None,
+        **options: Unpack[TaskOptions],
+    ) -> BulkDecorator:
+        """Register a function that takes a list of items. Callers enqueue one item at a time.
+
+        Each item is a job, with its own result, error and retries. The function returns None, or
+        one result or exception for each item. If it raises, every item retries.
+
+        Args:
+            function: Set when it is used as `@app.bulk`, without options.
+            size: The most items in a group, up to 10,000. A full group runs at once.
+            wait: A smaller group runs when its oldest item has waited this long.
+            per: An attribute of the item, a carried variable, or "owner". Only items with the
+                same value run together.
+            **options: The options of `task`. Limits and the timeout apply to each group.
+
+        Raises:
+            InvalidArgument: An option is wrong, or cannot work for groups.
+            ConfigError: The function does not take a list as its only parameter.
+
+        Example:
+            @app.bulk(size=500, wait=2, per="index")
+            def index(docs: list[Doc]) -> list[str | Exception]: ...
+
+            job = index.enqueue(doc)
+        """
+        bulk = BulkOptions(checks.whole(size, "size", 1, 10_000), checks.seconds(wait, "wait"), per)
+        _check_middleware_option(options)
+        decorate: Any = partial(declare_bulk, self._engine, bulk=bulk, options=options)
+        return decorate if function is None else decorate(function)  # type: ignore[no-any-return]
 
     @overload
     def handler(self, target: type[T], /, **options: Unpack[TaskOptions]) -> type[T]: ...  # type: ignore[overload-overlap]
@@ -260,6 +301,13 @@ class TaskMethods(AppBase):
             app.reference(Patient, dump=lambda patient: patient.id, load=find_patient)
         """
         self._core.codec.reference(type, dump, load)
+
+
+def _check_middleware_option(options: TaskOptions) -> None:
+    if callable(options.get("middleware")):
+        raise ConfigError("middleware= takes a list, as in middleware=[timing]")
+    for middleware in options.get("middleware", ()):
+        _check_middleware(middleware)
 
 
 def _check_middleware(middleware: M) -> M:

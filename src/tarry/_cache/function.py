@@ -98,8 +98,10 @@ class CachedFunction:
         self._variables = {} if policy.shared else core.carried.variables
         ignored = as_list(options.get("ignore", ()), "ignore")
         key = checks.name(options["key"], "key") if "key" in options else None
+        # Only those that also separate the entries in this process.
+        carried = {variable: it.get for variable, it in self._variables.items() if it.keyed}
         self._keys = keys = KeyBuilder(
-            function, name, core.codec, key, policy.tags, [*ignored, *supplied]
+            function, name, core.codec, key, policy.tags, [*ignored, *supplied], carried
         )
         what = f"{function.__name__}(): the result"
         self._spec = CacheSpec(name, keys.prefix, policy, keys.result, what)

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -22,6 +22,7 @@ from tarry._cache.value_codec import CachedValueCodec
 from tarry._codec import Codec, ValueCodec
 from tarry._codec.annotations import scope_of, signature_of
 from tarry._core.callables import default_name
+from tarry._core.carried import UNSET
 from tarry._errors import ConfigError, InvalidArgument
 
 Values = Sequence[Any]  # one for each parameter: a tuple for *args, a dict for **kwargs
@@ -39,7 +40,7 @@ class EncodedArguments(NamedTuple):
 
 
 class KeyTemplate(Formatter):
-    """A key or tag with `{parameter}` or `{parameter.attribute}` in it."""
+    """A key or tag with `{parameter}` or `{parameter.attribute}` in it, or a carried variable."""
 
     def __init__(self, text: str, what: str, parameters: Collection[str]) -> None:
         self._text, self._what = text, f"{what} {text!r}"
@@ -64,7 +65,7 @@ class KeyTemplate(Formatter):
     def format_field(self, value: Any, format_spec: str) -> str:
         value = value.value if isinstance(value, Enum) else value
         if value is ABSENT:
-            raise ValueError("an argument that it needs is missing")
+            raise ValueError("an argument that it needs is missing, or a variable is not set")
         if not isinstance(value, _PRINTABLE):
             raise ValueError(
                 f"it needs text, a number, a date or an id, got {type(value).__name__}"
@@ -81,6 +82,7 @@ class KeyBuilder:
         key: str | None,
         tags: Sequence[str],
         ignored: Collection[str],
+        carried: Mapping[str, Callable[[], Any]],
     ) -> None:
         label, signature = f"{function.__name__}()", signature_of(function)
         self.parameters = list(signature.parameters.values())
@@ -90,8 +92,9 @@ class KeyBuilder:
             raise InvalidArgument(
                 f"{label} has no parameter {unknown!r} to ignore{suggestion(str(unknown), names)}"
             )
-        self._key = None if key is None else KeyTemplate(key, f"{label}: the key", names)
-        self._tags = [KeyTemplate(tag, f"{label}: the tag", names) for tag in tags]
+        known = list(dict.fromkeys([*names, *carried]))
+        self._key = None if key is None else KeyTemplate(key, f"{label}: the key", known)
+        self._tags = [KeyTemplate(tag, f"{label}: the tag", known) for tag in tags]
         scope = scope_of(function)
         self._types = codec
         self.result = CachedValueCodec(codec, signature.return_annotation, scope)
@@ -119,6 +122,7 @@ class KeyBuilder:
                 )
         self.keyed_places = [at for at, _, _, _ in self._keyed]
         used = {name for it in (self._key, *self._tags) if it for name in it.names}
+        self._carried = {name: carried[name] for name in used.difference(names)}
         self.uses_ignored = not used.isdisjoint(ignored)
         self._name = name
         self.prefix = entry_prefix(name)
@@ -129,6 +133,8 @@ class KeyBuilder:
         """Unless `exact`, the address has no tags and no order. It is only for invalidating."""
         parts = self._parts(values)
         arguments = dict(zip(self._names, values, strict=True)) if self._key or self._tags else {}
+        for name, get in self._carried.items():
+            arguments[name] = ABSENT if (value := get()) is UNSET else value
         tags = [tag.render(arguments) for tag in self._tags] if exact and self._tags else ()
         orders = exact and self._orders(values, parts)
         order = b"\0" + ascii(orders).encode() if orders else b""

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from tarry._cli import cache, cron, dashboard, jobs, overview, steps, worker
+from tarry._cli import cache, cron, dashboard, jobs, overview, sharing, steps, worker
 from tarry._cli.options import app_option
 from tarry._core.checks import printable
 from tarry._errors import TarryError
@@ -30,6 +30,7 @@ for _command in (
     jobs.cancel,
     jobs.run_now,
     steps.signal,
+    *sharing.COMMANDS,
     *cron.COMMANDS,
     *cache.COMMANDS,
     *dashboard.COMMANDS,

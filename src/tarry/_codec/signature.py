@@ -97,6 +97,14 @@ class Signature:
             self._types, self._signature.return_annotation, self._scope, is_result=True
         )
 
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The passed arguments, by the names under which they are stored."""
+        return self._parameters.bind(args, kwargs)
+
+    def default(self, name: str) -> Any:
+        """The parameter's default, or None if it has none."""
+        return self._parameters.defaults.get(name)
+
     def annotation(self, name: str) -> Any:
         """The parameter's resolved annotation, or Any if it has none."""
         self._require(name)

@@ -34,7 +34,7 @@ MAX_TOKEN_BYTES = 128
 MAX_ESTIMATE_LAG = 1.0  # seconds; see `insert_if`
 JOBS_CHANNEL = "jobs"
 # The highest `min_format` of a job that this release can run. The first release has format 1.
-FORMAT = 2
+FORMAT = 3
 
 
 class RecordLocked(StoreUnavailable):
@@ -97,7 +97,10 @@ class JobRow(Struct, gc=False):
 
     @property
     def queued_at(self) -> float:
-        """While it is ready or running: when it became ready, which sets its place in the queue."""
+        """While it is ready or running: when it became ready, which sets its place in the queue.
+
+        A fair job has its turn here, which is a virtual time.
+        """
         return self.due
 
     @queued_at.setter
@@ -161,12 +164,31 @@ class Claimed(Struct, gc=False, array_like=True):
     payload: bytes
     metadata: bytes
     queue: str
+    members: "Sequence[Claimed]" = ()  # no store sets it: the items of the group that it leads
 
 
 class ClaimRequest(Struct, gc=False):
     queue: str
     limit: int
     unless: str  # the key of the record that pauses the queue
+    max_format: int = FORMAT  # jobs with a higher `min_format` are left
+
+
+class Line(Struct, frozen=True, array_like=True, gc=False):
+    """The ready jobs of a queue that have one `min_format`. Without that, a wait queue."""
+
+    name: str
+    min_format: int | None = None
+    priority: int | None = None  # only the jobs of this priority
+    lowest_due: float = 0
+
+
+class Front(Struct, gc=False):
+    """The first job of a line."""
+
+    id: str
+    priority: int
+    due: float
 
 
 class Success(Struct, gc=False, array_like=True):
@@ -339,8 +361,12 @@ class Store(ABC):
 
         Sets `token` and `started_at` and adds one to `attempt`. Claims nothing from a queue while
         its record `unless` exists. The jobs of one queue are returned in order, and jobs of every
-        `min_format` up to FORMAT share that order.
+        `min_format` up to `max_format` share that order.
         """
+
+    @abstractmethod
+    def fronts(self, lines: Sequence[Line]) -> list[Front | None]:
+        """The first job of each line, in one request. It locks nothing."""
 
     def claim(self, queue: str, limit: int, token: str, unless: str) -> list[Claimed]:
         return self.claim_many([ClaimRequest(queue, limit, unless)], token)

@@ -18,15 +18,15 @@ from tarry._jobs.features.workflows import waiting
 from tarry._jobs.features.workflows.log import WorkflowMetadata
 from tarry._jobs.model.control import Retry
 from tarry._jobs.model.metadata import ProgressReport
-from tarry._jobs.runtime import complete
+from tarry._jobs.runtime import complete, group_outcomes
 from tarry._jobs.runtime.admission import admit
 from tarry._jobs.runtime.execute import aexecute, execute
+from tarry._jobs.runtime.keyless_turns import KeylessTurns
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
 from tarry._jobs.state import lifecycle
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
 from tarry._jobs.state.pruning import prune
-from tarry._jobs.state.queues import PAUSED
 from tarry._jobs.state.simulated_transaction import hold_jobs
 from tarry._jobs.state.status import JobStatus, status_of
 from tarry._jobs.state.transaction import JobTransaction
@@ -112,6 +112,7 @@ def _drain(app: App, retry_now: bool, cron: bool, limit: int) -> list[JobStatus]
         for state in (State.SCHEDULED, State.WAITING):
             _skip_backoffs(engine, [r for page in job_pages(store, JobFilter(state)) for r in page])
     ran: list[JobStatus] = []
+    turns = KeylessTurns()
     while True:
         _fire_timers(engine)
         for task in maintenance_tasks[cron]:
@@ -119,8 +120,11 @@ def _drain(app: App, retry_now: bool, cron: bool, limit: int) -> list[JobStatus]
         _fire_timers(engine)
         claimed_any = False
         for queue in sorted(store.poll().ready):
-            while claimed := store.claim(queue, 1, token := f"test/{new_id()}", PAUSED + queue):
-                claimed_any, claimed[0].queue = True, queue
+            while claimed := store.claim_many(
+                turns.requests(store, {queue: 1}), token := f"test/{new_id()}"
+            ):
+                claimed_any = True
+                turns.claimed(claimed)
                 admitted = admit(engine, claimed, token)
                 for job in admitted.shared + admitted.isolated:
                     ran += _run(engine, job, token, retry_now)
@@ -158,22 +162,27 @@ def _run(engine: Engine, job: Claimed, token: str, retry_now: bool) -> list[JobS
     )
     if reached:
         complete.record_progress(engine, reached)
-    if isinstance(outcome, Outcome):
-        if retry_now and outcome.delay and outcome.kind is not OutcomeKind.RELEASED:
-            outcome.delay = 0
-        complete.record(engine, [outcome])
-    elif refused := complete.finish(engine, [outcome]):
-        complete.record(engine, refused)
-    rows = engine.core.store.get([job.id]).values()
-    statuses = [status_of(engine, row) for row in rows]
-    if retry_now and isinstance(outcome, Outcome) and outcome.waits:
-        _skip_backoffs(engine, rows)
-    if statuses and isinstance(outcome, Outcome) and _is_unhandled(run, outcome, statuses[0]):
-        error = run._error
-        if error is None:
-            error = JobFailed(f"job {job.id} ({job.task}) failed: {statuses[0].errors[-1]}")
-        _errors.get(engine, []).append(error)
-    return statuses
+    successes, outcomes = ([], [outcome]) if isinstance(outcome, Outcome) else ([outcome], [])
+    if job.members:
+        successes, outcomes = group_outcomes.of_items(engine, job, outcomes[0])
+    for own in outcomes:
+        if retry_now and own.delay and own.kind is not OutcomeKind.RELEASED:
+            own.delay = 0
+    if others := outcomes + (complete.finish(engine, successes) if successes else []):
+        complete.record(engine, others)
+    rows = engine.core.store.get(ids := [one.id for one in job.members or [job]])
+    statuses = {job_id: status_of(engine, rows[job_id]) for job_id in ids if job_id in rows}
+    if retry_now and any(own.waits for own in outcomes):
+        _skip_backoffs(engine, rows.values())
+    for own in outcomes:
+        if (status := statuses.get(own.id)) and _is_unhandled(run, own, status):
+            error = (
+                run._error
+                if run._error is not None
+                else JobFailed(f"job {own.id} ({job.task}) failed: {status.errors[-1]}")
+            )
+            _errors.get(engine, []).append(error)
+    return list(statuses.values())
 
 
 def _is_unhandled(run: Run, outcome: Outcome, status: JobStatus) -> bool:

@@ -12,7 +12,15 @@ from tarry._app import App
 from tarry._codec import MAX_BYTES
 from tarry._core.checks import printable
 from tarry._errors import ConfigError, TarryError
-from tarry.web import _api, _metrics, _openapi, _pages, _rendering, _schedule_pages
+from tarry.web import (
+    _api,
+    _metrics,
+    _openapi,
+    _pages,
+    _rendering,
+    _schedule_pages,
+    _sharing,  # noqa: F401 (it adds its routes to those of _api and _pages)
+)
 from tarry.web._auth import Auth, TokenAuth, authenticator, refuse_cross_origin
 from tarry.web._http import HttpError, decode_body, json_response, read_body, read_query, root_of
 from tarry.web._rendering import Page

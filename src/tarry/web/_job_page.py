@@ -12,6 +12,7 @@ from tarry._codec.file_ids import unescape_keys
 from tarry._errors import DecryptionFailed, InvalidArgument, JobNotFound
 from tarry._jobs.api import timeline
 from tarry._jobs.features.batches import BatchMetadata
+from tarry._jobs.features.ordered import OrderMetadata
 from tarry._jobs.features.upstream import UpstreamMetadata, edges_of
 from tarry._jobs.features.workflows.children import ChildMetadata
 from tarry._jobs.features.workflows.log import WorkflowMetadata
@@ -58,6 +59,7 @@ def describe(app: App, row: JobRow) -> dict[str, Any]:
         "result": result,
         "unreadable": unreadable,
         "batch": batch,
+        "holds_others": metadata.of(OrderMetadata).is_holding,
         **_related_jobs(app, row, metadata),
         **_workflow(app, row, metadata),
     }

@@ -14,6 +14,7 @@ from tests.chaos.checks import (
     limits,
     locks,
     options,
+    sharing,
     steps,
     workflows,
 )
@@ -43,6 +44,8 @@ CHECKS = {
     "a rate limit holds": limits.rate,
     "a unique key has one job at a time": limits.unique,
     "a job with a key and on_crash=fail starts once": options.charged_once,
+    "ordered jobs keep their order": sharing.ordered,
+    "a group fits its size": sharing.groups,
     "no key stays stuck": limits.freed,
     "a dependant runs after its upstream jobs": flows.ordered,
     "a batch's callback runs once, when due": flows.callbacks,

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from tarry._stores.contract import Ending, Finishing, State
+from tarry._stores.contract import FORMAT, Ending, Finishing, State
 from tests.stores.contract.helpers import (
     PAST,
     add,
@@ -126,7 +126,7 @@ def test_the_first_waiters_are_read_in_order_and_can_be_saved(store):
 
 def test_a_queue_is_empty_if_it_is_not_paused_and_has_no_ready_job(store):
     store.insert([new(1, queue="plain"), new(2, queue="marked", min_format=2)])
-    store.insert([new(3, queue="later", delay=60), new(4, queue="newer", min_format=3)])
+    store.insert([new(3, queue="later", delay=60), new(4, queue="newer", min_format=FORMAT + 1)])
     put(store, {"pause/held": b""})
     names = ["plain", "marked", "later", "newer", "held", "unused"]
     empty = transact(store, lambda tx: tx.empty_queues, queues={q: f"pause/{q}" for q in names})

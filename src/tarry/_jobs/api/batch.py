@@ -185,6 +185,10 @@ class BatchSubmission(Submission):
                 raise InvalidArgument(
                     "a call in a batch takes no key=, since it must make a new job"
                 )
+        if any(call._task and "o" in call._task.keyed for call in given.values()):
+            raise InvalidArgument(
+                "a batch's callback cannot be ordered, since it would hold up its key"
+            )
         if any(call._settings.after for call in given.values()):
             raise InvalidArgument("a batch's callback comes after the batch, so it takes no after=")
 

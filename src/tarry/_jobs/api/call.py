@@ -58,7 +58,7 @@ class Call(Generic[R]):
             for feature in engine.features_with(Feature.describe_call):
                 feature.describe_call(task, args, settings, metadata)
             self._metadata, needs_hooks = metadata.encode()
-            self._plain = not needs_hooks
+            self._plain = not (needs_hooks or metadata.keyed or metadata.group)
             features = engine.features_with(Feature.min_format)
             formats = [f.min_format(task, metadata) for f in features] if task else []
             is_new = settings.key or settings.timeout or settings.attempts

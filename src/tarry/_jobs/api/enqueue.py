@@ -9,14 +9,16 @@ from tarry._core.ids import new_id, series
 from tarry._errors import InvalidArgument
 from tarry._jobs.api.call import Call
 from tarry._jobs.api.job import Job
+from tarry._jobs.features import fair
 from tarry._jobs.features.upstream import UpstreamMetadata
-from tarry._jobs.model.metadata import JobMetadata
+from tarry._jobs.model.metadata import JobMetadata, fair_share
 from tarry._jobs.state import adding, simulated_transaction
 from tarry._jobs.state.broker_port import BrokerPort
 from tarry._jobs.state.commit import acommit_in_user_transaction, commit_in_user_transaction
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.hooks import Phase
 from tarry._jobs.state.insert_batcher import insert
+from tarry._jobs.state.lines import FAIR_FORMAT
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 
 R = TypeVar("R")
@@ -158,8 +160,20 @@ class Submission:
 
     def _commit(self) -> list[Job[Any]]:
         engine, (ids, keys) = self.engine, self._reads()
-        transact = partial(engine.transact, jobs=ids, records=keys, payloads=False)
-        if len(self.calls) != 1 or ids or self.calls[0]._settings.timed:
+        kinds = {
+            (c._settings.queue, c._settings.priority, c._metadata)
+            for c in self.calls
+            if c._min_format == FAIR_FORMAT
+        }
+        turns = [
+            fair.reads(q, priority, share)
+            for q, priority, data in kinds
+            if (share := fair_share(data))
+        ]
+        keys += [key for _, some in turns for key in some]
+        peeks = {line for line, _ in turns}
+        transact = partial(engine.transact, jobs=ids, records=keys, payloads=False, peeks=peeks)
+        if len(self.calls) != 1 or ids or peeks or self.calls[0]._settings.timed:
             return transact(self.decide)
         return engine.optimistic.commit(self.decide, keys, transact)
 

@@ -8,7 +8,7 @@ from tarry._core import checks
 from tarry._core.checks import Duration
 from tarry._errors import JobCancelled, JobFailed, ResultTimeout
 from tarry._jobs.api.timeline import StepStatus, steps_of
-from tarry._jobs.features import file_refs
+from tarry._jobs.features import file_refs, ordered
 from tarry._jobs.features.workflows import signals, values, waiting
 from tarry._jobs.features.workflows.replay import replay_from
 from tarry._jobs.state import actions, simulated_transaction
@@ -251,6 +251,18 @@ class Job(Generic[R]):
     async def arun_now(self) -> None:
         """The async form of `run_now`."""
         await self._engine.core.offload(self.run_now)
+
+    def skip(self) -> None:
+        """Let the later jobs of this job's order key run. The job itself stays failed.
+
+        Raises:
+            InvalidState: It is not a failed job of a task with `Order(on_failure="hold")`.
+        """
+        self._make_ready(lambda tx: ordered.skip(tx, self._load(tx)))
+
+    async def askip(self) -> None:
+        """The async form of `skip`."""
+        await self._engine.core.offload(self.skip)
 
     def _make_ready(self, decide: Callable[[JobTransaction], object]) -> None:
         self._engine.transact(decide, [self.id])

@@ -13,7 +13,9 @@ from tarry._guards.breaker import Breaker
 from tarry._guards.rules import Backoff, Errors
 from tarry._jobs.api.job import Job
 from tarry._jobs.api.run import Run
-from tarry._jobs.features.limits import Limit, Rate
+from tarry._jobs.features.fair import Fair
+from tarry._jobs.features.limit_rules import Limit, Rate
+from tarry._jobs.features.ordered import Order
 from tarry._jobs.features.unique import Debounce, Unique
 from tarry._jobs.model import policy
 from tarry._jobs.model.call_settings import CallSettings
@@ -48,6 +50,8 @@ class TaskOptions(TypedDict, total=False):
     debounce: Duration | Debounce | None
     concurrency: int | Limit | None
     rate: Rate | None
+    fair: str | Fair | None
+    ordered: str | Order | None
     breaker: Breaker | None
     missing: Literal["fail", "skip"]
     middleware: Sequence[Middleware]

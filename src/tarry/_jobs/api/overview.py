@@ -7,6 +7,7 @@ import msgspec
 from tarry._core.checks import moment
 from tarry._errors import TarryError
 from tarry._jobs.model.worker_record import registered
+from tarry._jobs.state import lines
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.queues import paused
 from tarry._stores.contract import State, Store
@@ -31,7 +32,7 @@ class Overview(msgspec.Struct):
 
 def overview(engine: Engine) -> Overview:
     store = engine.core.store
-    polled, counts, stopped = store.poll(), store.count(), paused(store)
+    polled, counts, stopped = lines.poll(store), store.count(), paused(store)
     try:
         backlog, broker_error = engine.broker.backlog() if engine.broker else {}, None
     except TarryError as error:  # a broker that is down must not hide the state of the store

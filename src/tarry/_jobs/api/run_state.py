@@ -40,5 +40,10 @@ class RunState:
         return self._worker_stops or bool(self._timer and self._timer.expired())
 
     def _check_open(self) -> None:
+        if self._task.item:
+            raise InvalidState(
+                "one run of a bulk task stands for many jobs, so it has no steps, no progress and "
+                "no complete()"
+            )
         if self._completed:
             raise InvalidState(f"job {self._job.id} has called complete(), so it can write no more")

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
+from msgspec.structs import replace
+
 from tarry._jobs.api.call import Call
 from tarry._jobs.api.enqueue import aenqueue, enqueue
 from tarry._jobs.api.job import Job
@@ -101,10 +103,10 @@ class Task(Generic[P, R]):
             InvalidArgument: An argument is missing, unknown or wrong. The message names it.
             TooLarge: The encoded arguments are over the size limit.
         """
-        task = self._definition
-        return Call(
-            self._engine, task.name, task, task.signature.encode(args, kwargs), self._settings
-        )
+        task, settings = self._definition, self._settings
+        if task.has_key_paths:
+            settings = replace(settings, given=task.signature.bind(args, kwargs))
+        return Call(self._engine, task.name, task, task.signature.encode(args, kwargs), settings)
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Store a job with these arguments. It will then succeed, fail or be cancelled.

@@ -9,9 +9,12 @@ from tarry._jobs.features import (
     callbacks,
     deferred_hooks,
     early_pruning,
+    fair,
     file_refs,
+    groups,
     keys,
     limits,
+    ordered,
     unique,
     unknown_tasks,
     upstream,
@@ -19,6 +22,7 @@ from tarry._jobs.features import (
 from tarry._jobs.features.workflows.feature import WorkflowChildren, Workflows
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.hooks import Feature
+from tarry._jobs.state.transaction import PLACEMENT_RULES
 
 # Hooks are called in this order. Limits come after every feature that can make a job wait,
 # because they reserve slots only for jobs that are ready. Features that note a start come after
@@ -30,7 +34,10 @@ FEATURES: list[Callable[[Engine], Feature]] = [
     keys.JobKeys,
     batches.Batches,
     upstream.UpstreamJobs,
-    limits.Limits,
+    ordered.OrderedJobs,
+    fair.Fairness,
+    groups.BulkGroups,
+    limits.LimitEnforcement,
     unique.UniqueKeys,
     at_most_once.AtMostOnce,
     Workflows,
@@ -39,3 +46,6 @@ FEATURES: list[Callable[[Engine], Feature]] = [
     deferred_hooks.DeferredHooks,
     early_pruning.EarlyPruning,
 ]
+
+# A job takes a fair turn only once its order lets it run.
+PLACEMENT_RULES[:] = [ordered.place, fair.place]

@@ -113,7 +113,9 @@ class Callbacks(JobFeature):
             msgspec.json.encode({"args": {"job_id": row.id}, "context": context})
         )
         # It carries the job's context, so it needs the same release as the job.
-        new = NewJob(new_id(), name, row.queue, row.priority, call, min_format=row.min_format)
+        new = NewJob(
+            new_id(), name, row.queue, row.priority, call, min_format=min(row.min_format, 2)
+        )
         tx.add(LoadedJob(new.row(tx.now)))
         return new.id
 

@@ -30,13 +30,14 @@ class Limiter(msgspec.Struct, omit_defaults=True):
     reserved: int = msgspec.field(name="invited", default=0)
     reserved_since: float = msgspec.field(name="active", default=0)
     timer: float = 0  # when its timer is due
+    is_overridden: bool = False  # `size` was set at run time
 
     @property
     def waiting(self) -> int:
         return self.blocked - self.unblocked
 
-    def configure(self, size: int, period: float | None) -> None:
-        self.size, self.period = size, period
+    def configure(self, size: int, period: float | None, override: int | None) -> None:
+        self.size, self.period, self.is_overridden = override or size, period, bool(override)
         if period is None:
             self.starts = []
 

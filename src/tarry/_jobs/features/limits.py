@@ -3,23 +3,26 @@
 A limit is enforced when a claimed job is admitted. Each key of a limit has a `Limiter` record.
 """
 
-import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
+from msgspec import Raw
 
 from tarry._core import checks
-from tarry._core.checks import Duration
 from tarry._errors import InvalidArgument, TarryError
+from tarry._jobs.features import limit_rules
 from tarry._jobs.features import limiter as limiters
+from tarry._jobs.features.limit_overrides import CHANNEL, Overrides
+from tarry._jobs.features.limit_rules import NO_KEY, PREFIXES, RATE, Limit, Rate, Rule, TaskLimits
 from tarry._jobs.features.limiter import Limiter
 from tarry._jobs.model import payload
 from tarry._jobs.model.call_settings import CallSettings
 from tarry._jobs.model.definition import Definition
+from tarry._jobs.model.key_paths import KeyPath
 from tarry._jobs.model.metadata import FeatureMetadata, JobMetadata
+from tarry._jobs.model.payload import Payload
 from tarry._jobs.state import lifecycle, queues
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.feature import JobFeature
@@ -28,98 +31,12 @@ from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import JobFilter, JobRow, State
 
-_RATE = "rate/"
-_PREFIXES = ("concurrency/", _RATE)
 _UNBLOCK_AT_ONCE = 1000
-
-
-def _digest(value: bytes) -> str:
-    return hashlib.sha256(value).hexdigest()[:32]
-
-
-_NO_KEY = _digest(b"")
-
-
-@dataclass(frozen=True)
-class Limit:
-    """The long form of a task's `concurrency=` option. It holds across all workers.
-
-    Args:
-        count: How many of the task's jobs may run at once.
-        per: A parameter. Each of its values then has a limit of its own.
-
-    Raises:
-        InvalidArgument: `count` is not a whole number of at least 1.
-
-    Example:
-        @app.task(concurrency=tarry.Limit(2, per="tenant"))
-        def sync(tenant: str) -> None: ...
-    """
-
-    count: int
-    _: KW_ONLY
-    per: str | None = None
-
-    def __post_init__(self) -> None:
-        checks.whole(self.count, "Limit's count", 1)
-
-
-@dataclass(frozen=True)
-class Rate:
-    """A limit on how often a task's jobs start, across all workers. Retries count too.
-
-    Args:
-        count: How many jobs may start in any `period`.
-        period: Seconds or a `timedelta`.
-        per: A parameter. Each of its values then has a rate of its own.
-
-    Raises:
-        InvalidArgument: `count` is not a whole number of at least 1, or `period` is not above 0.
-
-    Example:
-        @app.task(rate=tarry.Rate(100, 60, per="tenant"))
-        def call_partner(tenant: str) -> None: ...
-    """
-
-    count: int
-    period: Duration
-    _: KW_ONLY
-    per: str | None = None
-
-    def __post_init__(self) -> None:
-        checks.whole(self.count, "Rate's count", 1)
-        checks.seconds(self.period, "Rate's period", zero=False)
-
-
-class _Rule(NamedTuple):
-    size: int
-    period: float | None  # None for a concurrency limit
-    per: str | None
-
-
-class _TaskLimits(dict[str, _Rule]):
-    """A task's limits, by their kind: "concurrency" or "rate"."""
 
 
 class LimitMetadata(FeatureMetadata):
     # The limiters that count the job. The first release drops those of rates at admission.
     keys: list[str] = msgspec.field(name="limits", default_factory=list)
-
-
-def _rules(task: Definition, args: bytes) -> dict[str, _Rule]:
-    """Return the limits that a call counts against, by the keys of their limiters."""
-    rules = {}
-    for kind, rule in (task.settings(_TaskLimits) or {}).items():
-        digest = _digest(task.signature.key(args, [rule.per])) if rule.per else _NO_KEY
-        rules[f"{kind}/{task.name}/{digest}"] = rule
-    return rules
-
-
-def _load(tx: JobTransaction, key: str, rule: _Rule | None) -> Limiter:
-    limiter = limiters.load(tx, key)
-    if rule:
-        limiter.configure(rule.size, rule.period)
-    return limiter
 
 
 def _block(tx: JobTransaction, job: LoadedJob, key: str, limiter: Limiter) -> None:
@@ -136,44 +53,75 @@ def _is_counted_until_now(job: LoadedJob, rate_key: str) -> bool:
     return not claimed or job.metadata.blocked_by == rate_key or job.metadata.reason is not None
 
 
-def _task_name(key: str) -> str:
-    return key.partition("/")[2].rpartition("/")[0]
-
-
-class Limits(JobFeature):
+class LimitEnforcement(JobFeature):
     options = frozenset({"concurrency", "rate"})
     wait_reasons: Mapping[str, str] = {"concurrency": "a concurrency limit", "rate": "a rate limit"}
-    checked_records: Mapping[str, int] = dict.fromkeys(_PREFIXES, 1000)
+    checked_records: Mapping[str, int] = dict.fromkeys(PREFIXES, 1000)
     batched_fields = frozenset({"limits"})
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._held_up: set[str] = set()  # tasks whose reservations expired while jobs waited
+        self._overrides = Overrides(engine)
         self._unserved: Iterator[list[JobRow]] | None = None
         engine.timers.handlers[limiters.TIMER] = self._on_timer
 
     def configure(self, task: Definition, options: Mapping[str, Any]) -> None:
-        limit, rate, rules = options.get("concurrency"), options.get("rate"), _TaskLimits()
+        limit, rate, rules = options.get("concurrency"), options.get("rate"), TaskLimits()
         if limit is not None:
             limit = limit if isinstance(limit, Limit) else Limit(limit)
-            rules["concurrency"] = _Rule(limit.count, None, limit.per)
+            rules["concurrency"] = self._rule(task, limit, None)
         if rate is not None:
             if not isinstance(rate, Rate):
                 raise InvalidArgument(f"rate must be a tarry.Rate, got {rate!r}")
-            rules["rate"] = _Rule(rate.count, checks.seconds(rate.period, "period"), rate.per)
+            rules["rate"] = self._rule(task, rate, checks.seconds(rate.period, "period"))
             task.admitted_just_before_start = True
+            if limit and limit.name is not None and limit.name == rate.name:
+                raise InvalidArgument(f"the name {rate.name!r} cannot be both a Limit and a Rate")
         if rules:
-            task.require_parameters(rule.per for rule in rules.values() if rule.per is not None)
             task.add_settings(rules)
             task.has_metadata = task.counted_at_admission = True
+            by_owner = any(rule.path and rule.path.source == "owner" for rule in rules.values())
             # Only a job that is still ours may become a holder, or nothing would release it.
-            task.checked_at_admission |= limit is not None
+            task.checked_at_admission |= limit is not None or by_owner
+
+    def _rule(self, task: Definition, given: Limit | Rate, period: float | None) -> Rule:
+        core = self._engine.core
+        path = None if given.per is None else KeyPath.declare(core, task, given.per, "per=")
+        rule = Rule(given.count, period, path, given.name)
+        if given.name and (known := limit_rules.declared(self._engine.tasks).get(given.name)):
+            other, tasks = known
+            is_same = (*other[:2], other.path is None) == (*rule[:2], path is None)
+            if not is_same and [it.name for it in tasks] != [task.name]:
+                raise InvalidArgument(
+                    f"{tasks[0].name} declares the limit {given.name!r} differently. Its tasks "
+                    "must agree on its kind, its count, its period, and whether it has per="
+                )
+        return rule
 
     def describe_call(
         self, task: Definition | None, args: bytes, settings: CallSettings, metadata: JobMetadata
     ) -> None:
-        if task and task.settings(_TaskLimits):
-            metadata.of(LimitMetadata).keys = list(_rules(task, args))
+        # Of a bulk task's items, only the one that leads a group is counted.
+        if task and not task.item and (rules := task.settings(TaskLimits)):
+            key_of = partial(
+                KeyPath.of_call, core=self._engine.core, task=task, args=args, settings=settings
+            )
+            metadata.of(LimitMetadata).keys = [
+                limit_rules.limiter_key(task, kind, rule, args, key_of)
+                for kind, rule in rules.items()
+            ]
+
+    def min_format(self, task: Definition, metadata: JobMetadata) -> int:
+        rules = (task.settings(TaskLimits) or {}).values()
+        return 1 if all(rule.is_in_first_release for rule in rules) else 2
+
+    def _load(self, tx: JobTransaction, key: str, rule: Rule | None) -> Limiter:
+        limiter = limiters.load(tx, key)
+        if rule:
+            override = self._overrides.get(tx, limit_rules.name_of(key))
+            limiter.configure(rule.size, rule.period, override)
+        return limiter
 
     def records_read(self, metadata: JobMetadata, phase: Phase) -> list[str]:
         if phase is Phase.FINISH:
@@ -182,16 +130,19 @@ class Limits(JobFeature):
         return [] if in_user_transaction else metadata.of(LimitMetadata).keys
 
     def next_wait_queues(self, metadata: JobMetadata) -> list[str]:
-        return [key for key in metadata.of(LimitMetadata).keys if not key.startswith(_RATE)]
+        return [key for key in metadata.of(LimitMetadata).keys if not key.startswith(RATE)]
 
     def on_enqueue(self, tx: JobTransaction, job: LoadedJob, task: Definition | None) -> None:
         """Block a new job at once if it could not start, so it delays no other key's jobs."""
-        rules = task.settings(_TaskLimits) if task else None
+        rules = task.settings(TaskLimits) if task else None
         # A user's transaction may stay open for long, and must not hold the limiter meanwhile.
         if not rules or job.row.state is not State.READY or tx.in_user_transaction:
             return
         keys = job.metadata.of(LimitMetadata).keys
-        loaded = {key: _load(tx, key, rules[key.partition("/")[0]]) for key in keys}
+        loaded = {key: limiters.load(tx, key) for key in keys}
+        for key, limiter in loaded.items():
+            if not limiter.is_overridden:  # only workers know the counts that were set at run time
+                limiter.configure(*rules[key.partition("/")[0]][:2], None)
         for key, limiter in loaded.items():
             if limiter.waiting > 0 or limiter.available(tx.now) <= limiter.reserved:
                 _block(tx, job, key, limiter)
@@ -203,25 +154,35 @@ class Limits(JobFeature):
 
     def _current_rules(
         self, tx: JobTransaction, job: LoadedJob, task: Definition
-    ) -> dict[str, _Rule]:
+    ) -> dict[str, Rule]:
         """Computed again: the job may have been sent by name, or before a limit was changed."""
-        keyed = any(rule.per for rule in (task.settings(_TaskLimits) or {}).values())
-        try:
-            args = payload.unpack(self._engine.core, tx.payload(job)).args if keyed else b""
-            rules = _rules(task, bytes(args))
-        except TarryError:
-            return {}  # the job fails on the same error before its function is called
-        if len(task.names) == 1:
-            return rules
-        # Jobs from before a rename are counted under the old name, so this one must be too.
-        return rules | {old: rule for key, rule in rules.items() for old in task.renamed(key)}
+        core, rules = self._engine.core, dict[str, Rule]()
+        for kind, rule in (task.settings(TaskLimits) or {}).items():
+            try:
+                call = payload.unpack(core, tx.payload(job)) if rule.path else Payload(Raw())
+                key_of = partial(
+                    KeyPath.of_payload, core=core, task=task, call=call, owner=job.row.owner
+                )
+                key = limit_rules.limiter_key(task, kind, rule, bytes(call.args), key_of)
+            except TarryError:
+                if rule.is_in_first_release:
+                    return {}  # the job fails on the same error before its function is called
+                # Only the producer had the object whose attribute is the key.
+                prefix, stored = (
+                    limit_rules.prefix_of(task, kind, rule),
+                    job.metadata.of(LimitMetadata).keys,
+                )
+                key = next((key for key in stored if key.startswith(prefix)), prefix + "unknown")
+            # Jobs from before a rename are counted under the old name, so this one must be too.
+            rules |= dict.fromkeys([key, *([] if rule.shared_as else task.renamed(key))], rule)
+        return rules
 
     def admit(self, tx: JobTransaction, job: LoadedJob, task: Definition) -> bool:
         own = job.metadata.of(LimitMetadata)
-        if not own.keys and task.settings(_TaskLimits) is None:
+        if not own.keys and task.settings(TaskLimits) is None:
             return True
         rules = self._current_rules(tx, job, task)
-        loaded = {key: _load(tx, key, rules.get(key)) for key in [*rules, *own.keys]}
+        loaded = {key: self._load(tx, key, rules.get(key)) for key in [*rules, *own.keys]}
         for key, limiter in loaded.items():
             limiter.release(job, key)
         if job.metadata.blocked_by or own.keys != list(rules):
@@ -239,17 +200,17 @@ class Limits(JobFeature):
 
     def on_unstarted(self, tx: JobTransaction, job: LoadedJob) -> None:
         task = self._engine.tasks.get(job.row.task)
-        if task and "rate" in (task.settings(_TaskLimits) or ()):
+        if task and "rate" in (task.settings(TaskLimits) or ()):
             for key, rule in self._current_rules(tx, job, task).items():
                 if rule.period is not None:
-                    limiter = _load(tx, key, rule)
+                    limiter = self._load(tx, key, rule)
                     limiter.forget_start(job.row.started_at or tx.now)
                     limiters.save(tx, key, limiter)
 
     def on_release(self, tx: JobTransaction, job: LoadedJob) -> None:
         keys = job.metadata.of(LimitMetadata).keys
         for key in keys:
-            if key.startswith(_RATE) and not _is_counted_until_now(job, key):
+            if key.startswith(RATE) and not _is_counted_until_now(job, key):
                 continue
             limiter = limiters.load(tx, key)
             limiter.release(job, key)
@@ -263,7 +224,7 @@ class Limits(JobFeature):
             for key in keys:
                 limiter = limiters.load(tx, key)
                 if limiters.expire_reservations(tx, key, limiter):
-                    held_up.add(_task_name(key))
+                    held_up.update(self._task_names(key))
                 limiters.save(tx, key, limiter)
             return held_up
 
@@ -271,7 +232,7 @@ class Limits(JobFeature):
 
     def repair(self, tx: JobTransaction, job: LoadedJob) -> str | None:
         key = job.row.wait_queue or ""
-        if key.startswith(_PREFIXES) and not limiters.load(tx, key).blocked:
+        if key.startswith(PREFIXES) and not limiters.load(tx, key).blocked:
             lifecycle.unblock(tx, job)
             return "waited for a limit that did not count it"
         return None
@@ -282,7 +243,7 @@ class Limits(JobFeature):
         limiter = limiters.load(tx, key)
         if false := self._drop_false_holders(tx, key, limiter):
             finding = f"was held by job {false[0]}, which is not running"
-        elif self._follow_code(key, limiter):
+        elif self._follow_code(tx, key, limiter):
             finding = "has been changed in the code"
         elif limiters.has_lost_timer(tx, key, limiter):
             due, limiter.timer = checks.moment(limiter.timer), 0
@@ -292,7 +253,16 @@ class Limits(JobFeature):
         else:
             return None
         limiters.save(tx, key, limiter)
-        return f"the {key.partition('/')[0]} limit of {_task_name(key)} {finding}"
+        kind, _, rest = key.partition("/")
+        return f"the {kind} limit of {rest.rpartition('/')[0]} {finding}"
+
+    def _task_names(self, key: str) -> list[str]:
+        known = limit_rules.declared(self._engine.tasks).get(limit_rules.name_of(key))
+        return (
+            [task.name for task in known[1]]
+            if known
+            else [key.partition("/")[2].rpartition("/")[0]]
+        )
 
     def _drop_false_holders(self, tx: JobTransaction, key: str, limiter: Limiter) -> list[str]:
         def holds(job: LoadedJob | None) -> bool:
@@ -306,20 +276,31 @@ class Limits(JobFeature):
         limiter.holders = [job_id for job_id in limiter.holders if job_id not in false]
         return false
 
-    def _follow_code(self, key: str, limiter: Limiter) -> bool:
+    def _follow_code(self, tx: JobTransaction, key: str, limiter: Limiter) -> bool:
         """Give a limiter with waiting jobs the size in the task's code. Return if it differed."""
-        task = self._engine.tasks.get(_task_name(key))
-        if task is None or limiter.waiting <= 0:
+        if limiter.waiting <= 0:
             return False
-        rule = (task.settings(_TaskLimits) or _TaskLimits()).get(key.partition("/")[0])
-        if rule is None or (rule.per is None) != key.endswith(_NO_KEY):
-            rule = _Rule(_UNBLOCK_AT_ONCE, None, None)  # the limit is gone, so let its jobs go
+        tasks, (kind, _, rest) = self._engine.tasks, key.partition("/")
+        name = limit_rules.name_of(key)
+        if task := tasks.get(rest.rpartition("/")[0]):
+            rule = (task.settings(TaskLimits) or TaskLimits()).get(kind)
+            rule = None if rule and rule.shared_as else rule
+        elif known := limit_rules.declared(tasks).get(name):
+            rule = known[0] if (known[0].period is None) == (kind == "concurrency") else None
+        else:
+            return False  # its tasks may be in another app
         stored = limiter.size, limiter.period
-        limiter.configure(rule.size, rule.period)
-        return stored != (rule.size, rule.period)
+        if rule is None or (rule.path is None) != key.endswith(NO_KEY):
+            limiter.configure(_UNBLOCK_AT_ONCE, None, None)  # the limit is gone, so let its jobs go
+        else:
+            limiter.configure(rule.size, rule.period, self._overrides.get(tx, name))
+        return stored != (limiter.size, limiter.period)
 
     def maintenance_tasks(self, worker: WorkerInfo) -> list[MaintenanceTask]:
-        return [MaintenanceTask("limits", partial(self._unblock_unserved, worker))]
+        return [
+            MaintenanceTask("limits", partial(self._unblock_unserved, worker)),
+            MaintenanceTask("changed limits", self._overrides.refresh, CHANNEL),
+        ]
 
     def _unblock_unserved(self, worker: WorkerInfo) -> float:
         """Take jobs that no worker would claim out of the wait queues, a page at a time.
@@ -346,13 +327,13 @@ class Limits(JobFeature):
             for task in sorted(tasks):
                 where = JobFilter(State.WAITING, queue, task)
                 for page in queues.find_pages(self._engine, where, _UNBLOCK_AT_ONCE):
-                    yield [row for row in page if (row.wait_queue or "").startswith(_PREFIXES)]
+                    yield [row for row in page if (row.wait_queue or "").startswith(PREFIXES)]
 
 
 def _unblock_all(tx: JobTransaction, rows: Sequence[JobRow]) -> None:
     changed: dict[str, Limiter] = {}
     for job in filter(None, (tx.job(row.id) for row in rows)):
-        if (key := job.row.wait_queue or "").startswith(_PREFIXES):
+        if (key := job.row.wait_queue or "").startswith(PREFIXES):
             limiter = changed[key] = changed.get(key) or limiters.load(tx, key)
             limiter.blocked, limiter.reserved = max(limiter.blocked - 1, 0), 0
             lifecycle.unblock(tx, job)

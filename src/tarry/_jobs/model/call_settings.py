@@ -25,6 +25,7 @@ class CallSettings(msgspec.Struct):
     timed: bool = False  # `delay` or `at` was given, even if that time has already come
     customized: bool = False  # one of `after`, `key`, `timeout` and `attempts` was given
     handles: tuple[Any, ...] = ()  # the `Job` objects among those given as `after`
+    given: dict[str, Any] | None = None  # the caller's arguments, if the task takes a key from them
 
     @classmethod
     def of(cls, task: Definition | None) -> "CallSettings":

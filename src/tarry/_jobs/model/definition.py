@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from tarry._codec import Codec
 from tarry._core import callables, checks
@@ -11,6 +11,13 @@ from tarry._jobs.model.injection import dependencies, has_async_dependency, with
 from tarry._jobs.model.policy import ALL_ARGUMENTS, KEEP, Policy
 
 S = TypeVar("S")
+
+ITEM = "__tarry_item__"  # an attribute of a bulk task's function
+
+
+class BulkItem(NamedTuple):
+    parameter: str
+    fields: frozenset[str]  # the attributes that its type is known to have
 
 
 class Definition:
@@ -27,6 +34,7 @@ class Definition:
         self.name = checks.name(
             options.get("name") or callables.default_name(function), "a task's name"
         )
+        self.item: BulkItem | None = vars(function).get(ITEM)
         self.policy = policy = Policy(options)
         self.names = list(dict.fromkeys([self.name, *policy.aliases]))
         self.signature = codec.signature(function, function.__name__, dependencies(function))
@@ -43,6 +51,8 @@ class Definition:
         self.checked_at_admission = policy.expires is not None  # calls `admit`
         self.counted_at_admission = False  # the same, but the job is read only if `admit` saves it
         self.admitted_just_before_start = False  # not while the job still waits for a process
+        self.has_key_paths = False  # its calls keep the caller's arguments; see `CallSettings`
+        self.keyed = ""  # see `JobMetadata.keyed`
         self._settings: dict[type, Any] = {}
 
     def set_function(self, function: Callable[..., Any]) -> None:
@@ -57,6 +67,10 @@ class Definition:
     def add_settings(self, settings: object) -> None:
         """Keep what a feature has read from this task's options."""
         self._settings[type(settings)] = settings
+
+    def add_keyed_option(self, option: str) -> None:
+        """A job that was stored without this option's key is given one by `Feature.admit`."""
+        self.keyed, self.has_metadata = self.keyed + option[0], True
 
     def settings(self, kind: type[S]) -> S | None:
         return self._settings.get(kind)

@@ -26,6 +26,16 @@ class FeatureMetadata(msgspec.Struct, omit_defaults=True):
     """
 
 
+class FairShare(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    key: str
+    weight: float
+    label: str
+
+
+class _WithShare(msgspec.Struct, gc=False):
+    fair: FairShare | None = None
+
+
 F = TypeVar("F", bound=FeatureMetadata)
 
 
@@ -51,6 +61,12 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
     result_error: str | None = None  # why its result could not be stored
     schedule: str | None = None  # the schedule that made it
     tick: float | None = None
+
+    # These belong to features, but nothing has to change when the job succeeds.
+    keyed: str = ""  # the first letter of each option whose key it has: "f" or "o"
+    fair: FairShare | None = None
+    group: str | None = None  # of a bulk task: the items that may run together
+    group_size: int | None = None  # after a crash, the most items that it may run with
 
     # It was in a child that crashed, so it runs apart from other jobs.
     crash_suspect: bool = field(name="suspect", default=False)
@@ -132,6 +148,10 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
         return fields
 
 
+def fair_share(stored: bytes) -> FairShare | None:
+    return _decode_share(stored).fair
+
+
 def feature_field_names(stored: bytes) -> tuple[str, ...]:
     """The stored names of the fields that belong to features."""
     return tuple(unknown_fields(stored, JobMetadata))
@@ -142,5 +162,6 @@ def _decoder(kind: type[FeatureMetadata]) -> Callable[[bytes], FeatureMetadata]:
     return msgspec.json.Decoder(kind).decode
 
 
+_decode_share = msgspec.json.Decoder(_WithShare).decode
 _encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder(JobMetadata).decode

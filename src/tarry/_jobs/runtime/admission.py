@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tarry._jobs.features import unknown_tasks
+from tarry._jobs.features import groups, unknown_tasks
 from tarry._jobs.model.definition import Definition
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata
@@ -14,7 +14,7 @@ from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.hooks import Feature, Phase
 from tarry._jobs.state.splitting import split_around_locks
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
-from tarry._stores.contract import Claimed, State
+from tarry._stores.contract import Claimed, RecordLocked, State
 
 # A job whose worker died twice may be the cause. Each worker runs only one such job at a time, so
 # if it dies again we know which job to blame.
@@ -67,7 +67,12 @@ def admit(
     for job in claimed:
         task = tasks[job.task]
         metadata = decoded.get(job.metadata)
-        if task is None or task.checked_at_admission or (metadata and _needs_check(metadata)):
+        if (
+            task is None
+            or task.checked_at_admission
+            or (metadata and _needs_check(metadata))
+            or (task.keyed and not (metadata and all(o in metadata.keyed for o in task.keyed)))
+        ):
             checked.append(job)
         elif task.counted_at_admission:
             checked.append(job)
@@ -109,6 +114,12 @@ def admit(
     for job in checked:
         if loaded := passed.get(job.id):
             job.metadata = loaded.row.metadata
+            if engine.tasks[job.task].item:
+                try:
+                    groups.gather(engine, job, token)
+                except RecordLocked:
+                    locked.append(job)
+                    continue
             apart = runs_apart(engine.tasks[job.task], loaded.metadata)
             (isolated if apart else shared).append(job)
             quarantined = job.id if loaded.metadata.quarantined else quarantined

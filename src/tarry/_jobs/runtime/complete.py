@@ -78,6 +78,7 @@ def _apply(engine: Engine, tx: JobTransaction, job: LoadedJob, outcome: Outcome)
         breakers.count_timeout(engine, tx, job)
     if outcome.crash_group:
         job.metadata.crash_suspect, job.metadata.crash_group = True, outcome.crash_group
+    job.metadata.group_size = outcome.group_size or job.metadata.group_size
     if outcome.never_started:
         for feature in engine.features:
             feature.on_unstarted(tx, job)

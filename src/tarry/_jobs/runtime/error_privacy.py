@@ -5,10 +5,13 @@ from contextlib import contextmanager
 from traceback import TracebackException, walk_tb
 from types import FrameType, FunctionType, TracebackType
 
+from tarry._codec import MissingReference
+from tarry._errors import DecryptionFailed, InvalidArgument, TooLarge
 from tarry._jobs.api.run import Run
 
 _DECODE_ERROR_MARK = "_tarry_decode_error"
 # These read and write an exception's own slots, whatever its class does with attributes.
+DECODE_ERRORS = (InvalidArgument, TooLarge, DecryptionFailed, MissingReference)
 _TRACEBACK = vars(BaseException)["__traceback__"]
 _LINKS = [vars(BaseException)[name] for name in ("__cause__", "__context__")]
 

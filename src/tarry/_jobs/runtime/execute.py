@@ -13,7 +13,6 @@ import msgspec
 
 from tarry._codec import MissingReference
 from tarry._core import callables
-from tarry._errors import DecryptionFailed, InvalidArgument, TooLarge
 from tarry._guards.rules import leaves
 from tarry._jobs.api.run import CURRENT, Run
 from tarry._jobs.api.steps.run_log import StepLog
@@ -24,13 +23,13 @@ from tarry._jobs.model.definition import Definition
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.runtime import soft_timeout
-from tarry._jobs.runtime.error_privacy import is_decode_error, mark_decode_error
+from tarry._jobs.runtime.error_privacy import DECODE_ERRORS, is_decode_error, mark_decode_error
+from tarry._jobs.runtime.group_items import Items
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
 from tarry._stores.contract import Claimed, Success
 
 log = logging.getLogger("tarry")
 
-_DECODE_ERRORS = (InvalidArgument, TooLarge, DecryptionFailed, MissingReference)
 _WRONG_LOOP = re.compile("attached to a different loop|bound to a different event loop")
 _WRONG_LOOP_ADVICE = (
     ". Async jobs run on an event loop of their own. Open the connection in @app.on_start, "
@@ -42,6 +41,7 @@ def execute(run: Run) -> Success | Outcome:
     """Run a sync job. Call it in a fresh `Context`, so that nothing leaks between jobs."""
     CURRENT.set(run)
     task, carried, value = run._task, run._engine.core.carried, None
+    items = task.item and Items(run, _returned, _raised)
     run._thread = threading.get_ident()
     try:
         if task.wrapped or run._engine.middleware or carried.scope:
@@ -50,14 +50,18 @@ def execute(run: Run) -> Success | Outcome:
                     stack.enter_context(carried.scope())
                 encoded = _enter_context(run)
                 _enter_middleware(run, stack)
-                args, kwargs = _decode(task, encoded)
+                args, kwargs = ((items.decode(),), {}) if items else _decode(task, encoded)
+                if items and not args[0]:
+                    return items.succeeded(None)
                 if task.policy.breaker:
                     stack.enter_context(task.policy.breaker)
                     run._passed_breaker = True
                 if task.policy.soft_timeout and run._on_main_thread:
                     stack.enter_context(soft_timeout.on_main_thread(task.policy.soft_timeout))
                 value = callables.finish(task.call(*args, **kwargs), run._job_loop)
-                if run._steps:  # so that the middleware sees a suspension that was swallowed
+                if items:
+                    items.check(value)
+                elif run._steps:  # so that the middleware sees a suspension that was swallowed
                     run._steps.suspension.check_not_suspended()
         else:
             args, kwargs = _decode(task, _enter_context(run))
@@ -65,14 +69,15 @@ def execute(run: Run) -> Success | Outcome:
             if type(value) is CoroutineType:  # from a lambda or a wrapper that looked sync
                 value = callables.finish(value, run._job_loop)
     except BaseException as error:
-        return _raised(run, error)
-    return _returned(run, value)
+        return items.failed(_raised(run, error)) if items else _raised(run, error)
+    return items.succeeded(value) if items else _returned(run, value)
 
 
 async def aexecute(run: Run) -> Success | Outcome:
     """Run an async job, as a task with a fresh `Context`."""
     CURRENT.set(run)
     task, carried, value = run._task, run._engine.core.carried, None
+    items = task.item and Items(run, _returned, _raised)
     run._thread, run._root = threading.get_ident(), asyncio.current_task()
     try:
         if task.wrapped or run._engine.middleware or carried.scope or run._metadata.timeout:
@@ -81,7 +86,11 @@ async def aexecute(run: Run) -> Success | Outcome:
                     await stack.enter_async_context(carried.scope())
                 encoded = await _aenter_context(run)
                 _enter_middleware(run, stack)
-                args, kwargs = await _adecode(task, encoded)
+                args, kwargs = (
+                    ((await items.adecode(),), {}) if items else await _adecode(task, encoded)
+                )
+                if items and not args[0]:
+                    return items.succeeded(None)
                 if task.policy.breaker:
                     await stack.enter_async_context(task.policy.breaker)
                     run._passed_breaker = True
@@ -91,6 +100,8 @@ async def aexecute(run: Run) -> Success | Outcome:
                 value = await _with_its_steps(
                     run, soft_timeout.in_task(call, soft) if soft else call
                 )
+                if items:
+                    items.check(value)
         else:
             args, kwargs = await _adecode(task, await _aenter_context(run))
             value = await _with_its_steps(run, task.call(*args, **kwargs))
@@ -98,9 +109,11 @@ async def aexecute(run: Run) -> Success | Outcome:
         if run._timer and run._timer.expired():
             trace = Failure.of(error).traceback
             outcome = timed_out(task, run._job, run._token, run._timeout or 0, trace)
-            return _tell_listeners(run, error, outcome)
-        return _raised(run, error)
-    return _returned(run, value)
+            outcome = _tell_listeners(run, error, outcome)
+        else:
+            outcome = _raised(run, error)
+        return items.failed(outcome) if items else outcome
+    return items.succeeded(value) if items else _returned(run, value)
 
 
 async def _with_its_steps(run: Run, call: Awaitable[Any]) -> Any:
@@ -136,7 +149,7 @@ def _enter_context(run: Run) -> msgspec.Raw:
         call = payload.unpack(core, run._job.payload)
         if call.context:
             core.carried.restore(call.context)
-    except _DECODE_ERRORS as error:
+    except DECODE_ERRORS as error:
         mark_decode_error(error)
         raise
     return call.args
@@ -148,7 +161,7 @@ async def _aenter_context(run: Run) -> msgspec.Raw:
         call = payload.unpack(core, run._job.payload)
         if call.context:
             await core.carried.arestore(call.context)
-    except _DECODE_ERRORS as error:
+    except DECODE_ERRORS as error:
         mark_decode_error(error)
         raise
     return call.args
@@ -157,7 +170,7 @@ async def _aenter_context(run: Run) -> msgspec.Raw:
 def _decode(task: Definition, encoded: msgspec.Raw) -> tuple[tuple[Any, ...], dict[str, Any]]:
     try:
         return task.signature.decode(encoded)
-    except _DECODE_ERRORS as error:
+    except DECODE_ERRORS as error:
         mark_decode_error(error)
         raise
 
@@ -167,7 +180,7 @@ async def _adecode(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     try:
         return await task.signature.adecode(encoded)
-    except _DECODE_ERRORS as error:
+    except DECODE_ERRORS as error:
         mark_decode_error(error)
         raise
 

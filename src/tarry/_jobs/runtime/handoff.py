@@ -40,6 +40,7 @@ def take(engine: Engine, tx: JobTransaction, offer: Handoff) -> list[LoadedJob]:
     """Claim and admit the first of the jobs that `tx` has made ready."""
     if offer.queue not in tx.raw.empty_queues:
         return []
+    tx.place()
     tx.settle()
     ready = [job for job in (*tx.made_ready(), *_unblocked(tx)) if job.row.queue == offer.queue]
     ready.sort(key=lambda job: (-job.row.priority, job.row.queued_at))
@@ -68,7 +69,7 @@ def _unblocked(tx: JobTransaction) -> list[LoadedJob]:
 
 def _can_take(engine: Engine, tx: JobTransaction, job: LoadedJob) -> bool:
     task = engine.tasks.runnable(job.row.task)
-    if task is None or job.needs_newer_release or job.metadata.lease_expirations:
+    if task is None or task.item or job.needs_newer_release or job.metadata.lease_expirations:
         return False
     if task.admitted_just_before_start and admission.runs_apart(task, job.metadata):
         return False

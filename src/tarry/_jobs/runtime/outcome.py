@@ -8,6 +8,7 @@ from tarry._errors import SoftTimeout
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.requests import Write
 from tarry._jobs.model.steps import Wait
+from tarry._stores.contract import Success
 
 MAX_CRASHES = 3
 
@@ -46,6 +47,9 @@ class Outcome(msgspec.Struct, array_like=True):
     waits: list[Wait] = []
     writes: list[Write] = []  # which begin those waits
     restart: bytes | None = None  # the payload with which a suspended job starts again
+    group_size: int | None = None  # it was in a group that crashed; see `JobMetadata`
+    item_successes: list[Success] = []  # of a bulk task's run
+    item_outcomes: "list[Outcome]" = []
     uncaught: list[int] = []  # the steps whose stored errors failed it
 
     @property

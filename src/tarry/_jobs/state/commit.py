@@ -6,8 +6,18 @@ from typing import Generic, TypeVar
 
 from msgspec.structs import replace
 
+from tarry._jobs.state import lines
+from tarry._jobs.state.lines import Peek
 from tarry._jobs.state.transaction import COMMIT_EXPECTED, JobTransaction, PayloadNotRead
-from tarry._stores.contract import JOBS_CHANNEL, Finishing, JobRow, RecordLocked, Store, Transaction
+from tarry._stores.contract import (
+    JOBS_CHANNEL,
+    Finishing,
+    JobRow,
+    Line,
+    RecordLocked,
+    Store,
+    Transaction,
+)
 
 T = TypeVar("T")
 
@@ -41,6 +51,11 @@ class _Decider(Generic[T]):
         # Set where locked jobs are skipped: the jobs that the function may take to be absent.
         self.may_be_absent: set[str] | None = None
         self.payloads = True
+        self.peeks: dict[Line, Peek] = {}
+        self.lines: set[Line] = set()
+
+    def peek(self, store: Store) -> None:
+        self.peeks |= lines.peek(store, sorted(self.lines - self.peeks.keys(), key=repr))
 
     def __call__(self, raw: Transaction) -> tuple[T, JobTransaction]:
         if self.may_be_absent is not None and (
@@ -48,12 +63,14 @@ class _Decider(Generic[T]):
         ):
             raise _MaybeLocked(ids)
         tx = JobTransaction(raw, self.jobs, self.records, self._in_user_transaction)
-        tx.has_payloads = self.payloads
+        tx.has_payloads, tx.peeks = self.payloads, self.peeks
         try:
             result = self._decide(tx)
+            tx.place()
         finally:
             # Its result or its error may depend on something that only seemed to be absent.
-            if tx.missed_jobs or tx.missed_records:
+            if tx.has_missed:
+                self.lines |= tx.missed_lines
                 self.jobs = self.jobs | tx.missed_jobs
                 self.records = self.records | tx.missed_records
                 raise _ReadMore
@@ -70,6 +87,7 @@ def commit(
     wait: bool = True,
     finishing: Finishing | None = None,
     payloads: bool = True,
+    peeks: Iterable[Line] = (),
 ) -> tuple[T, JobTransaction]:
     """Apply `decide`. Naming its jobs and records in advance saves round trips.
 
@@ -78,11 +96,12 @@ def commit(
     reads is left out of `finishing`. Without `payloads`, they are read only if `tx.payload` asks.
     """
     decider = _Decider(decide, jobs, records)
-    decider.payloads = payloads
+    decider.payloads, decider.lines = payloads, set(peeks)
     if skip_locked or not wait:
         decider.may_be_absent = set(decider.jobs) if skip_locked else set()
     pauses = iter(_LOCK_RETRIES)
     while True:
+        decider.peek(store)
         if finishing and decider.jobs:
             unread = [ending for ending in finishing.endings if ending.id not in decider.jobs]
             finishing = replace(finishing, endings=unread)
@@ -135,6 +154,7 @@ def dry_run(
         try:
             return decider(Transaction(now, copies, dict(records)))[0]
         except _ReadMore:
+            decider.peek(store)
             rows |= store.get(decider.jobs - known_jobs, payloads=False)
             records |= store.read(decider.records - known_records)
 
@@ -150,6 +170,7 @@ def commit_in_user_transaction(
     decider = _Decider(decide, jobs, records, in_user_transaction=True)
     while True:
         try:
+            decider.peek(store)
             result, _ = store.transact_on(
                 connection, decider, jobs=decider.jobs, records=decider.records
             )
@@ -169,6 +190,7 @@ async def acommit_in_user_transaction(
     decider = _Decider(decide, jobs, records, in_user_transaction=True)
     while True:
         try:
+            decider.peek(store)  # seldom any: only a signal to a job that a limit blocks
             result, _ = await store.atransact_on(
                 connection, decider, jobs=decider.jobs, records=decider.records
             )

@@ -16,7 +16,7 @@ from tarry._jobs.state.registry import TaskRegistry
 from tarry._jobs.state.splitting import Applied, split_around_locks
 from tarry._jobs.state.timers import Timers
 from tarry._jobs.state.transaction import JobTransaction
-from tarry._stores.contract import Finishing, JobRow
+from tarry._stores.contract import Finishing, JobRow, Line, RecordLocked
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -67,10 +67,11 @@ class Engine:
         wait: bool = True,
         finishing: Finishing | None = None,
         payloads: bool = True,
+        peeks: Iterable[Line] = (),
     ) -> T:
         """Commit one transaction, as `commit` describes, and then do its follow-up work."""
         result, tx = commit(
-            self.core.store, decide, jobs, records, skip_locked, wait, finishing, payloads
+            self.core.store, decide, jobs, records, skip_locked, wait, finishing, payloads, peeks
         )
         for row, failure in tx.unreported:
             for listener in self.error_listeners:
@@ -103,6 +104,17 @@ class Engine:
             )
 
         return split_around_locks(items, apply)
+
+    def transact_all(
+        self,
+        items: Sequence[Item],
+        decide: Callable[[JobTransaction, Sequence[Item]], object],
+        jobs: Callable[[Item], Iterable[str]] = lambda _: (),
+        records: Callable[[Item], Iterable[str]] = lambda _: (),
+    ) -> None:
+        """`transact_each` without payloads, for work that is repeated if it raises."""
+        if self.transact_each(items, decide, jobs, records, payloads=False).locked:
+            raise RecordLocked("another transaction holds a job or a record")
 
     def features_with(self, hook: Callable[..., object]) -> list[Feature]:
         """The features that override a method of `Feature`. For loops that run for each job."""

@@ -44,15 +44,21 @@ def claim(tx: JobTransaction, job: LoadedJob, token: str) -> None:
     move(tx, job, State.RUNNING)
 
 
+def put_back(tx: JobTransaction, job: LoadedJob) -> None:
+    """Undo the claim of a job that is being admitted. It keeps any room that a limit has for it."""
+    job.row.attempt -= 1
+    if not job.row.attempt:
+        job.row.started_at = job.row.token = None
+    move(tx, job, State.READY)
+
+
 def block(tx: JobTransaction, job: LoadedJob, wait_queue: str) -> None:
     """Put the job in a wait queue, which the record of the same name counts.
 
     A claimed job that is blocked has not started, so it loses no attempt.
     """
     if job.row.state is State.RUNNING:
-        job.row.attempt -= 1
-        if not job.row.attempt:
-            job.row.started_at = job.row.token = None
+        put_back(tx, job)
     job.metadata.blocked_by = wait_queue
     move(tx, job, State.WAITING, wait_queue)
 
@@ -140,6 +146,7 @@ def _forget_crashes(job: LoadedJob) -> None:
     metadata = job.metadata
     metadata.crash_suspect, metadata.crash_group = False, 1
     metadata.crashes = metadata.lease_expirations = 0
+    metadata.group_size = None
 
 
 def fail_if_cut_off(engine: Engine, tx: JobTransaction, job: LoadedJob, failure: Failure) -> bool:

@@ -62,10 +62,11 @@ class OptimisticEnqueue:
             tx = JobTransaction(raw, set(), keys, in_user_transaction=False)
             try:
                 result = decide(tx)
+                tx.place()
                 tx.flush()
             except TarryError:
                 return None  # the guess may be its only cause
-            if tx.missed_jobs or tx.missed_records or raw.deletes or raw.unblocks:
+            if tx.has_missed or raw.deletes or raw.unblocks:
                 return None
             if were_read and not (raw.added or raw.puts):  # a duplicate
                 self._remember(keys, records, raw)

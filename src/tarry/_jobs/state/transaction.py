@@ -8,7 +8,8 @@ import msgspec
 from tarry._core.unknown_fields import encode_over
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata
-from tarry._stores.contract import FORMAT, Claimed, JobRow, State, Transaction
+from tarry._jobs.state.lines import Peek
+from tarry._stores.contract import FORMAT, Claimed, JobRow, Line, State, Transaction
 
 S = TypeVar("S", bound=msgspec.Struct)
 
@@ -16,6 +17,11 @@ S = TypeVar("S", bound=msgspec.Struct)
 POLL_NOW = ""
 COMMIT_EXPECTED = "\x01"  # a user's transaction holds new jobs, so poll often for a moment
 INTERRUPT = "\x02"
+
+
+# Each may change where a job with `JobMetadata.keyed` waits, whatever else has changed the job.
+# They are not hooks of a feature, because a transaction in the user's connection has no engine.
+PLACEMENT_RULES: list[Callable[["JobTransaction", "LoadedJob"], None]] = []
 
 
 class PayloadNotRead(Exception):
@@ -70,6 +76,8 @@ class JobTransaction:
         self.messages: dict[str, str] = {}  # the same, for other channels, by channel
         self.timers: dict[str, float] = {}  # the keys of new timers, and the time until each
         self.unreported: list[tuple[JobRow, Failure]] = []  # errors to report after the commit
+        self.peeks: dict[Line, Peek] = {}
+        self.missed_lines: set[Line] = set()
         self.missed_jobs: set[str] = set()
         self.missed_records: set[str] = set()
         self._asked_jobs, self._asked_records = jobs, records
@@ -130,6 +138,22 @@ class JobTransaction:
         if key not in self._asked_records and key not in self.raw.records:
             self.missed_records.add(key)
         return self.raw.records.get(key)
+
+    def peek(self, line: Line) -> Peek:
+        """How a line looked just before this transaction. It is loaded like a record."""
+        if line not in self.peeks:
+            self.missed_lines.add(line)
+        return self.peeks.get(line) or Peek()
+
+    def place(self) -> None:
+        """Apply `PLACEMENT_RULES` to the changed jobs. It may read more."""
+        for job in [job for job in self._changed.values() if job.metadata.keyed]:
+            for rule in PLACEMENT_RULES:
+                rule(self, job)
+
+    @property
+    def has_missed(self) -> bool:
+        return bool(self.missed_jobs or self.missed_records or self.missed_lines)
 
     def has_read(self, key: str) -> bool:
         return key in self._asked_records

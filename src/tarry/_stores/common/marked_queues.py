@@ -44,9 +44,12 @@ def parse(stored: str) -> tuple[str | None, int]:
     return match[3] if match[2] == ":" else None, int(match[1])
 
 
-def claimable_names(queue: str) -> list[str]:
-    """The stored names of the jobs in `queue` that this release can run, one for each format."""
-    return [stored_name(queue, min_format) for min_format in range(1, FORMAT + 1)]
+def claimable_names(queue: str, max_format: int = FORMAT) -> list[str]:
+    """The stored names of the jobs in `queue` that this release can run, one for each format.
+
+    A format above `max_format` gets a name that no job has, so that statements keep their shape.
+    """
+    return [stored_name(queue, f) if f <= max_format else MARK for f in range(1, FORMAT + 1)]
 
 
 def real_names(queues: Iterable[str]) -> dict[str, str]:

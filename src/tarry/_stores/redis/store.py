@@ -14,9 +14,11 @@ from tarry._stores.contract import (
     ClaimRequest,
     Decide,
     Finishing,
+    Front,
     InsertAnswer,
     JobFilter,
     JobRow,
+    Line,
     NewJob,
     PollResult,
     Purged,
@@ -100,11 +102,21 @@ class RedisStore(Store):
             None if next_due is None else float(next_due),
         )
 
+    def fronts(self, lines: Sequence[Line]) -> list[Front | None]:
+        arguments: list[Argument] = []
+        for line in lines:
+            key = f"gate:{line.name}"
+            if line.min_format is not None:
+                key = f"queue:{marked_queues.stored_name(line.name, line.min_format)}"
+            arguments += key, "" if line.priority is None else -line.priority, line.lowest_due
+        found = self._client.run_script(scripts.FRONTS, *arguments) if lines else []
+        return [it and Front(it[0].decode(), -int(float(it[1])), float(it[2])) for it in found]
+
     def claim_many(self, requests: Sequence[ClaimRequest], token: str) -> list[Claimed]:
         arguments: list[Argument] = []
         for request in requests:
             if request.limit > 0:
-                names = marked_queues.claimable_names(request.queue)
+                names = marked_queues.claimable_names(request.queue, request.max_format)
                 arguments += min(request.limit, _MAX_INT), request.unless, *counted(names)
         if not arguments:
             return []

@@ -72,7 +72,7 @@ class Dialect(ABC):
     for_update = " FOR UPDATE"
     skip_locked = " FOR UPDATE SKIP LOCKED"
     handle = "seq"  # the column by which a job is found fastest
-    by_priority = "priority DESC"
+    by_priority, has_priority = "priority DESC", "priority = ?"
     rest_due = wait_queue_due = "due"  # `due`, as the indexes `timed` and `gated` name it
     by_expiry = "{records}"  # the records table, when it is read in order of expiry
     locks_rows = False  # if False, a transaction locks the whole database

@@ -1,15 +1,15 @@
 """The reading operations that all SQL stores share. None takes a lock."""
 
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
-from tarry._stores.common.marked_queues import PAUSE_KEYS
-from tarry._stores.contract import FORMAT, JobFilter, JobRow, PollResult, Record, State
+from tarry._stores.common.marked_queues import PAUSE_KEYS, stored_name
+from tarry._stores.contract import FORMAT, Front, JobFilter, JobRow, Line, PollResult, Record, State
 from tarry._stores.sql import marked
 from tarry._stores.sql.dialect import ACTIVE, COLUMNS, WITHOUT_PAYLOAD, Dialect
-from tarry._stores.sql.statements import Program, Statement
+from tarry._stores.sql.statements import Program, Statement, unions
 
 _SORT_UP_TO = 5000
 
@@ -60,6 +60,27 @@ def polled(sql: Dialect) -> Program[PollResult]:
         if min_format <= FORMAT:
             ready.setdefault(queue, heads[name][1])
     return PollResult(now, ready, scheduled[0][0] if scheduled else None)
+
+
+def fronts(sql: Dialect, lines: Sequence[Line]) -> Program[list[Front | None]]:
+    selects = []
+    for place, line in enumerate(lines):
+        name, due, where = line.name, sql.wait_queue_due, f"{sql.using('gated')} WHERE gate = ?"
+        if line.min_format is not None:
+            name, due = stored_name(line.name, line.min_format), "due"
+            where = f"{sql.using('ready')} WHERE {sql.in_state(State.READY)} AND queue = ?"
+        params: list[object] = [place, name, float(line.lowest_due)]
+        where += f" AND {due} >= ?"
+        if line.priority is not None:
+            where += f" AND {sql.has_priority}"
+            params.append(line.priority)
+        first = f"SELECT id, priority, due FROM {{jobs}}{where} ORDER BY {sql.by_priority}, {due}"
+        selects.append(Statement(f"SELECT ? + 0, front.* FROM ({first} LIMIT 1) AS front", params))
+    results = []
+    for union in unions(selects):
+        results.append((yield union))
+    found = {int(place): Front(*front) for rows in results for place, *front in rows}
+    return [found.get(place) for place in range(len(lines))]
 
 
 def find(sql: Dialect, where: JobFilter, limit: int, before: str | None) -> Program[list[JobRow]]:

@@ -12,9 +12,11 @@ from tarry._stores.contract import (
     ClaimRequest,
     Decide,
     Finishing,
+    Front,
     InsertAnswer,
     JobFilter,
     JobRow,
+    Line,
     NewJob,
     PollResult,
     Purged,
@@ -141,6 +143,9 @@ class SQLStore(Store):
             # without a break until it ends.
             polled.next_due = polled.now + _LOCKED_JOB_RETRY
         return polled
+
+    def fronts(self, lines: Sequence[Line]) -> list[Front | None]:
+        return self._read(lambda: reads.fronts(self._sql, lines)) if lines else []
 
     def claim_many(self, requests: Sequence[ClaimRequest], token: str) -> list[Claimed]:
         if not (wanted := [request for request in requests if request.limit > 0]):

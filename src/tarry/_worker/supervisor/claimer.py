@@ -7,11 +7,13 @@ from contextlib import contextmanager
 
 from tarry._jobs.runtime.admission import Admitted, admit, waits_for_process
 from tarry._jobs.runtime.handoff import Handoff
+from tarry._jobs.runtime.keyless_turns import KeylessTurns
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
+from tarry._jobs.state import lines
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.queues import PAUSED
 from tarry._jobs.state.transaction import COMMIT_EXPECTED, INTERRUPT, POLL_NOW
-from tarry._stores.contract import Claimed, ClaimRequest
+from tarry._stores.contract import FORMAT, Claimed
 from tarry._worker.settings import WorkerSettings
 from tarry._worker.supervisor.completer import Completer
 from tarry._worker.supervisor.heartbeat import Heartbeat
@@ -43,6 +45,7 @@ class Claimer:
         self._tokens = (f"{heartbeat.id}/{number}" for number in itertools.count(1))
         self._ready: set[str] = set()  # queues that may have a job
         self._unconfirmed: set[str] = set()  # in `_ready` only because they are more urgent
+        self._keyless = KeylessTurns()
         self._poll_at = self._polled_at = self._eager_since = self._poll_gap = 0.0
         self.wake: Callable[[], None] = lambda: None
         self.claiming: str | None = None  # the token of the claim that is under way
@@ -125,7 +128,7 @@ class Claimer:
         unconfirmed, self._unconfirmed = self._unconfirmed, set()
         self._ready -= unconfirmed
         try:
-            polled = store.poll()
+            polled = lines.poll(store)
             self._engine.note_time(polled.now)
             served = list(filter(self._serves, polled.ready))
             self._ready.update(self._unpaused([q for q in served if q not in self._ready]))
@@ -148,7 +151,7 @@ class Claimer:
 
     def _claim(self, counts: dict[str, int], token: str) -> None:
         store, clock = self._engine.core.store, self._engine.clock
-        requests = [ClaimRequest(queue, count, PAUSED + queue) for queue, count in counts.items()]
+        requests = self._keyless.requests(store, counts)
         # First, so that a notification during the claim is not lost.
         self._ready.difference_update(counts)
         self._unconfirmed.difference_update(counts)
@@ -157,8 +160,12 @@ class Claimer:
         except Exception:  # if it did claim jobs, the sweep of running jobs releases them
             self._ready.update(counts)
             raise
+        self._ready.update(
+            [r.queue for r in requests if r.max_format < FORMAT]
+        )  # more may be there
         if not jobs:
             return
+        self._keyless.claimed(jobs)
         claims = claims_of(jobs, token, clock.now())
         self._ready.update([q for q, claim in claims.items() if claim.size == counts[q]])
         if self._settings.strict:

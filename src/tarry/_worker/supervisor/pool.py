@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from tarry._jobs.runtime import group_outcomes
 from tarry._jobs.runtime.admission import Admitted
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind, RunKey
 from tarry._jobs.state.engine import Engine
@@ -65,8 +66,9 @@ class ChildPool:
     def runs(self) -> set[RunKey]:
         """Return the runs that are in a child or wait for one."""
         with self._lock:
-            held = {key for child in self._children for key in child.jobs}
-            return held | {item.key for item in self._apart.unplaced}
+            held = [(job, c.token) for child in self._children for job, c in child.jobs.values()]
+            held += [(item.job, item.claim.token) for item in self._apart.unplaced]
+            return {(one.id, token) for job, token in held for one in job.members or [job]}
 
     def has_quarantined(self) -> bool:
         return self._quarantined is not None and self._quarantined in self.runs()
@@ -197,7 +199,7 @@ class ChildPool:
             self._completer.expect([job])
             if outcome.kind is OutcomeKind.RELEASED and outcome.delay is None:
                 claim.released_unstarted = True
-            elif outcome.kind is OutcomeKind.SUCCEEDED:
+            elif outcome.kind is OutcomeKind.SUCCEEDED and not job.members:
                 self._successes.add([job])
             elif outcome.ran_out_of_time and child.role is Role.ISOLATED:
                 child.kill()  # to end the threads and programs that the job started
@@ -218,9 +220,28 @@ class ChildPool:
         self.has_capacity()
 
     def _complete(self, ended: list[tuple[Claimed, Claim, Outcome]]) -> None:
-        self._completer.add((), [outcome for _, _, outcome in ended], ())
+        self._completer.add((), [outcome for job, _, outcome in ended if not job.members], ())
         for job, claim, outcome in ended:
-            self._free_slots(claim, job.task, outcome.kind, 1)
+            if job.members:
+                self._complete_group(job, claim, outcome)
+            else:
+                self._free_slots(claim, job.task, outcome.kind, 1)
+
+    def _complete_group(self, group: Claimed, claim: Claim, outcome: Outcome) -> None:
+        """A group has held one slot. Each of its items counts as a job."""
+        successes, outcomes = group_outcomes.of_items(self._engine, group, outcome)
+        self._completer.expect(group.members)
+        self._completer.add(successes, outcomes, ())
+        succeeded = {success.id for success in successes}
+        self._successes.add([member for member in group.members if member.id in succeeded])
+        self._prefetcher.released(claim, 1)
+        kinds = Counter([own.kind for own in outcomes]) + Counter(
+            {OutcomeKind.SUCCEEDED: len(successes)}
+        )
+        for kind, count in kinds.items():
+            self._meter.ran(
+                claim.queue, group.task, kind, count, self._engine.clock.now() - claim.at
+            )
 
     def _release_unstarted(self, items: Sequence[Unplaced]) -> None:
         for item in items:
@@ -240,6 +261,8 @@ class ChildPool:
         """Ask a job to stop, and return whether it is still here."""
         with self._lock:
             if child := next((c for c in self._children if key in c.jobs), None):
+                if len(child.jobs[key][0].members) > 1 and not kill:
+                    return False  # the other items of its group must go on
                 self._apart.take_back(child)
             if item := self._apart.remove(key):
                 self._release_unstarted([item])

@@ -37,7 +37,7 @@ const SOONEST = 2000;
 const SHARE = 40; // wait this many times as long as an update took, to limit the load on the store
 let timer;
 
-const isTyped = (name, node) => name === "value" && node.matches("[data-signal] input") && node.value;
+const isTyped = (name, node) => name === "value" && node.matches("form input") && node.value;
 const callbacks = { beforeAttributeUpdated: (name, node) => name !== "open" && !isTyped(name, node) };
 
 function plan(pause) {
@@ -166,6 +166,18 @@ document.addEventListener("submit", async (event) => {
   if (answer.error) return say(`Not sent: ${answer.error}.`, true);
   say(`Sent ${name}.`);
   form.elements.signal.value = form.elements.value.value = "";
+  refresh();
+});
+
+document.addEventListener("submit", async (event) => {
+  const form = event.target;
+  if (!form.dataset.count) return;
+  event.preventDefault();
+  const count = form.elements.count.valueAsNumber;
+  const sent = fetch(`${form.dataset.count}?count=${count}`, { method: "POST" });
+  const answer = parse(await sent.then((r) => r.text(), () => ""));
+  say(answer.error ? `Not done: ${answer.error}.` : `Set to ${count}.`, Boolean(answer.error));
+  form.reset();
   refresh();
 });
 

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import field
 
 from tarry._errors import InvalidArgument
+from tarry._jobs.features.ordered import OrderMetadata, held_keys
 from tarry._jobs.features.workflows import log, waiting
 from tarry._jobs.features.workflows.waiting import ChildCounter
 from tarry._jobs.model.call_settings import CallSettings
@@ -42,16 +43,24 @@ def start(
 ) -> None:
     """Enqueue the children of a step, and note them in its entry."""
     step, counter = (parent.row.id, number), ChildCounter()
+    above = held_keys(parent.metadata)
     entry.children = Children(calls[0].job.id, len(calls), {})
     for place, call in enumerate(calls):
         job, task = LoadedJob(call.job.row(tx.now)), engine.tasks.get(call.job.task)
-        job.row.owner, job.row.min_format = job.row.owner or parent.row.owner, 2
+        job.row.owner = job.row.owner or parent.row.owner
+        job.row.min_format = max(job.row.min_format, 2)
+        job.metadata.of(OrderMetadata).above = above
         job.metadata.of(ChildMetadata).parent = step
         settings = CallSettings(timed=call.timed)
         if (duplicate := adding.find_duplicate(engine, tx, job, task, settings)) is None:
             counter.left += 1
             tx.save_record(log.counter_key(*step), counter)  # a hook may end the job at once
             adding.add(engine, tx, job, task)
+            if job.metadata.of(OrderMetadata).key in above:
+                raise InvalidArgument(
+                    f"step {entry.name!r}: the child has the order key of this job or of one of "
+                    "its parents, so each would wait for the other"
+                )
         elif duplicate == parent.row.id:
             raise InvalidArgument(
                 f"step {entry.name!r}: the call is a duplicate of this job, which would wait for "

@@ -11,7 +11,7 @@ from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.feature import JobFeature
 from tarry._jobs.state.hooks import Phase
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
-from tarry._stores.contract import JobRow, RecordLocked, State
+from tarry._stores.contract import JobRow, State
 
 _JOBS_AT_ONCE = 50  # each may cancel hundreds of children
 _REMEMBERED_CHILDREN = 10_000
@@ -63,14 +63,9 @@ class Workflows(JobFeature):
                 if not waiting.resume_if_over(tx, job):
                     undo.advance(self._engine, tx, job)
 
-        locked: list[str] = []
         for start in range(0, len(ids), _JOBS_AT_ONCE):
             some = ids[start : start + _JOBS_AT_ONCE]
-            locked += self._engine.transact_each(
-                some, decide, lambda i: [i], lambda i: [log.unwinding_key(i)], payloads=False
-            ).locked
-        if locked:
-            raise RecordLocked(f"another transaction holds job {locked[0]}, or one of its children")
+            self._engine.transact_all(some, decide, lambda i: [i], lambda i: [log.unwinding_key(i)])
 
     def repair(self, tx: JobTransaction, job: LoadedJob) -> str | None:
         own = job.metadata.of(WorkflowMetadata)

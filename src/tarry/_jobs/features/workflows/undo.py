@@ -9,6 +9,7 @@ from tarry._codec import as_arguments
 from tarry._core.alerting import post_alert
 from tarry._core.ids import new_id
 from tarry._errors import TarryError
+from tarry._jobs.features.ordered import OrderMetadata, held_keys
 from tarry._jobs.features.workflows import children, log
 from tarry._jobs.features.workflows.children import ChildMetadata
 from tarry._jobs.features.workflows.log import WorkflowMetadata
@@ -124,7 +125,7 @@ def _enqueue(
     engine: Engine, tx: JobTransaction, job: LoadedJob, number: int, entry: StepEntry, undo: Undo
 ) -> bool:
     """Enqueue the undo, if the step has finished."""
-    new = msgspec.structs.replace(undo.job, id=new_id(), min_format=2)
+    new = msgspec.structs.replace(undo.job, id=new_id(), min_format=max(undo.job.min_format, 2))
     if not new.payload:
         if (value := _value_of(tx, entry)) is None:
             return False
@@ -132,6 +133,9 @@ def _enqueue(
     new.owner = new.owner or job.row.owner
     undo_job = LoadedJob(new.row(tx.now))
     undo_job.metadata.of(ChildMetadata).undoes = job.row.id, number
+    order = undo_job.metadata.of(OrderMetadata)
+    if order.key in held_keys(job.metadata):  # it would wait for a job that waits for it
+        order.key = None
     undo.job.id, undo.state = new.id, State.READY
     log.save(tx, job.row.id, number, entry)
     adding.add(engine, tx, undo_job, engine.tasks.get(new.task))

@@ -64,7 +64,7 @@ class MySQLDialect(Dialect):
     name = "mysql"
     quote = "`"
     handle = "id"
-    by_priority = "place"
+    by_priority, has_priority = "place", "place = -(?)"
     rest_due, wait_queue_due = "rest_due", "gate_due"
     by_expiry = "{records} FORCE INDEX (expiring)"
     locks_rows = True

@@ -80,7 +80,9 @@ def lock_first(sql: Dialect, requests: Sequence[ClaimRequest]) -> Program[list[C
     first = {name: (place, due) for rows in found for name, place, due in rows}
     programs = []
     for request in requests:
-        names = [name for name in claimable_names(request.queue) if name in first]
+        names = [
+            name for name in claimable_names(request.queue, request.max_format) if name in first
+        ]
         if names and request.unless not in paused:
             programs.append(
                 _lock_merged(request, names)

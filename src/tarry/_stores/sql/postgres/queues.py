@@ -58,7 +58,7 @@ SELECT id, task, attempt, payload, notes, queue FROM claimed {_IN_ORDER}
 
 
 def claim(requests: Sequence[ClaimRequest], token: str) -> Program[list[Claimed]]:
-    asked = [(r.limit, r.unless, *claimable_names(r.queue)) for r in requests]
+    asked = [(r.limit, r.unless, *claimable_names(r.queue, r.max_format)) for r in requests]
     rows = yield Statement(_CLAIM, (token, *map(list, zip(*asked, strict=True))), alone=True)
     real = real_names(request.queue for request in requests)
     return [

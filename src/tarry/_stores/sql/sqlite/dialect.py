@@ -103,7 +103,9 @@ class SQLiteDialect(Dialect):
             if request.unless not in paused:
                 queue = request.queue
                 # Not UPDATE ... RETURNING, which loses the order.
-                rows = yield Statement(_FRONT, (*claimable_names(queue), request.limit))
+                rows = yield Statement(
+                    _FRONT, (*claimable_names(queue, request.max_format), request.limit)
+                )
                 jobs += [Claimed(row[0], row[1], row[2], row[3], row[4], queue) for row in rows]
                 seqs += [row[5] for row in rows]
         if seqs:
