@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP = $(@D)/bin/python -m pip install --quiet --disable-pip-version-check
-STORES ?= sqlite postgres mysql redis
+STORES ?= sqlite postgres mysql redis partitions
 SEED ?= 1
 # Or each of the many processes that tests and benchmarks start would compile everything again.
 unexport PYTHONDONTWRITEBYTECODE

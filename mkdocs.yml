@@ -41,6 +41,7 @@ nav:
       - stores/postgresql.md
       - stores/mysql.md
       - stores/redis.md
+      - stores/redis-cluster.md
       - stores/brokers.md
       - stores/performance.md
   - Frameworks:

@@ -17,8 +17,9 @@ each store of its tier. `@pytest.mark.stores(...)` names the stores instead, or 
 "shared" (other processes can open it) or "server". `--stores sqlite,redis` narrows the choice.
 
 `--all-stores` adds the runs that `make test` leaves out, and marks them `soak`. These are the
-`logic` tier on real stores, the stores named as in `stores("sqlite", soak="shared")`, and
-PgBouncer. Without the option, PgBouncer runs only the store contract and the tests that name it.
+`logic` tier on real stores, the stores named as in `stores("sqlite", soak="shared")`, PgBouncer,
+and a Redis Cluster with partitions. Without the option, the last two run only the store contract
+and the tests that name them.
 
 **Servers.** All the runners share one server per store, and each test has its own `namespace`.
 Mark a test `private_server` if it kills, restarts or reconfigures the server, or reads counters
@@ -37,6 +38,7 @@ import contextlib
 import gc
 import itertools
 import os
+import re
 import signal
 import sys
 import uuid
@@ -67,8 +69,10 @@ MARKS = {
     "private_server(*settings)": "`backend` is a server that no other test uses",
     "stores(*names, soak=())": "the stores that a test runs on, and more for `--all-stores`",
     "repairs": "the test loses or changes data, so the repair sweep may find something",
+    "one_partition": "it needs what is only approximate between the partitions of a Redis Cluster",
     "on_store": "set on every test that runs once per store",
 }
+VARIANTS = {"pgbouncer", "partitions"}  # of a store that runs every test anyway
 CRASH_TESTS_AT_ONCE = 3
 CONTRACT = Path(__file__).parent / "stores" / "contract"
 
@@ -139,8 +143,8 @@ def stores_of(node):
     else:
         named, more = ["memory" if tier_of(node) == "logic" else "all"], ["all"]
     usual = expand(named)
-    if "pgbouncer" not in named and node.path.parent != CONTRACT:
-        usual = [kind for kind in usual if kind != "pgbouncer"]
+    if node.path.parent != CONTRACT:
+        usual = [kind for kind in usual if kind in named or kind not in VARIANTS]
     return usual, expand([*named, *more])
 
 
@@ -225,7 +229,9 @@ def backend(kind, request):
 
 
 @pytest.fixture
-def url(backend):
+def url(backend, request):
+    if request.node.get_closest_marker("one_partition"):
+        return re.sub(r"partitions=\d+", "partitions=1", backend.url)
     return backend.url
 
 
@@ -243,7 +249,7 @@ def store(url, namespace):
 @pytest.fixture
 def proxy(backend):
     """A faulty network in front of the server: connect to `proxy.route(url)`."""
-    with Proxy(backend.port) as proxy:
+    with Proxy(backend.port, *getattr(backend, "other_ports", ())) as proxy:
         yield proxy
 
 

@@ -13,3 +13,4 @@ ROUND = 1.5  # for a producer to make each kind of request once
 MAX_WAIT = 10 * LEASE  # for a fault to take effect
 STALLED = 60  # seconds without progress, after which the jobs that are left count as stuck
 GROUP_SIZE = 5
+REDIS_KINDS = ("redis", "partitions")

@@ -10,7 +10,7 @@ import psutil
 
 from tests.chaos.database import Database
 from tests.chaos.journal import Journal
-from tests.chaos.settings import LEASE
+from tests.chaos.settings import LEASE, REDIS_KINDS
 from tests.support import backends
 from tests.support.cluster import Cluster, wrong_clock
 from tests.support.proxy import Proxy
@@ -87,7 +87,7 @@ class System(contextlib.ExitStack):
     def __init__(self, kind, folder):
         super().__init__()
         self.kind, self.folder = kind, Path(folder)
-        self.has_server, self.has_sql = kind != "sqlite", kind != "redis"
+        self.has_server, self.has_sql = kind != "sqlite", kind not in REDIS_KINDS
         self.proxies = []
 
     def set_up(self, module, seed, rate):
@@ -127,6 +127,10 @@ class System(contextlib.ExitStack):
             self.database_server.small_wal_segments = True
         self.enter_context(self.backend)
 
+    @property
+    def redis_nodes(self):
+        return getattr(self.backend, "nodes", [self.backend])
+
     def start_caller(self, *argv):
         """Start one more process with the app, which reaches the server without a proxy."""
         return self.cluster.start(*argv, env={"CHAOS_DATABASE": self.backend.url})
@@ -138,7 +142,8 @@ class System(contextlib.ExitStack):
     def new_proxy(self):
         if not self.has_server:
             return None
-        self.proxies.append(self.enter_context(Proxy(self.backend.port)))
+        ports = self.backend.port, *getattr(self.backend, "other_ports", ())
+        self.proxies.append(self.enter_context(Proxy(*ports)))
         return self.proxies[-1]
 
     def has_lost_a_process(self):

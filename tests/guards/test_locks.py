@@ -170,7 +170,7 @@ def test_a_long_line_of_tasks_is_served_in_order_at_a_fixed_cost_each(app, monke
 @one_store
 @pytest.mark.parametrize("ending", ["cancelled", "timed out"])
 @pytest.mark.slow
-@pytest.mark.stores("memory", soak="all")
+@one_store
 def test_an_async_waiter_that_gives_up_gives_up_its_turn(app, ending):
     async def main():
         async with app.lock("a"):
@@ -231,7 +231,6 @@ def test_a_holder_that_is_cancelled_again_and_again_frees_the_lock(app):
 
 @one_store
 @pytest.mark.slow
-@pytest.mark.stores("memory", soak="all")
 def test_a_thread_gets_past_a_waiting_task_whose_loop_it_blocks(app):
     async def main():
         lease = app.lock("a").acquire()

@@ -17,6 +17,7 @@ def trips(action, *args):
     return counted.count
 
 
+@pytest.mark.one_partition
 def test_a_job_with_features_takes_one_round_trip(app):
     for name, task in declare(app).items():
         # The process learns the store's time and the limiters. The first to wait sets a timer.
@@ -26,6 +27,7 @@ def test_a_job_with_features_takes_one_round_trip(app):
     assert totals(app) == {"ready": 30 + 4 + 3 * 2, "waiting": 6 + 3 * 8}
 
 
+@pytest.mark.one_partition
 def test_a_duplicate_a_key_and_an_idle_limit_take_one_round_trip(app):
     tasks = declare(app)
     first = tasks["unique"].enqueue(0)
@@ -39,6 +41,7 @@ def test_a_duplicate_a_key_and_an_idle_limit_take_one_round_trip(app):
         assert trips(tasks["unique"].enqueue, 0) == trips(tasks["limit"].enqueue, 0) == 1
 
 
+@pytest.mark.one_partition
 def test_a_limiter_that_has_changed_costs_one_more_round_trip(app):
     limited = declare(app)["limit"]
     jobs = [limited.enqueue(number) for number in range(3)]
@@ -52,6 +55,7 @@ def test_a_limiter_that_has_changed_costs_one_more_round_trip(app):
     assert totals(app) == {"succeeded": 3, "cancelled": 2}
 
 
+@pytest.mark.one_partition
 def test_it_stops_guessing_at_a_limiter_that_keeps_changing(app, monkeypatch):
     limited, store = declare(app)["limit"], app._core.store
     limited.enqueue(0)
@@ -69,6 +73,7 @@ def test_it_stops_guessing_at_a_limiter_that_keeps_changing(app, monkeypatch):
     assert totals(app) == {"succeeded": 15}
 
 
+@pytest.mark.one_partition
 def test_many_jobs_take_no_more_round_trips_than_a_few(app):
     tasks = declare(app)
     plain = app.task(lambda number, tenant: None, name="plain")

@@ -215,6 +215,7 @@ def test_finished_jobs_go_after_a_day_and_failed_ones_after_30(local, clock):
 
 
 @pytest.mark.integration
+@pytest.mark.one_partition
 def test_finished_jobs_are_also_pruned_by_count(url, namespace):
     app = tarry.App(url, namespace=namespace, max_finished=3)
     plain, unique = (app.task(lambda n: n, name=f"{u}", unique=u) for u in (False, True))

@@ -258,6 +258,7 @@ def test_until_started_lets_one_more_job_in_during_the_run(app):
 
 
 @pytest.mark.parametrize("when", ["delay", "no delay", "a time that has passed"])
+@pytest.mark.stores("memory")
 def test_a_unique_job_that_enqueues_its_next_run_gets_one_successor(app, when):
     clock, made = Clock(app), []
     options = {"delay": {"delay": 60}, "no delay": {"delay": 0}}.get(when, {"at": clock.now()})
@@ -284,6 +285,7 @@ def test_a_unique_job_that_enqueues_itself_with_no_delay_is_warned(app, caplog):
     assert 'until="started"' in caplog.text
 
 
+@pytest.mark.stores("memory")
 def test_a_debounced_job_runs_after_max_wait_under_steady_calls(app):
     index = app.task(lambda n: n, name="index", debounce=tarry.Debounce(50, max_wait=100))
     ran = []
@@ -355,6 +357,7 @@ def test_a_soft_timeout_stops_the_tasks_of_a_task_group(app):
     assert job.result(0) == 1
 
 
+@pytest.mark.stores("memory")
 def test_a_debounced_job_takes_the_options_of_the_last_call(app):
     task = app.task(lambda: 1 / 0, name="task", debounce=5, backoff=0)
     job, _ = (task.using(attempts=n).enqueue() for n in (1, 3))

@@ -54,6 +54,7 @@ def hand_off(app, jobs, room=100, token="w/1", next_token="w/2"):
     return offer.admitted(app._engine).shared
 
 
+@pytest.mark.one_partition
 def test_the_requests_of_a_batch_do_not_grow_with_its_jobs(app):
     def requests(feature, task, count):
         calls = [task.prepare(n) for n in range(count)]
@@ -71,6 +72,7 @@ def test_the_requests_of_a_batch_do_not_grow_with_its_jobs(app):
     assert totals(app) == {"succeeded": 66 * len(FEATURES)}
 
 
+@pytest.mark.stores("memory", "sqlite", "postgres", "mysql", "redis", soak="pgbouncer")
 def test_a_link_of_a_chain_takes_at_most_three_requests(app):
     task = declare(app)
     links = app.chain(*[task.prepare(n) for n in range(12)])

@@ -1,10 +1,14 @@
 """A loopback TCP proxy that fails on command."""
 
 import contextlib
+import re
 import socket
 import threading
 
 from tests.support.server import HOST
+
+# In a URL, in a redirection, or in the reply to CLUSTER SLOTS.
+_ADDRESS = re.compile(rb"((?:(?<=[/,@ ])%s:)|%s\r\n:)(\d+)" % ((re.escape(HOST).encode(),) * 2))
 
 
 class Proxy:
@@ -13,10 +17,12 @@ class Proxy:
     `cut()` closes every connection. `silence()` makes all connections, new ones too, swallow
     what they are sent. After `restore()` new connections work, while the silenced ones stay
     half-open, as they do when a firewall forgets them.
+
+    `other_ports` are those of a Redis Cluster's other nodes. The addresses that its nodes give out
+    are then replaced with the proxy's.
     """
 
-    def __init__(self, port):
-        self.target = port
+    def __init__(self, port, *other_ports):
         self.requests = self.bytes = 0
         self.round_trips = 0  # unlike `requests`, it counts a large request once
         self._silent = False
@@ -24,12 +30,25 @@ class Proxy:
         self.saw_reply = False
         self._marker = self._after_reply = self._watched = None
         self._links = set()
-        self._listener = socket.create_server((HOST, 0), backlog=256)
-        self.port = self._listener.getsockname()[1]
-        threading.Thread(target=self._accept, daemon=True).start()
+        self.leads_to = {}  # new connections for one port can be sent to another
+        self._listeners, self._ports = [], {}
+        for target in (port, *other_ports):
+            self.add_target(target)
+        self.port = self._ports[port]
+
+    def add_target(self, target):
+        self._listeners.append(listener := socket.create_server((HOST, 0), backlog=256))
+        self._ports = self._ports | {target: listener.getsockname()[1]}
+        threading.Thread(target=self._accept, args=(listener, target), daemon=True).start()
 
     def route(self, url):
-        return url.replace(f"{HOST}:{self.target}", f"{HOST}:{self.port}")
+        return self._replace_ports(url.encode()).decode()
+
+    def _replace_ports(self, text):
+        def replace(found):
+            return b"%s%d" % (found[1], self._ports.get(int(found[2]), int(found[2])))
+
+        return _ADDRESS.sub(replace, text)
 
     def cut(self):
         for link in list(self._links):
@@ -56,14 +75,14 @@ class Proxy:
         """Set `saw_reply` when the server next sends this text."""
         self._watched, self.saw_reply = text, False
 
-    def _accept(self):
+    def _accept(self, listener, target):
         while True:
             try:
-                client, _ = self._listener.accept()
+                client, _ = listener.accept()
             except OSError:
                 return
             try:
-                server = socket.create_connection((HOST, self.target))
+                server = socket.create_connection((HOST, self.leads_to.get(target, target)))
             except OSError:
                 client.close()
                 continue
@@ -86,6 +105,8 @@ class Proxy:
                 elif self._drops_reply(link, data):
                     self.replies_lost += 1
                     break
+                elif len(self._ports) > 1 and (data.startswith(b"-") or b".1\r\n:" in data):
+                    data = self._replace_ports(data)
                 if not link.silent:
                     sink.sendall(data)
         if source is link.client or not link.silent:
@@ -112,7 +133,8 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
-        _close(self._listener)
+        for listener in self._listeners:
+            _close(listener)
         self.cut()
 
 

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 from time import time_ns
 
 from tarry._forking import reset_after_fork
@@ -18,10 +19,14 @@ class _IdGenerator:
         self._lock = threading.Lock()
         self._ms, self._prefix, self._next = 0, "", 0
 
-    def reserve(self, count: int = 1) -> str:
+    def reserve(self, count: int = 1, accept: Callable[[str], bool] | None = None) -> str:
+        """Return the first of `count` ids. `accept` may look at the first 24 characters."""
         with self._lock:
             ms = time_ns() // 1_000_000
-            if ms > self._ms:
+            if accept and not accept(self._prefix):
+                ms = max(ms, self._ms + 1)
+            while ms > self._ms or (accept and not accept(self._prefix)):
+                ms = max(ms, self._ms)
                 noise = int.from_bytes(os.urandom(10))
                 self._ms, self._next = ms, noise >> 33
                 self._prefix = (

@@ -17,7 +17,7 @@ class _Kind(NamedTuple):
 
 _POSTGRES = _Kind("sql.postgres", "PostgresStore", "postgres")
 _MYSQL = _Kind("sql.mysql", "MySQLStore", "mysql")
-_REDIS = _Kind("redis", "RedisStore", "redis")
+_REDIS = _Kind("redis", "open_redis", "redis")
 _KINDS = {
     "sqlite": _Kind("sql.sqlite", "SQLiteStore"),
     "memory": _Kind("sql.sqlite", "MemoryStore"),

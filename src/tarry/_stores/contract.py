@@ -339,6 +339,10 @@ class Store(ABC):
         True means that the same request has published the jobs' queue on JOBS_CHANNEL.
         """
 
+    def id_filter(self, count: int) -> Callable[[str], bool] | None:
+        """For a store that places jobs by their ids: which ids it wants for `count` new jobs."""
+        return None
+
     def insert_if(self, job: JobRow, changes: Sequence[RecordChange]) -> InsertAnswer | None:
         """In one request: if the records are as expected, store a new job and change them.
 

@@ -4,8 +4,10 @@ The cache stops waiting for a silent store sooner than the app does, because it 
 value instead. Both use the same store object, and so the same connections.
 """
 
+import contextlib
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
@@ -18,6 +20,16 @@ _limit: ContextVar[float] = ContextVar("tarry_timeout_limit", default=math.inf)
 def call_timeout(store_timeout: float) -> float:
     """The timeout of the current call. A store computes each of the call's deadlines from it."""
     return min(store_timeout, _limit.get())
+
+
+@contextlib.contextmanager
+def until(deadline: float) -> Iterator[None]:
+    """For one of several calls that share a deadline, which is a time of `time.monotonic`."""
+    token = _limit.set(min(_limit.get(), max(deadline - time.monotonic(), 0.05)))
+    try:
+        yield
+    finally:
+        _limit.reset(token)
 
 
 def with_timeout(seconds: float, method: Callable[P, T]) -> Callable[P, T]:

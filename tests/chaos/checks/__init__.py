@@ -18,6 +18,7 @@ from tests.chaos.checks import (
     steps,
     workflows,
 )
+from tests.chaos.settings import REDIS_KINDS
 
 _NEED_SQL = {
     "a stale completion is refused": partial(fencing.refused, "completion"),
@@ -65,5 +66,6 @@ CHECKS = {
 
 def checks_for(kind):
     """The checks that apply to this kind of store."""
-    left_out = {"sqlite": _NEED_SERVER | _NEED_SQL_SERVER, "redis": _NEED_SQL | _NEED_SQL_SERVER}
+    left_out = {"sqlite": _NEED_SERVER | _NEED_SQL_SERVER}
+    left_out |= dict.fromkeys(REDIS_KINDS, _NEED_SQL | _NEED_SQL_SERVER)
     return {name: check for name, check in CHECKS.items() if name not in left_out.get(kind, ())}

@@ -20,6 +20,9 @@ def by_name(system):
     if system.has_sql:
         faults["open transaction, then commit"] = transactions.hold_and_commit
         faults["open transaction, then rollback"] = transactions.hold_and_roll_back
+    if system.kind == "partitions":
+        faults["one primary killed and restarted"] = processes.kill_primary
+        faults["slot moved to another primary"] = network.move_slot
     if not system.has_server:
         return faults | {"database file locked": processes.lock_database}
     return faults | {

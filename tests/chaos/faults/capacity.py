@@ -11,7 +11,7 @@ import psutil
 
 import tarry
 from tests.chaos.database import Database, DatabaseDown
-from tests.chaos.settings import LEASE, MAX_WAIT
+from tests.chaos.settings import LEASE, MAX_WAIT, REDIS_KINDS
 from tests.chaos.system import one_of, wait_up_to
 from tests.support.server import binary
 
@@ -22,7 +22,7 @@ _NO_CONNECTIONS = {
     "postgres": "too many clients",
     "pgbouncer": "no more connections allowed",
     "mysql": "Too many connections",
-    "redis": "max number of clients",
+    **dict.fromkeys(REDIS_KINDS, "max number of clients"),
 }
 
 
@@ -56,15 +56,15 @@ def _use_up_space(system, random):
 @contextlib.contextmanager
 def _limit_redis_memory(system):
     """First the memory is nearly full, so that tarry starts to save room. Then it is full."""
-    server = system.backend
     try:
         for fraction_used, seconds in ((0.9, _LASTS), (1.5, 0)):
-            used = int(server.info()["used_memory"])
-            server.ask("CONFIG", "SET", "maxmemory", int(used / fraction_used))
+            for node in system.redis_nodes:
+                used = int(node.info()["used_memory"])
+                node.ask("CONFIG", "SET", "maxmemory", int(used / fraction_used))
             time.sleep(seconds)
         yield
     finally:
-        server.ask("CONFIG", "SET", "maxmemory", 0)
+        system.backend.ask("CONFIG", "SET", "maxmemory", 0)
 
 
 @contextlib.contextmanager
@@ -136,7 +136,7 @@ _SPACE_LIMITS = {
     "postgres": _limit_postgres_files,
     "pgbouncer": _limit_postgres_files,
     "mysql": _limit_mysql_files,
-    "redis": _limit_redis_memory,
+    **dict.fromkeys(REDIS_KINDS, _limit_redis_memory),
 }
 
 
@@ -178,10 +178,11 @@ def exhaust_connections(system, random):
 def _no_free_connections(system):
     """Yields a function that takes the places of connections that have closed since."""
     with contextlib.ExitStack() as stack:
-        if system.kind == "redis":
-            admin = stack.enter_context(system.backend.client())
-            stack.callback(admin.config_set, "maxclients", 10000)
-            admin.config_set("maxclients", 1)
+        if system.kind in REDIS_KINDS:
+            for node in system.redis_nodes:
+                admin = stack.enter_context(node.client())
+                stack.callback(admin.config_set, "maxclients", 10000)
+                admin.config_set("maxclients", 1)
             yield lambda: None
             return
 

@@ -1,4 +1,4 @@
-"""Faults in the proxies between the processes and the server."""
+"""Faults in the proxies between the processes and the server, and in where the data is."""
 
 import contextlib
 import time
@@ -12,6 +12,13 @@ def cut_connections(system, random):
     for proxy in system.proxies:
         proxy.cut()
     return 1
+
+
+def move_slot(system, random):
+    source, target = random.sample(system.redis_nodes, 2)
+    if slots := system.backend.slots_of(source):
+        system.backend.move_slot(random.choice(slots), source, target)
+    return int(bool(slots))
 
 
 def silence_producer(system, random):

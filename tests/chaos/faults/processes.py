@@ -78,6 +78,15 @@ def kill_server(system, random):
     return 1
 
 
+def kill_primary(system, random):
+    node = random.choice(system.redis_nodes)
+    node.kill()
+    _outage(random)
+    node.start()
+    system.backend.wait_until_ready()
+    return 1
+
+
 def lock_database(system, random):
     path = system.backend.url.removeprefix("sqlite:///")
     with contextlib.closing(sqlite3.connect(path, timeout=60)) as connection:

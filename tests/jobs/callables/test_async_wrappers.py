@@ -132,6 +132,7 @@ def call(function, wrap):
 
 
 @pytest.mark.parametrize("wrap", CLEARLY_ASYNC + LOOKS_SYNC + REALLY_SYNC)
+@pytest.mark.stores("memory")
 def test_a_breaker_opens_and_probes_for_a_wrapped_async_function(app, wrap):
     breaker, errors = app.breaker("partner", failures=2, reset=10), [ConnectionError()] * 2
 

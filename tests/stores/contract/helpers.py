@@ -21,8 +21,8 @@ NAMES = [
 
 
 def job_id(number):
-    """Shaped like a UUID, and sorting as `number` does."""
-    return f"00000000-0000-7000-8000-{number:012x}"
+    """Shaped like a UUID, and sorting as `number` does. Neighbours are in different partitions."""
+    return f"{number:08x}-0000-7000-8000-{number:012x}"
 
 
 def job_ids(*numbers):

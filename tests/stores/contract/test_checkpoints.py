@@ -19,6 +19,9 @@ from tests.stores.contract.helpers import (
     row,
 )
 
+# With more partitions, it works only for records that are stored with the job.
+pytestmark = pytest.mark.one_partition
+
 
 def checkpoint(number, **fields):
     defaults = {"token": "token", "expected": b"[a]", "metadata": b"[a,b]"}

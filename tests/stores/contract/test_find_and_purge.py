@@ -109,6 +109,7 @@ def test_a_finished_job_is_purged_after_its_keep(store):
     assert find(store) == [2]
 
 
+@pytest.mark.one_partition
 def test_purge_caps_each_final_state_across_queues_earliest_due_first(store):
     add(store, *(row(n, State.SUCCEEDED, due=FUTURE - n, queue=f"q{n % 2}") for n in range(6)))
     add(store, *(row(n, State.FAILED, due=FUTURE + n) for n in range(10, 14)))
@@ -118,12 +119,14 @@ def test_purge_caps_each_final_state_across_queues_earliest_due_first(store):
     assert find(store) == [34, 33, 32, 31, 30, 22, 21, 20, 13, 12, 11, 2, 1, 0]
 
 
+@pytest.mark.one_partition
 def test_jobs_that_are_due_count_towards_the_cap(store):
     add(store, *(row(n, State.FAILED, due=PAST + n if n < 2 else FUTURE + n) for n in range(6)))
     store.purge(99, 3)
     assert find(store) == [5, 4, 3]
 
 
+@pytest.mark.one_partition
 def test_purge_stops_at_its_limit_and_says_that_there_is_more(store):
     add(store, *(row(number, State.SUCCEEDED, due=PAST + number) for number in range(5)))
     assert store.purge(3, 99).more

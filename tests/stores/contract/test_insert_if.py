@@ -20,6 +20,9 @@ from tests.stores.contract.helpers import (
     row,
 )
 
+# With more partitions, it works only for records that are stored with the job.
+pytestmark = pytest.mark.one_partition
+
 
 def insert_if(store, number, *changes, lag=0.0, **fields):
     now = store.now() - lag

@@ -124,6 +124,7 @@ def test_a_batch_of_the_largest_payloads_and_results_comes_back_whole(store):
     assert all(jobs[job_id(n)].payload == big[n] for n in big)
 
 
+@pytest.mark.one_partition
 def test_a_queue_is_served_by_priority_then_by_insertion(store):
     priorities = {9: 0, 8: -100, 7: 100, 6: 0, 5: -1, 4: 1, 3: 100}
     store.insert([new(number, priority=priority) for number, priority in priorities.items()])
@@ -133,6 +134,7 @@ def test_a_queue_is_served_by_priority_then_by_insertion(store):
     assert claim(store) == [2, 5, 8]
 
 
+@pytest.mark.one_partition
 def test_within_a_priority_the_job_that_was_due_first_goes_first(store):
     store.insert([new(1)])
     add(store, row(2, due=PAST + 0.002), row(4, due=PAST + 0.001), row(3, due=PAST + 0.001))
@@ -141,6 +143,7 @@ def test_within_a_priority_the_job_that_was_due_first_goes_first(store):
     assert claim(store) == [5, 6, 4, 3, 2, 1]
 
 
+@pytest.mark.one_partition
 def test_a_job_that_is_handed_back_keeps_its_place(store):
     store.insert([new(number) for number in (3, 1, 2, 0)])
     assert claim(store, 3) == [3, 1, 2]
@@ -279,6 +282,7 @@ def test_poll_makes_a_job_ready_once_it_is_due(store):
     assert store.count() == {"q": {State.READY: 1, State.SCHEDULED: 1}}
 
 
+@pytest.mark.one_partition
 def test_polling_until_nothing_is_due_readies_a_whole_backlog_in_order(store):
     backlog = range(2500, 0, -1)
     add(store, *(row(number, State.SCHEDULED) for number in backlog))

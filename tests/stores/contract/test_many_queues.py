@@ -77,6 +77,7 @@ def test_claims_over_the_same_queues_never_share_a_job(store):
 
 
 @pytest.mark.stores("server")
+@pytest.mark.one_partition
 def test_round_trips_do_not_grow_with_the_queues(store, proxy, url, namespace):
     def round_trips(first, count):
         """For a new process's first poll, its next poll, a count, a listing and a claim."""

@@ -172,6 +172,7 @@ def test_a_job_can_be_added_and_changed_in_one_transaction(store):
     assert get(store, 1) == row(1, metadata=b"changed")
 
 
+@pytest.mark.one_partition
 def test_a_gate_wakes_its_jobs_in_line_order_and_they_keep_their_due(store):
     waiting = {9: {}, 8: {}, 7: {"due": PAST - 1, "queue": "other"}, 6: {"priority": 1}, 5: {}}
     add(

@@ -51,7 +51,8 @@ def test_work_follows_a_primary_swap_behind_one_address(start, connect):
     wait_for_copy(old, promoted)
     promoted.ask("REPLICAOF", "NO", "ONE")
     old.ask("REPLICAOF", HOST, promoted.port)
-    endpoint.target = promoted.port  # as with DNS, open connections still lead to the old one
+    # As with DNS, open connections still lead to the old one.
+    endpoint.leads_to[old.port] = promoted.port
     store.count()
     assert_work_goes_on(store)
 

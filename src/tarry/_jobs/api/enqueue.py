@@ -89,8 +89,9 @@ def enqueue(call: Call[R]) -> Job[R]:
         return broker.send(call, new_id())
     if call._plain and call._settings.connection is None and not engine.inline:
         _announce(call)
-        job = call._job(new_id())
-        insert(engine.core.store, (job,))
+        store = engine.core.store
+        job = call._job(new_id(1, store.id_filter(1)))
+        insert(store, (job,))
         return Job(engine, job.id)
     return Submission(engine, (call,), None).store()[0]
 
@@ -104,7 +105,7 @@ async def aenqueue(call: Call[R]) -> Job[R]:
         return await broker.asend(call, new_id())
     if call._plain and call._settings.connection is None and not engine.inline:
         _announce(call)
-        job = call._job(new_id())
+        job = call._job(new_id(1, engine.core.store.id_filter(1)))
         await asyncio.wrap_future(engine.insert_batcher.submit(job))
         return Job(engine, job.id)
     return (await Submission(engine, (call,), None).astore())[0]
@@ -129,7 +130,8 @@ class Submission:
             self.plain = self.plain and call._plain
         for call in self.calls if engine.enqueue_listeners else ():
             _announce(call)
-        self.ids = series(new_id(len(self.calls)), len(self.calls))
+        count = len(self.calls)
+        self.ids = series(new_id(count, engine.core.store.id_filter(count)), count)
 
     def decide(self, tx: JobTransaction) -> list[Job[Any]]:
         pairs = zip(self.calls, self.ids, strict=True)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import redis
@@ -10,10 +10,8 @@ import redis
 from tarry._errors import StoreUnavailable
 from tarry._forking import reset_after_fork
 from tarry._stores.common.pool import ConnectionPool, PoolTimeout
-from tarry._stores.redis import scripts
 from tarry._stores.redis.config import RedisConfig
 from tarry._stores.redis.connection import RedisConnection
-from tarry._stores.redis.connector import Connector
 from tarry._stores.redis.errors import is_temporary, translate_error
 from tarry._stores.redis.scripts import Argument, Script
 from tarry._stores.timeouts import call_timeout
@@ -37,15 +35,36 @@ class _RequestCounter:
         self.number = 0
 
 
+class Route:
+    """The way to one server."""
+
+    def __init__(self, connect: Callable[[float], RedisConnection], size: int | None) -> None:
+        self.connect = connect
+        self._pool = ConnectionPool(connect, size)
+
+    def pool(self, deadline: float) -> ConnectionPool[RedisConnection]:
+        return self._pool
+
+    def on_error(self, pool: ConnectionPool[RedisConnection] | None, error: Exception) -> bool:
+        """A request has failed. Return whether to wait, if the error is temporary."""
+        return True
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether callers wait because the server is at `maxclients` and the pool is empty."""
+        return self._pool.starved
+
+    def close(self) -> None:
+        self._pool.close_all()
+
+
 class RedisClient:
-    def __init__(self, config: RedisConfig, prefix: bytes, timeout: float, migrate: bool) -> None:
-        self.connector = Connector(config, prefix, migrate)
+    def __init__(self, config: RedisConfig, prefix: bytes, timeout: float, route: Route) -> None:
+        self.route, self.prefix = route, prefix
         self.description = config.description
         self.timeout = timeout
         self._config = config
-        self._prefix = prefix
         self._keep_replies_for = b"%d" % min(timeout + _DEDUP_MARGIN, 1e9)
-        self._pool = ConnectionPool(self.connector.connect, config.max_connections)
         self.after_fork()
         reset_after_fork(self)
 
@@ -53,40 +72,22 @@ class RedisClient:
         self._idle_counters: list[_RequestCounter] = []
         self._answered_at = 0.0
 
-    @property
-    def is_starved(self) -> bool:
-        """Whether callers wait because the server is at `maxclients` and the pool is empty."""
-        return self._pool.starved
-
     def run_script(self, script: Script, *arguments: Argument, since: float | None = None) -> Any:
         """Run a script. `since` is when the caller began to wait, if that was before this call."""
-        return self._request(self._pool, script, arguments, since)
+        return self._request(script, self.prefix, arguments, since)
 
     def execute(self, *command: Argument) -> Any:
         """Send a plain command. It must be safe to repeat."""
-        return self._request(self._pool, None, command, None)
-
-    def migrate(self) -> int:
-        """Set the namespace up, and return the format that it had before."""
-        pool = ConnectionPool(self.connector.connect_for_migration, 1)
-        try:
-            found: int = self._request(pool, scripts.MIGRATE, (1,), None)
-        finally:
-            pool.close_all()
-        self.connector.refuse_newer_format(found)
-        return found
+        return self._request(None, b"", command, None)
 
     def last_answer(self, since: float) -> float:
         """When the server last answered any thread, or `since` if that is later."""
         return max(since, self._answered_at)
 
-    def close(self) -> None:
-        self._pool.close_all()
-
     def _request(
         self,
-        pool: ConnectionPool[RedisConnection],
         script: Script | None,
+        key: bytes,
         arguments: Sequence[Argument],
         since: float | None,
     ) -> Any:
@@ -100,8 +101,9 @@ class RedisClient:
         resends, pause, deadline = _RESENDS, 0.005, 0.0
         try:
             while True:
-                connection = None
+                pool, connection = None, None
                 try:
+                    pool = self.route.pool(deadline or latest_deadline())
                     if deadline:
                         connection = pool.take(deadline)
                     else:  # the first wait lasts for as long as the server answers other threads
@@ -116,24 +118,29 @@ class RedisClient:
                             counter = _next_request(counters)
                             request_id = counter.sender, counter.number, self._keep_replies_for
                             arguments = (*request_id, *arguments)
-                        reply = connection.run_script(deadline, script, self._prefix, *arguments)
+                        reply = connection.run_script(deadline, script, key, *arguments)
                 except PoolTimeout as error:
+                    self.route.on_error(pool, error)
                     raise self._timed_out(error, timeout) from None
                 except redis.RedisError as error:
                     temporary = is_temporary(self._config, error)
-                    if connection:
+                    if pool and connection:
                         if temporary or not isinstance(error, redis.ResponseError):
                             pool.close_all()  # the other connections probably have the same problem
                         pool.give(connection)
                     if connection and resends and isinstance(error, redis.ConnectionError):
                         resends -= 1
-                    elif temporary and time.monotonic() + 2 * pause < deadline:
+                    elif (
+                        self.route.on_error(pool, error)
+                        and temporary
+                        and time.monotonic() + 2 * pause < deadline
+                    ):
                         time.sleep(pause)
                         pause = min(2 * pause, 0.25)
                     else:
                         raise translate_error(self._config, error) from None
                 except BaseException:
-                    if connection:
+                    if pool and connection:
                         pool.discard(connection)  # an interrupt may have left a reply unread
                     raise
                 else:

@@ -13,10 +13,12 @@ from tarry._stores.common.url import URL, clean_url, parse_url, redact
 
 Node = tuple[str, int]
 
+MAX_PARTITIONS = 256
+
 _SUFFIXES = ("", "sentinel", "cluster", "socket", "unix")
 _OPTIONS = (
     "db", "virtual_host", "username", "password", "max_connections", "client_name",
-    "master_name", "sentinel_username", "sentinel_password",
+    "master_name", "sentinel_username", "sentinel_password", "partitions",
 )  # fmt: skip
 # Other clients use these for timeouts, retries and decoding, which tarry handles by itself.
 _IGNORED_OPTIONS = (
@@ -51,6 +53,7 @@ class RedisConfig:
     db: int
     max_connections: int | None
     client_name: str | None
+    partitions: int  # 0 if the namespace lives in one slot
     # These three are keyword arguments for redis-py.
     tls: dict[str, Any] | None = field(repr=False)
     login: dict[str, Any] = field(repr=False)
@@ -95,6 +98,12 @@ def parse_config(text: str) -> RedisConfig:
     if not re.fullmatch(r"[!-~]*", options.get("client_name", "")):
         raise url.error("client_name must be ASCII, without spaces")
 
+    partitions = options.get("partitions", "0")
+    if "partitions" in options and topology != "cluster":
+        raise url.error(f"partitions needs {url.scheme}+cluster://")
+    if "partitions" in options and partitions not in map(str, range(1, MAX_PARTITIONS + 1)):
+        raise url.error(f"partitions must be a number from 1 to {MAX_PARTITIONS}")
+
     db = options.get("db") or options.get("virtual_host", "").strip("/") or db or "0"
     if not re.fullmatch(r"[0-9]{1,5}", db):
         raise url.error("the database must be a number from 0 to 99999")
@@ -109,6 +118,7 @@ def parse_config(text: str) -> RedisConfig:
         if "max_connections" in options
         else None,
         client_name=options.get("client_name"),
+        partitions=int(partitions),
         tls=tls,
         login={
             "username": url.user or options.get("username"),

@@ -42,12 +42,13 @@ class RedisConnection:
         self.send(deadline, *command)
         return self._connection.read_response()
 
-    def run_script(self, deadline: float, script: Script, *arguments: Argument) -> Any:
-        """The first argument is the script's only key."""
+    def run_script(self, deadline: float, script: Script, key: bytes, *arguments: Argument) -> Any:
+        """`key` is the script's only key. It has none if that is empty."""
+        keys = (b"1", key) if key else (b"0",)
         try:
-            return self.execute(deadline, b"EVALSHA", script.sha, b"1", *arguments)
+            return self.execute(deadline, b"EVALSHA", script.sha, *keys, *arguments)
         except NoScriptError:
-            return self.execute(deadline, b"EVAL", script.source, b"1", *arguments)
+            return self.execute(deadline, b"EVAL", script.source, *keys, *arguments)
 
     def send(self, deadline: float, *command: Argument) -> None:
         # redis-py's own packer is slower, because it loops over the arguments in Python.

@@ -9,7 +9,7 @@ from redis import exceptions
 from tarry._errors import ConfigError
 from tarry._stores.common.pool import ServerFull
 from tarry._stores.redis import scripts
-from tarry._stores.redis.config import RedisConfig
+from tarry._stores.redis.config import Node, RedisConfig
 from tarry._stores.redis.connection import RedisConnection
 from tarry._stores.redis.discovery import Discovery
 from tarry._stores.redis.errors import server_hung_up
@@ -17,6 +17,9 @@ from tarry._stores.redis.errors import server_hung_up
 log = logging.getLogger("tarry")
 
 OLDEST_VERSION = 7
+# The format of a namespace with partitions is this plus their number. So a process that does not
+# expect them refuses it, in every release.
+PARTITIONED = 1000
 
 
 class Connector:
@@ -24,14 +27,14 @@ class Connector:
         self._config = config
         self._prefix = prefix
         self._migrate = migrate
-        self._discovery = Discovery(config, prefix)
+        self.discovery = Discovery(config, prefix)
         self._has_answered = False
         self._has_opened_namespace = False
         self._checks_with_risks = itertools.count()
 
     def connect(self, deadline: float) -> RedisConnection:
         """Return a connection to a namespace that is ready for use."""
-        connection = self.connect_for_migration(deadline)
+        connection = self.connect_to(None, deadline)
         try:
             # On every connection, because a server that restarted may have lost its data.
             found = connection.run_script(
@@ -50,11 +53,13 @@ class Connector:
         self._has_opened_namespace = True
         return connection
 
-    def connect_for_migration(self, deadline: float) -> RedisConnection:
-        """Return a connection without looking at the namespace."""
+    def connect_to(self, node: Node | None, deadline: float) -> RedisConnection:
+        """Connect without looking at the namespace. None stands for the namespace's primary."""
         config, connection = self._config, None
         try:
-            connection = RedisConnection(config, self._discovery.find_primary(deadline), deadline)
+            connection = RedisConnection(
+                config, node or self.discovery.find_primary(deadline), deadline
+            )
             self._check_server(connection, deadline)
         except BaseException as error:
             if connection:
@@ -66,6 +71,11 @@ class Connector:
         return connection
 
     def refuse_newer_format(self, found: int) -> None:
+        if found > PARTITIONED:
+            raise ConfigError(
+                f"This namespace of {self._config.description} has {found - PARTITIONED} "
+                f"partitions. Write ?partitions={found - PARTITIONED} in the URL"
+            )
         if found > scripts.BASE_FORMAT:
             raise ConfigError(
                 f"{self._config.description} holds data in format {found}. This version of tarry "

@@ -28,7 +28,7 @@ class Discovery:
         if self._config.topology == "sentinel":
             return self._ask_sentinels(deadline)
         if self._config.topology == "cluster":
-            return self._ask_cluster(deadline)
+            return self.find_owners([self._prefix], deadline)[0]
         return self._nodes[0] if self._nodes else ("", 0)
 
     def _client_options(self, deadline: float, login: dict[str, Any]) -> dict[str, Any]:
@@ -81,7 +81,12 @@ class Discovery:
         # A sentinel that is only down may know the service, so its error is reported first.
         raise next((error for error in errors if not is_permanent(config, error)), errors[0])
 
-    def _ask_cluster(self, deadline: float) -> Node:
+    def ask_last(self, node: Node) -> None:
+        """This node may be down, so ask the others first."""
+        self._nodes = sorted(self._nodes, key=node.__eq__)
+
+    def find_owners(self, keys: list[bytes], deadline: float) -> list[Node]:
+        """The cluster's primary for each key."""
         options = self._client_options(deadline, self._config.login)
         # redis-py 6 drops some TLS options of a cluster. It does use a connection class, but only
         # when the first node is given as a URL.
@@ -93,8 +98,8 @@ class Discovery:
         try:
             with RedisCluster(require_full_coverage=False, **options) as cluster:
                 known = [(node.host, node.port) for node in cluster.get_nodes()]
-                self._nodes = list(dict.fromkeys(self._config.nodes + known))
-                primary = cluster.get_node_from_key(self._prefix)
+                self._nodes = list(dict.fromkeys(self._nodes + known))
+                primaries = [cluster.get_node_from_key(key) for key in keys]
         except RedisClusterException as error:
             # This class is no RedisError. Its cause is what the last node said.
             if isinstance(error.__cause__, redis.RedisError):
@@ -104,7 +109,7 @@ class Discovery:
                     f"{self._config.description} cannot be used as given: it is not a cluster"
                 ) from None
             raise ClusterDownError(str(error)) from None
-        return primary.host, primary.port
+        return [(primary.host, primary.port) for primary in primaries]
 
 
 def _connection_class(tls: dict[str, Any]) -> type[redis.SSLConnection]:

@@ -6,6 +6,7 @@ import redis
 from redis import exceptions
 
 from tarry._errors import ConfigError, StoreUnavailable, TarryError
+from tarry._stores.contract import RecordLocked
 from tarry._stores.redis.config import RedisConfig
 
 _DURING_FAILOVER = (
@@ -45,9 +46,21 @@ class OutOfMemory(StoreUnavailable):
     """The server has reached `maxmemory`, and refused a write."""
 
 
+class Locked(RecordLocked):
+    """A prepared transaction holds something that a script needs. See lua/prepare.lua."""
+
+    def __init__(self, lock: str, now: float) -> None:
+        super().__init__("a transaction of another process holds a job or a record")
+        self.transaction, decider, prepared_at, patience = lock.split()
+        self.decider = int(decider)
+        self.is_overdue = abs(now - float(prepared_at)) > float(patience)
+
+
 def translate_error(config: RedisConfig, error: Exception) -> TarryError:
     if isinstance(error, TarryError):
         return error
+    if locked := re.match(r"LOCKED ((?:\S+ ){4})(\S+)", str(error)):
+        return Locked(locked[1], float(locked[2]))
     where = config.description
     text = str(error).partition(", with args")[0]  # the arguments may include a password
     if isinstance(error, exceptions.AuthenticationError) or text.startswith("AUTH "):

@@ -15,7 +15,7 @@ from tarry._forking import reset_after_fork
 class HotKeys:
     """This only saves work. The server still checks every transaction for conflicts.
 
-    A name is "j" and a job's id, or "r" and a record's key, as in lua/commit.lua.
+    A name is "j" and a job's id, or "r" and a record's key, as in lua/plan_commit.lua.
     """
 
     def __init__(self) -> None:

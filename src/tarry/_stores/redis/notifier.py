@@ -35,14 +35,15 @@ class RedisNotifier(ServerNotifier):
         self._client.execute(b"PUBLISH", *self.arguments(notifications))
 
     def _receive(self, subscription: Subscription) -> None:
-        if self._client.is_starved:
+        route = self._client.route
+        if route.is_starved:
             return
-        with contextlib.closing(self._client.connector.connect(self._deadline())) as connection:
+        with contextlib.closing(route.connect(self._deadline())) as connection:
             subscription.interrupt = connection.interrupt
             connection.execute(self._deadline(), b"SUBSCRIBE", self._channel)
             subscription.connected()
             deadline = self._deadline() + _PING_EVERY
-            while subscription.active and not self._client.is_starved:
+            while subscription.active and not route.is_starved:
                 message = connection.receive(min(_PING_EVERY, self._client.timeout / 4))
                 if message is None:
                     # This raises when no ping has been answered by the deadline.

@@ -1,7 +1,9 @@
 """The Lua scripts. Each is built from its own file and the shared files that it needs."""
 
+import copy
 import hashlib
 from collections.abc import Collection
+from functools import cache, cached_property
 from importlib.resources import files
 
 # The layout of the keys. It stays 1, because the first release stops working when it is higher.
@@ -19,12 +21,30 @@ class Script:
     """
 
     def __init__(self, *parts: str, new_work: bool = False, deduplicated: bool = False) -> None:
-        folder = files(__package__) / "lua"
-        texts = [(folder / f"{part}.lua").read_text("utf-8") for part in ("prelude", *parts)]
-        shebang = "#!lua" if new_work else "#!lua flags=allow-oom"
-        self.source = "\n".join([shebang, f"local BASE_FORMAT = {BASE_FORMAT}", *texts]).encode()
-        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
+        self._body = "\n".join(
+            [f"local BASE_FORMAT = {BASE_FORMAT}", *map(_read, ("prelude", *parts))]
+        )
+        self._set_source("#!lua" if new_work else "#!lua flags=allow-oom", self._body)
         self.deduplicated = deduplicated
+
+    def _set_source(self, *lines: str) -> None:
+        self.source = "\n".join(lines).encode()
+        self.sha = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
+
+    @cached_property
+    def on_many(self) -> "Script":
+        """This script, for all the partitions of one node. See lua/many.lua."""
+        many = copy.copy(self)
+        shebang = "#!lua flags=no-writes,allow-cross-slot-keys"
+        many._set_source(
+            shebang, "local function run(KEYS, ARGV)", self._body, "end", _read("many")
+        )
+        return many
+
+
+@cache
+def _read(part: str) -> str:
+    return (files(__package__) / "lua" / f"{part}.lua").read_text("utf-8")
 
 
 def counted(*lists: Collection[Argument]) -> list[Argument]:
@@ -46,9 +66,15 @@ CLAIM = Script("jobs", "claim", deduplicated=True)
 FINISH = Script("jobs", "finish", deduplicated=True)
 CHECKPOINT = Script("jobs", "records", "checkpoint")
 LOAD = Script("load")
-_COMMIT = ("jobs", "records", "write_records", "endings", "commit")
-COMMIT = Script(*_COMMIT, deduplicated=True)
-COMMIT_NEW_WORK = Script(*_COMMIT, deduplicated=True, new_work=True)
+_PLAN = ("jobs", "records", "write_records", "endings", "plan_commit")
+COMMIT = Script(*_PLAN, "commit", deduplicated=True)
+COMMIT_NEW_WORK = Script(*_PLAN, "commit", deduplicated=True, new_work=True)
+PREPARE = Script(*_PLAN, "two_phase", "prepare", deduplicated=True)
+PREPARE_NEW_WORK = Script(*_PLAN, "two_phase", "prepare", deduplicated=True, new_work=True)
+RESOLVE = Script(*_PLAN, "two_phase", "resolve")
+OUTCOME = Script("outcome")
+PREPARED = Script("prepared")
+HEADS = Script("heads")
 CANDIDATES = Script("jobs", "candidates")
 HEADERS = Script("jobs", "headers")
 COUNT = Script("jobs", "count")

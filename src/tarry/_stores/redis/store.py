@@ -1,6 +1,8 @@
 """The store contract, as calls of the scripts."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 
@@ -30,14 +32,15 @@ from tarry._stores.contract import (
     T,
 )
 from tarry._stores.redis import checkpointing, conditional, rows, scripts
-from tarry._stores.redis.client import RedisClient
-from tarry._stores.redis.config import parse_config
-from tarry._stores.redis.connector import parse_info
+from tarry._stores.redis.client import RedisClient, Route
+from tarry._stores.redis.config import RedisConfig
+from tarry._stores.redis.connector import Connector, parse_info
 from tarry._stores.redis.errors import OutOfMemory
 from tarry._stores.redis.notifier import RedisNotifier
 from tarry._stores.redis.queue_names import QueueNames
 from tarry._stores.redis.scripts import Argument, counted
-from tarry._stores.redis.transaction import Transactor
+from tarry._stores.redis.snapshot import Snapshot
+from tarry._stores.redis.transaction import Reads, Transactor
 
 _STEP = 1000  # jobs or records for one script, because the server does nothing else meanwhile
 _CANDIDATES = 5000  # ids that one round of `find` reads from all indexes together
@@ -51,20 +54,26 @@ _new_job_fields = attrgetter(
 _success_fields = attrgetter("token", "result", "keep")
 
 
-class RedisStore(Store):
-    def __init__(self, url: str, *, namespace: str, timeout: float, migrate: bool) -> None:
-        config = parse_config(url)
-        self.description = config.description
-        self.timeout = timeout
-        # The braces put the whole namespace in one slot of a cluster.
-        prefix = f"tarry:{{{namespace}}}:".encode()
-        self._record_prefix = prefix + b"record:"
-        self._client = RedisClient(config, prefix, timeout, migrate)
-        self._names = QueueNames(self.read)
-        self._transactor = Transactor(self._client, self._names)
-        # All databases of a server share its channels, so the name includes the database. Earlier
-        # releases listen on the same name, so it must not change.
-        self._notifier = RedisNotifier(self._client, prefix + b"hints:%d" % config.db)
+def namespace_prefix(namespace: str) -> bytes:
+    """The braces put all keys with this prefix in one slot of a cluster."""
+    return f"tarry:{{{namespace}}}:".encode()
+
+
+def channel_of(namespace: str, db: int) -> bytes:
+    # All databases of a server share its channels, so the name includes the database. Earlier
+    # releases listen on the same name, so it must not change.
+    return namespace_prefix(namespace) + b"hints:%d" % db
+
+
+class SlotStore(Store):
+    """The jobs and records under one prefix: a whole namespace, or one of its partitions."""
+
+    def __init__(self, client: RedisClient, notifier: RedisNotifier) -> None:
+        self.description, self.timeout = client.description, client.timeout
+        self.client, self._notifier = client, notifier
+        self._record_prefix = client.prefix + b"record:"
+        self.names = QueueNames(self.read)
+        self._transactor = Transactor(client, partial(Snapshot.load, client, self.names))
 
     def insert(self, jobs: Sequence[NewJob]) -> bool:
         if not jobs:
@@ -72,7 +81,7 @@ class RedisStore(Store):
         first = jobs[0]
         if len(jobs) == 1 and not first.delay and first.at is None and first.min_format == 1:
             publish = self._notifier.arguments([(JOBS_CHANNEL, first.queue)])
-            if self._client.run_script(scripts.INSERT_ONE, *rows.encode_ready(first), *publish):
+            if self.client.run_script(scripts.INSERT_ONE, *rows.encode_ready(first), *publish):
                 self._notifier.dispatch(JOBS_CHANNEL, first.queue)
                 return True
             return False
@@ -81,26 +90,27 @@ class RedisStore(Store):
         )
         for fields, run in groupby(jobs, _new_job_fields):
             arguments += rows.encode_new(*fields), len(list(run))
-        self._client.run_script(scripts.INSERT, *arguments)
+        self.client.run_script(scripts.INSERT, *arguments)
         return False
 
     def insert_if(self, job: JobRow, changes: Sequence[RecordChange]) -> InsertAnswer | None:
-        return conditional.insert_if(self._client, job, changes)
+        return conditional.insert_if(self.client, job, changes)
 
     def poll(self) -> PollResult:
-        now, queues, next_due = self._client.run_script(scripts.POLL, _STEP)
+        now, firsts, next_due = self.poll_fronts()
+        return PollResult(now, {queue: due for queue, (_, due) in firsts.items()}, next_due)
+
+    def poll_fronts(self) -> tuple[float, dict[str, tuple[float, float]], float | None]:
+        """`poll`, with the score and the due time of each queue's first job."""
+        now, queues, next_due = self.client.run_script(scripts.POLL, _STEP)
         firsts: dict[str, tuple[float, float]] = {}
-        self._names.learn(stored.decode() for stored, _, _ in queues)
+        self.names.learn(stored.decode() for stored, _, _ in queues)
         for stored, score, due in queues:
-            queue, min_format = self._names.resolve(stored.decode())
+            queue, min_format = self.names.resolve(stored.decode())
             if min_format <= FORMAT:
                 first = float(score), float(due)
                 firsts[queue] = min(first, firsts.get(queue, first))
-        return PollResult(
-            float(now),
-            {queue: due for queue, (_, due) in firsts.items()},
-            None if next_due is None else float(next_due),
-        )
+        return float(now), firsts, None if next_due is None else float(next_due)
 
     def fronts(self, lines: Sequence[Line]) -> list[Front | None]:
         arguments: list[Argument] = []
@@ -109,7 +119,7 @@ class RedisStore(Store):
             if line.min_format is not None:
                 key = f"queue:{marked_queues.stored_name(line.name, line.min_format)}"
             arguments += key, "" if line.priority is None else -line.priority, line.lowest_due
-        found = self._client.run_script(scripts.FRONTS, *arguments) if lines else []
+        found = self.client.run_script(scripts.FRONTS, *arguments) if lines else []
         return [it and Front(it[0].decode(), -int(float(it[1])), float(it[2])) for it in found]
 
     def claim_many(self, requests: Sequence[ClaimRequest], token: str) -> list[Claimed]:
@@ -120,7 +130,7 @@ class RedisStore(Store):
                 arguments += min(request.limit, _MAX_INT), request.unless, *counted(names)
         if not arguments:
             return []
-        ids, payloads, indexes, kinds = self._client.run_script(
+        ids, payloads, indexes, kinds = self.client.run_script(
             scripts.CLAIM, rows.optional(token), *arguments
         )
         real = marked_queues.real_names(request.queue for request in requests)
@@ -141,10 +151,10 @@ class RedisStore(Store):
         arguments = counted([success.id for success in successes])
         for (token, result, keep), run in groupby(successes, _success_fields):
             arguments += rows.optional(token), rows.optional(result), float(keep), len(list(run))
-        return [job_id.decode() for job_id in self._client.run_script(scripts.FINISH, *arguments)]
+        return [job_id.decode() for job_id in self.client.run_script(scripts.FINISH, *arguments)]
 
     def checkpoint(self, checkpoints: Sequence[Checkpoint]) -> set[str]:
-        return checkpointing.write(self._client, checkpoints) if checkpoints else set()
+        return checkpointing.write(self.client, checkpoints) if checkpoints else set()
 
     def transact(
         self,
@@ -156,10 +166,14 @@ class RedisStore(Store):
         finishing: Finishing | None = None,
         payloads: bool = True,
     ) -> T:
-        return self._transactor.run(decide, jobs, records, finishing or Finishing([]), payloads)
+        return self._transactor.run(decide, Reads.of(jobs, records, payloads, finishing))
 
     def get(self, ids: Collection[str], *, payloads: bool = True) -> dict[str, JobRow]:
-        return self._transactor.read(ids, payloads).jobs if ids else {}
+        return (
+            Snapshot.load(self.client, self.names, Reads([*ids], [], payloads)).begin().jobs
+            if ids
+            else {}
+        )
 
     def find(self, where: JobFilter, limit: int, before: str | None = None) -> list[JobRow]:
         state = rows.STATE_CODES[where.state] if where.state else 0
@@ -170,7 +184,7 @@ class RedisStore(Store):
         deep: set[bytes] = set()
         step = min(limit, _STEP)
         while len(found) < limit:
-            lists = self._client.run_script(
+            lists = self.client.run_script(
                 scripts.CANDIDATES, state, queue, marked, task, owner, bound, step, _CANDIDATES,
                 *counted(deep),
             )  # fmt: skip
@@ -179,12 +193,10 @@ class RedisStore(Store):
             deep.add(key)
             certain = sorted({i for _, _, ids in lists for i in ids if i >= floor}, reverse=True)
             if page := certain[:step]:
-                headers = self._client.run_script(scripts.HEADERS, owner, *counted(page))
+                headers = self.client.run_script(scripts.HEADERS, owner, *counted(page))
                 pairs = zip(page, headers, strict=True)
                 jobs = (
-                    self._names.decode_job(i.decode(), header, None)
-                    for i, header in pairs
-                    if header
+                    self.names.decode_job(i.decode(), header, None) for i, header in pairs if header
                 )
                 found += (job for job in jobs if _matches(job, where))
             if not floor and len(certain) <= step:
@@ -194,10 +206,10 @@ class RedisStore(Store):
 
     def count(self) -> dict[str, dict[State, int]]:
         counts: dict[str, dict[State, int]] = {}
-        groups = self._client.run_script(scripts.COUNT)
-        self._names.learn(stored.decode() for stored, _, _ in groups)
+        groups = self.client.run_script(scripts.COUNT)
+        self.names.learn(stored.decode() for stored, _, _ in groups)
         for stored, name, size in groups:
-            queue, _ = self._names.resolve(stored.decode())
+            queue, _ = self.names.resolve(stored.decode())
             states, state = counts.setdefault(queue, {}), State(name.decode())
             states[state] = states.get(state, 0) + size
         return counts
@@ -205,7 +217,7 @@ class RedisStore(Store):
     def read(self, keys: Collection[str]) -> dict[str, bytes]:
         if not keys:
             return {}
-        records = self._client.execute(
+        records = self.client.execute(
             b"MGET", *[self._record_prefix + key.encode() for key in keys]
         )
         pairs = zip(keys, records, strict=True)
@@ -219,7 +231,7 @@ class RedisStore(Store):
         found: list[Record] = []
         step = min(limit, _STEP)
         while len(found) < limit:
-            last, page = self._client.run_script(scripts.SCAN, low, high, step, int(values))
+            last, page = self.client.run_script(scripts.SCAN, low, high, step, int(values))
             found += (
                 Record(key.decode(), raw[rows.RECORD_HEADER_BYTES :], rows.record_expiry(raw), size)
                 for key, raw, size in page
@@ -231,17 +243,21 @@ class RedisStore(Store):
         return found[:limit]
 
     def purge(self, limit: int, at_most: int) -> Purged:
-        more, needs_hooks = self._client.run_script(
-            scripts.PURGE, min(limit, _MAX_INT), at_most, FORMAT
+        return self.purge_states(limit, [at_most] * 3)
+
+    def purge_states(self, limit: int, at_most: list[int]) -> Purged:
+        """`at_most` has a number for the succeeded, the failed and the cancelled jobs."""
+        more, needs_hooks = self.client.run_script(
+            scripts.PURGE, min(limit, _MAX_INT), *counted(at_most), FORMAT
         )
         return Purged(bool(more), [job_id.decode() for job_id in needs_hooks])
 
     def memory_used(self) -> float:
         try:
-            info = parse_info(self._client.execute(b"INFO", b"memory"))
+            info = parse_info(self.client.execute(b"INFO", b"memory"))
         except ConfigError:  # this user may not call INFO, so it can only tell full from not full
             try:
-                self._client.run_script(scripts.CHECK_MEMORY)
+                self.client.run_script(scripts.CHECK_MEMORY)
             except OutOfMemory:
                 return 1.0
             return 0.0
@@ -250,14 +266,14 @@ class RedisStore(Store):
         return used / limit if limit else 0.0
 
     def succeeded_jobs(self, skip: int, limit: int) -> list[JobRow | None]:
-        ids, headers = self._client.run_script(scripts.SUCCEEDED, skip, skip + limit - 1)
+        ids, headers = self.client.run_script(scripts.SUCCEEDED, skip, skip + limit - 1)
         return [
-            self._names.decode_job(job_id.decode(), header, None) if header else None
+            self.names.decode_job(job_id.decode(), header, None) if header else None
             for job_id, header in zip(ids, headers, strict=True)
         ]
 
     def now(self) -> float:
-        seconds, microseconds = self._client.execute(b"TIME")
+        seconds, microseconds = self.client.execute(b"TIME")
         return int(seconds) + int(microseconds) / 1e6
 
     def publish(self, channel: str, message: str = "") -> None:
@@ -266,12 +282,26 @@ class RedisStore(Store):
     def listen(self, channel: str, callback: Callable[[str], None]) -> Callable[[], None]:
         return self._notifier.listen(channel, callback)
 
-    def migrate(self) -> tuple[int, int]:
-        return self._client.migrate(), scripts.BASE_FORMAT
-
     def close(self) -> None:
         self._notifier.close()
-        self._client.close()
+        self.client.route.close()
+
+
+class RedisStore(SlotStore):
+    def __init__(self, config: RedisConfig, namespace: str, timeout: float, migrate: bool) -> None:
+        prefix = namespace_prefix(namespace)
+        self._config, self._connector = config, Connector(config, prefix, migrate)
+        client = RedisClient(
+            config, prefix, timeout, Route(self._connector.connect, config.max_connections)
+        )
+        super().__init__(client, RedisNotifier(client, channel_of(namespace, config.db)))
+
+    def migrate(self) -> tuple[int, int]:
+        with closing(Route(partial(self._connector.connect_to, None), 1)) as route:
+            client = RedisClient(self._config, self.client.prefix, self.timeout, route)
+            found: int = client.run_script(scripts.MIGRATE, 1)
+        self._connector.refuse_newer_format(found)
+        return found, scripts.BASE_FORMAT
 
 
 def _matches(job: JobRow, where: JobFilter) -> bool:

@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from msgspec.structs import replace
 
@@ -162,7 +162,8 @@ class Completer:
                 keys = self._progress.keys() & {(o.id, o.token) for o in outcomes}
             reports = {key: self._progress[key] for key in sorted(keys)}
         if reports:
-            complete.record_progress(self._engine, reports)
+            with suppress(RecordLocked):  # a report must not hold up the outcomes
+                complete.record_progress(self._engine, reports)
             self._progress_due = now + _PROGRESS_EVERY
             with self._lock:
                 self._progress = dict(self._progress.items() - reports.items())

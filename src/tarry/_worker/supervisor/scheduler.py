@@ -8,6 +8,7 @@ from collections.abc import Callable
 from tarry._core.monotonic import MonotonicClock
 from tarry._errors import TarryError
 from tarry._jobs.state.maintenance import MaintenanceTask
+from tarry._stores.partial_outage import skipping_outages
 
 log = logging.getLogger("tarry")
 
@@ -29,7 +30,8 @@ class Periodic(ABC):
     def run_once(self) -> tuple[float, bool]:
         """Take one step. Return the pause before the next, and whether `wake` may end it."""
         try:
-            pause = self.task.step()
+            with skipping_outages():
+                pause = self.task.step()
         except Exception as error:
             if str(error) != self._last_error:
                 expected = isinstance(error, TarryError)

@@ -2,6 +2,7 @@
 -- metadata, the length to keep, the new tail, and a list of record keys and records in turn.
 -- Returns the ids of the jobs that it changed. A repeat finds other metadata, so it does no harm.
 local version, ids = take(), take_list()
+refuse_locked('j', ids)
 local headers, changed = fetch_headers(ids), {}
 
 -- A transaction that has reserved a job would never commit beside a stream of checkpoints.

@@ -1,155 +1,25 @@
--- Applies a transaction's writes if nothing that it read has changed. transaction.py builds ARGV.
--- Returns {'done'}, {'full'}, {'stale', name}, {'reserved', name} or {'refused', ids of endings}.
--- A name is 'j' and a job's id, or 'r' and a record's key.
+-- Applies a transaction's writes if nothing that it read has changed. Returns {'done'}, or what
+-- `check` in plan_commit.lua returned.
+-- A transaction that spans partitions gives its id and the time of its reads. This is then its
+-- last partition, and this script decides for all of them. See prepare.lua.
 local saved_reply, save_reply = deduplicate()
 if saved_reply then
   return saved_reply
 end
 
-local version, began, reserve_for = take(), tonumber(take()), tonumber(take())
-local memory_share, growth = tonumber(take()), tonumber(take())
-local contended = take_list()
-local read_ids, revisions, read_keys, versions = take_list(), take_list(), take_list(), take_list()
-local refused, apply_endings = plan_endings()
-local ids, headers, payloads = take_list(), take_list(), take_list()
-local keys, values, expiries = take_list(), take_list(), take_list()
-local wait_queues, counts = take_list(), take_list()
-local new_ids, new_payloads, pause_records = take_list(), take_list(), take_list()
-
--- A transaction that meets conflicts again and again reserves the names that it conflicted on.
--- Younger transactions do not write them for `reserve_for` seconds. The oldest transaction never
--- waits, so there is no starvation and no deadlock.
-local RESERVATIONS = P .. 'turns'
-
-local function is_held_by_older(reservation)
-  if reservation then
-    local holder, holder_began, expires = unpack_struct('>c8dd', reservation)
-    return holder ~= version and holder_began < began and expires > now
+local DAY = 86400
+local id, read_at = take(), tonumber(take())
+local check, apply = plan_commit()
+local outcome = P .. 'outcome:' .. id
+-- The outcome of an abort is kept for a day.
+local is_aborted = id ~= '' and (now - read_at > DAY / 2 or call('EXISTS', outcome) == 1)
+local reply = is_aborted and { 'stale', '' } or check()
+if not reply then
+  apply()
+  reply = { 'done' }
+  if id ~= '' then
+    call('SET', outcome, 'commit', 'EX', 30 * DAY)
   end
 end
-
-local function find_stale()
-  local _, current = fetch_headers(read_ids)
-  for i, revision in ipairs(current) do
-    if (revision or '') ~= revisions[i] then
-      return 'j' .. read_ids[i]
-    end
-  end
-  for i, key in ipairs(read_keys) do
-    if call('GETRANGE', RECORD .. key, 0, VERSION_BYTES - 1) ~= versions[i] then
-      return 'r' .. key
-    end
-  end
-end
-
-local function find_reserved()
-  if call('EXISTS', RESERVATIONS) == 1 then
-    local names = {}
-    for _, id in ipairs(ids) do
-      names[#names + 1] = 'j' .. id
-    end
-    for _, key in ipairs(keys) do
-      names[#names + 1] = 'r' .. key
-    end
-    for i, reservation in ipairs(get_fields(RESERVATIONS, names)) do
-      if is_held_by_older(reservation) then
-        return names[i]
-      end
-    end
-  end
-end
-
-local function reserve()
-  for i, reservation in ipairs(get_fields(RESERVATIONS, contended)) do
-    if not is_held_by_older(reservation) then
-      call('HSET', RESERVATIONS, contended[i], pack('>c8dd', version, began, now + reserve_for))
-    end
-  end
-  call('EXPIRE', RESERVATIONS, 10)
-end
-
-local function release()
-  for i, reservation in ipairs(get_fields(RESERVATIONS, contended)) do
-    if reservation and reservation:sub(1, VERSION_BYTES) == version then
-      call('HDEL', RESERVATIONS, contended[i])
-    end
-  end
-end
-
--- Whether `growth` more bytes would take the server over its share of maxmemory. See memory.py.
-local function exceeds_memory_share()
-  local info = growth > 0 and redis.pcall('INFO', 'memory')
-  if type(info) ~= 'string' then
-    return false
-  end
-  local limit = tonumber(info:match('\nmaxmemory:(%d+)')) or 0
-  local used = tonumber(info:match('\nused_memory:(%d+)')) or 0
-  return limit > 0 and used + growth > memory_share * limit
-end
-
--- A marked queue's name has the job's `min_format`, which can only be raised.
-local function format_of(job)
-  return tonumber(job.group:match('^\16(%d%d%d)')) or 1
-end
-
--- An empty header deletes the job. An empty payload leaves the stored payload as it is.
-local function change_jobs()
-  for i, stored in ipairs((fetch_headers(ids))) do
-    local old = decode(ids[i], stored)
-    if headers[i] == '' then
-      delete_job(old)
-    else
-      local job = decode(ids[i], headers[i])
-      job.version, job.sequence, job.extra = version, old.sequence, old.extra
-      if format_of(job) <= format_of(old) then
-        job.group = old.group
-      end
-      unindex(old)
-      store_job(job)
-      if payloads[i] ~= '' then
-        buffer_write('HSET', PAYLOADS, job.id, payloads[i]:sub(2))
-      end
-    end
-  end
-  flush()
-end
-
-local function run()
-  if #refused > 0 then
-    return { 'refused', refused }
-  end
-  local reserved = find_reserved()
-  local conflict = reserved or find_stale()
-  if conflict then
-    if reserve_for > 0 then
-      contended[#contended + 1] = conflict
-      reserve()
-    end
-    return { reserved and 'reserved' or 'stale', conflict }
-  end
-  release()
-  if exceeds_memory_share() then
-    return { 'full' }
-  end
-  apply_endings()
-  if #ids > 0 then
-    change_jobs()
-  end
-  if #new_ids > 0 or #pause_records > 0 then
-    add_jobs(new_ids, new_payloads, pause_records, function(job)
-      job.version = version
-    end)
-  end
-  if #keys > 0 then
-    write_records(keys, values, expiries)
-  end
-  flush()
-  for i, name in ipairs(wait_queues) do
-    make_ready(WAITING, pop(P .. 'gate:' .. name, tonumber(counts[i])))
-  end
-  return { 'done' }
-end
-
-local reply = run()
 save_reply(reply)
 return reply

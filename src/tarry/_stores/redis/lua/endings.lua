@@ -1,7 +1,7 @@
 -- Marks running jobs as succeeded inside a transaction. See `Ending` in the contract.
 -- Takes a list of ids and a list of their expected metadata from ARGV. Then it takes the token,
 -- result, keep, new metadata (empty to keep the old) and length of each run that shares those.
--- Returns the ids that cannot be marked, and a function that marks the others.
+-- Returns the ids, those that cannot be marked, and a function that marks the others.
 local function plan_endings()
   local ids, expected = take_list(), take_list()
   local statuses, changes, refused, prunable = get_fields(STATUSES, ids), {}, {}, {}
@@ -32,7 +32,7 @@ local function plan_endings()
     end
     position = position + length
   end
-  return refused, function()
+  return ids, refused, function()
     if #ids > 0 then
       call_with('ZADD', due_key(SUCCEEDED), prunable)
       apply_changes(changes, RUNNING, SUCCEEDED)

@@ -6,6 +6,7 @@ if saved_reply then
 end
 
 local ids = take_list()
+refuse_locked('j', ids)
 local statuses, changes, done, refused, missing = get_fields(STATUSES, ids), {}, {}, {}, {}
 local prunable, position, count = buffer('ZADD', due_key(SUCCEEDED)), 0, 0
 

@@ -2,6 +2,7 @@
 -- quarter less time than insert.lua. ARGV comes from `rows.encode_ready`, and then a channel and a
 -- notification. Returns 1 if it has published that.
 local id, payload, status, before_times, after_times, queue, group, score, owner = unpack(ARGV)
+refuse_locked('j', { id })
 if call('HSETNX', STATUSES, id, status) == 1 then
   local sequence, time = pack('>d', call('HINCRBY', META, 'sequence', '1')), pack('>d', now)
   call('HSET', DETAILS, id, sequence .. before_times .. time .. time .. after_times)

@@ -3,6 +3,8 @@
 -- whether each queue has a job.
 local ids, records = take_list(), take_list()
 local wait_queues, counts, queues = take_list(), take_list(), take_list()
+refuse_locked('j', ids)
+refuse_locked('r', records)
 for i, key in ipairs(records) do
   records[i] = call('GET', P .. 'record:' .. key)
 end

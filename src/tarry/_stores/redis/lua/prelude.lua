@@ -13,13 +13,16 @@
 --   record:<key>           string  version, expiry and value; the server expires it
 --   records, expiring      zsets   record keys in byte order, and scored by expiry
 --   receipts               hash    the last reply to each sender; see `deduplicate`
---   turns                  hash    reservations of contended keys; see commit.lua
+--   turns                  hash    reservations of contended keys; see plan_commit.lua
+--   locks, prepared,       only in a partition, for transactions that span several; see
+--   intents, outcome:<id>  prepare.lua
 --
 -- Earlier releases read and write the same keys, so their names and encodings must not change.
 --
 -- The prefix itself is never a key. While a cluster moves the slot, it therefore redirects every
 -- script, and no script sees half of the data.
 local P, call, pack, unpack_struct = KEYS[1], redis.call, struct.pack, struct.unpack
+local ARGV = ARGV -- resolve.lua replaces it
 local META = P .. 'meta'
 local STATUSES, DETAILS, PAYLOADS = P .. 'statuses', P .. 'details', P .. 'payloads'
 
@@ -68,6 +71,26 @@ local function get_fields(hash, fields)
     end
   end
   return values
+end
+
+-- Only a partition has locks. The prefix of a whole namespace ends with its hash tag.
+local LOCKS = P .. 'locks'
+local has_locks = P:sub(-2) ~= '}:' and call('EXISTS', LOCKS) == 1
+
+-- End the script with an error if a prepared transaction holds one of these. Call it before any
+-- write. `kind` is 'j' for jobs, 'r' for records and 'w' for wait queues.
+local function refuse_locked(kind, names)
+  if has_locks then
+    local fields = {}
+    for i, name in ipairs(names) do
+      fields[i] = kind .. name
+    end
+    for _, lock in ipairs(get_fields(LOCKS, fields)) do
+      if lock then
+        error({ err = 'LOCKED ' .. lock .. ' ' .. number_text(now) .. ' ' })
+      end
+    end
+  end
 end
 
 -- Returns each job's header and revision. Both are false for a job that is not stored.

@@ -1,6 +1,6 @@
--- ARGV: limit, how many jobs a final state may keep, and the highest `min_format` to delete.
+-- ARGV: limit, how many jobs each final state may keep, and the highest `min_format` to delete.
 -- Returns whether there is more to do, and the ids that are left to the caller's hooks.
-local limit, at_most, format = tonumber(take()), tonumber(take()), tonumber(take())
+local limit, at_most, format = tonumber(take()), take_list(), tonumber(take())
 local remaining, for_hooks, more = limit, {}, false
 local MAX_SKIPPED, PAGE = 10000, 2000
 
@@ -16,7 +16,8 @@ end
 -- saves its position and continues there in the next call.
 local function purge_state(state)
   local key, position_field = due_key(state), 'purge-position:' .. STATES[state]
-  local due, excess = call('ZCOUNT', key, '-inf', number_text(now)), call('ZCARD', key) - at_most
+  local due = call('ZCOUNT', key, '-inf', number_text(now))
+  local excess = call('ZCARD', key) - at_most[state - SUCCEEDED + 1]
   local too_new = (due > 0 or excess > 0) and count_too_new(state) or 0
   local position = too_new > 0 and tonumber(call('HGET', META, position_field)) or 0
   local skipped, start = 0, position
@@ -49,7 +50,7 @@ local function purge_state(state)
     local resume_at = skipped >= MAX_SKIPPED and start + skipped or start
     call('HSET', META, position_field, number_text(resume_at))
     more = true
-  else
+  elseif call('HEXISTS', META, position_field) == 1 then
     call('HDEL', META, position_field)
   end
 end

@@ -1,0 +1,30 @@
+"""Going on with the rest while a part of a store is down. Only a store with partitions has parts.
+
+A worker's own threads do this. Other callers wait for a failover, and get all or an error.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from tarry._stores.contract import RecordLocked
+
+_skipping: ContextVar[bool] = ContextVar("tarry_skipping", default=False)
+
+
+class PartDown(RecordLocked):
+    """Nothing was sent. It is a `RecordLocked`, so that a batch is split around that part."""
+
+
+def is_skipping() -> bool:
+    return _skipping.get()
+
+
+@contextlib.contextmanager
+def skipping_outages() -> Iterator[None]:
+    """Inside, lists leave out a part that is down, and a call that needs it fails at once."""
+    token = _skipping.set(True)
+    try:
+        yield
+    finally:
+        _skipping.reset(token)
