@@ -1,23 +1,25 @@
 """The app's methods that enqueue and inspect jobs."""
 
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from datetime import datetime
 from typing import Any, TypeVar, Unpack
 
 from tarry._app.base import AppBase
 from tarry._codec import encode_by_value
 from tarry._core import checks
 from tarry._errors import InvalidArgument, TooLarge
+from tarry._jobs.api import search
 from tarry._jobs.api.batch import Batch, BatchSubmission
 from tarry._jobs.api.call import Call
 from tarry._jobs.api.enqueue import Chain, Submission, aenqueue, enqueue
 from tarry._jobs.api.job import Job
 from tarry._jobs.api.options import JobOptions, with_options
 from tarry._jobs.api.queue import Queue
+from tarry._jobs.api.search import JobSearch
 from tarry._jobs.features import keys
 from tarry._jobs.model.call_settings import CallSettings
-from tarry._jobs.state.queues import find_pages, job_filter
 from tarry._jobs.state.status import JobStatus, not_found, status_of
-from tarry._stores.contract import JobFilter, State
+from tarry._stores.contract import State
 
 R = TypeVar("R")
 
@@ -182,9 +184,10 @@ class JobMethods(AppBase):
         """The async form of `job`."""
         return await self._core.offload(self.job, id, key=key)
 
-    def _pages(self, where: JobFilter) -> Iterator[list[JobStatus]]:
-        for page in find_pages(self._engine, where):
-            yield [status_of(self._engine, row) for row in page]
+    def _pages(self, wanted: JobSearch) -> Iterator[list[JobStatus]]:
+        for page in search.pages(self._engine, wanted, 100):
+            if page.rows:
+                yield [status_of(self._engine, row) for row in page.rows]
 
     def jobs(
         self,
@@ -193,6 +196,9 @@ class JobMethods(AppBase):
         queue: str | None = None,
         task: str | None = None,
         owner: str | int | None = None,
+        tag: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
     ) -> Iterator[JobStatus]:
         """Iterate over the jobs that match every given filter, newest first.
 
@@ -203,15 +209,19 @@ class JobMethods(AppBase):
             queue: Only jobs in this queue.
             task: Only jobs of the task with this name. Its aliases match too.
             owner: Only jobs of this owner.
+            tag: Only jobs with this tag.
+            since: Only jobs that were enqueued at this time or later.
+            until: Only jobs that were enqueued before this time.
 
         Raises:
-            InvalidArgument: `state` is not a state.
+            InvalidArgument: `state` is not a state, a time has no time zone, or `since` is later
+                than `until`.
 
         Example:
             for status in app.jobs(state="failed"):
                 app.job(status.id).replay()
         """
-        pages = self._pages(job_filter(state, queue, task, owner))
+        pages = self._pages(JobSearch.of(state, queue, task, owner, tag, since=since, until=until))
         return (status for page in pages for status in page)
 
     async def ajobs(
@@ -221,9 +231,12 @@ class JobMethods(AppBase):
         queue: str | None = None,
         task: str | None = None,
         owner: str | int | None = None,
+        tag: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
     ) -> AsyncIterator[JobStatus]:
         """The async form of `jobs`."""
-        pages = self._pages(job_filter(state, queue, task, owner))
+        pages = self._pages(JobSearch.of(state, queue, task, owner, tag, since=since, until=until))
         while page := await self._core.offload(lambda: next(pages, None)):
             for status in page:
                 yield status

@@ -1,11 +1,14 @@
 """UUIDv7 ids, made by the client so that a write whose reply was lost can be repeated."""
 
 import os
+import re
 import threading
 from collections.abc import Callable
 from time import time_ns
 
 from tarry._forking import reset_after_fork
+
+_is_version_7 = re.compile("[0-9a-f]{8}-[0-9a-f]{4}-7").match
 
 
 class _IdGenerator:
@@ -44,3 +47,14 @@ def series(first: str, count: int, start: int = 0) -> list[str]:
     """The ids that `new_id(count)` reserved when it returned `first`, offset by `start`."""
     prefix, start = first[:24], int(first[24:], 16) + start
     return [f"{prefix}{number:012x}" for number in range(start, start + count)]
+
+
+def time_of(given: str) -> float | None:
+    """When an id was made, on its maker's clock. None for a UUID of another version."""
+    return int(given[:8] + given[9:13], 16) / 1000 if _is_version_7(given) else None
+
+
+def lowest_at(timestamp: float) -> str:
+    """An id that is below those made from this time on, and above all earlier ones."""
+    ms = max(int(timestamp * 1000), 0)
+    return f"{ms >> 16:08x}-{ms & 0xFFFF:04x}-7000-0000-000000000000"

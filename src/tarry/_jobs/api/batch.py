@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-import msgspec
-
 from tarry._core.checks import Duration
 from tarry._core.ids import new_id, series
 from tarry._errors import InvalidArgument, JobNotFound
 from tarry._jobs.api.call import Call
 from tarry._jobs.api.enqueue import Submission, add_job
 from tarry._jobs.api.job import Job, poll_pauses, result_or_error
+from tarry._jobs.features import batches
 from tarry._jobs.features.batches import WAIT_QUEUE, BatchMetadata, BatchRecord, record_key, update
 from tarry._jobs.features.unique import Deduplication
 from tarry._jobs.model.metadata import JobMetadata
@@ -67,11 +66,9 @@ class Batch:
         self.id = batch_id
 
     def _record(self) -> BatchRecord:
-        key = record_key(self.id)
-        data = self._engine.core.store.read([key]).get(key)
-        if data is None:
+        if (batch := batches.read(self._engine.core.store, self.id)) is None:
             raise JobNotFound(f"no batch has the id {self.id!r}; it may have been pruned")
-        return msgspec.json.decode(data, type=BatchRecord)
+        return batch
 
     def status(self) -> BatchStatus:
         """Read how many members have succeeded, failed and been cancelled."""

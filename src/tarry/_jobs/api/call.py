@@ -2,7 +2,7 @@
 
 from typing import Any, Generic, TypeVar
 
-from tarry._jobs.features import file_refs
+from tarry._jobs.features import file_refs, tags
 from tarry._jobs.model import payload
 from tarry._jobs.model.call_settings import CallSettings
 from tarry._jobs.model.definition import Definition
@@ -45,14 +45,17 @@ class Call(Generic[R]):
         self._payload, self._min_format = payload.pack_call(engine.core, name, settings.queue, args)
         self._metadata, self._plain = b"", True  # a plain call is stored by one insert
         expires = settings.expires_in is not None or settings.expires_at is not None
+        all_tags = tags.with_inherited(settings.tags)
         if (
             expires
+            or all_tags
             or settings.customized
             or (task and task.has_metadata)
             or file_refs.MARKER in args
         ):
             metadata = JobMetadata(settings.expires_at, settings.expires_in)
             metadata.timeout, metadata.attempts = settings.timeout, settings.attempts
+            metadata.tags = all_tags
             if task:
                 metadata.keep, metadata.hidden = task.keep, task.policy.hidden
             for feature in engine.features_with(Feature.describe_call):
@@ -61,7 +64,7 @@ class Call(Generic[R]):
             self._plain = not (needs_hooks or metadata.keyed or metadata.group)
             features = engine.features_with(Feature.min_format)
             formats = [f.min_format(task, metadata) for f in features] if task else []
-            is_new = settings.key or settings.timeout or settings.attempts
+            is_new = all_tags or settings.key or settings.timeout or settings.attempts
             self._min_format = max([self._min_format, 2 if is_new else 1, *formats])
 
     @property

@@ -13,6 +13,7 @@ from tarry._guards.breaker import Breaker
 from tarry._guards.rules import Backoff, Errors
 from tarry._jobs.api.job import Job
 from tarry._jobs.api.run import Run
+from tarry._jobs.features import tags
 from tarry._jobs.features.fair import Fair
 from tarry._jobs.features.limit_rules import Limit, Rate
 from tarry._jobs.features.ordered import Order
@@ -71,6 +72,7 @@ class JobOptions(TypedDict, total=False):
     after: Job[object] | str | Iterable[Job[object] | str] | None
     connection: object
     key: str | None
+    tags: Iterable[str] | None
     timeout: Duration | None
     attempts: int | None
 
@@ -106,6 +108,8 @@ def with_options(settings: CallSettings, options: JobOptions) -> CallSettings:
         new.connection = connection
     if (key := options.get("key")) is not None:
         new.key = checks.name(key, "key")
+    if (given := options.get("tags")) is not None:
+        new.tags = tags.checked(given)
     if (timeout := options.get("timeout")) is not None:
         new.timeout = checks.seconds(timeout, "timeout", zero=False)
     if (attempts := options.get("attempts")) is not None:

@@ -81,6 +81,8 @@ class Task(Generic[P, R]):
             connection: A database connection. The job is stored in its open transaction.
             key: Your own name for the job. While a job with this key is stored, enqueueing
                 returns that job, with `duplicate` true.
+            tags: Up to 20 texts by which `App.jobs` finds the job. The job passes them on to the
+                jobs that it enqueues.
             timeout: The time limit of each attempt, in place of the task's.
             attempts: The number of attempts, in place of the task's.
 

@@ -3,6 +3,7 @@
 Callbacks are stored with the batch, as waiting jobs, so each exists exactly once.
 """
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 import msgspec
@@ -15,7 +16,7 @@ from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.feature import JobFeature
 from tarry._jobs.state.hooks import Phase
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
-from tarry._stores.contract import JobRow, State
+from tarry._stores.contract import JobRow, State, Store
 
 WAIT_QUEUE = "batch"
 
@@ -34,6 +35,21 @@ class BatchRecord(msgspec.Struct):
 
 def record_key(batch_id: str) -> str:
     return f"batch/{batch_id}"
+
+
+def read(store: Store, batch_id: str) -> BatchRecord | None:
+    data = store.read([record_key(batch_id)]).get(record_key(batch_id))
+    return None if data is None else msgspec.json.decode(data, type=BatchRecord)
+
+
+def member_ids(store: Store, batch_id: str, limit: int, before: str | None) -> list[str]:
+    """The highest ids below `before` among a batch's members."""
+    if (batch := read(store, batch_id)) is None:
+        return []
+    end = batch.total
+    if before is not None:
+        end = bisect_left(range(end), before, key=lambda place: series(batch.first, 1, place)[0])
+    return series(batch.first, min(limit, end), max(end - limit, 0))[::-1]
 
 
 def update(engine: Engine, tx: JobTransaction, batch_id: str, batch: BatchRecord) -> None:

@@ -11,6 +11,7 @@ import msgspec
 from tarry._core import callables
 from tarry._core.ids import new_id
 from tarry._errors import InvalidArgument, TarryError
+from tarry._jobs.features import tags
 from tarry._jobs.model import payload
 from tarry._jobs.model.call_settings import CallSettings
 from tarry._jobs.model.current import CURRENT_RUN
@@ -116,7 +117,10 @@ class Callbacks(JobFeature):
         new = NewJob(
             new_id(), name, row.queue, row.priority, call, min_format=min(row.min_format, 2)
         )
-        tx.add(LoadedJob(new.row(tx.now)))
+        callback = LoadedJob(new.row(tx.now))
+        callback.metadata.tags = job.metadata.tags
+        tx.add(callback)
+        tags.index(tx, callback)
         return new.id
 
     def pinned(self, jobs: Sequence[LoadedJob]) -> set[str]:

@@ -20,6 +20,7 @@ class CallSettings(msgspec.Struct):
     after: tuple[str, ...] = ()
     connection: object = None
     key: str | None = None
+    tags: tuple[str, ...] = ()
     timeout: float | None = None
     attempts: int | None = None
     timed: bool = False  # `delay` or `at` was given, even if that time has already come

@@ -55,6 +55,7 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
     # It ended in a user's transaction, and the features have not been told yet.
     hooks_deferred: bool = field(name="unsettled", default=False)
     key: str | None = None  # the user's own name for the job
+    tags: list[str] = []
     timeout: float | None = None  # given for this job, in place of its task's
     attempts: int | None = None  # the same
     backoff: list[float] = []  # the same
@@ -94,6 +95,11 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
         return self._needs_hooks(self._feature_fields())
 
     @property
+    def has_records(self) -> bool:
+        """Whether the engine's own fields name records, which must be deleted with the job."""
+        return bool(self.key or self.tags)
+
+    @property
     def changes_at_success(self) -> bool:
         """Whether the engine's own fields make a success more than a change of state."""
         return bool(
@@ -131,7 +137,7 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
     def _needs_hooks(self, others: dict[str, Any]) -> bool:
         return bool(
             others
-            or self.key
+            or self.has_records
             or self.reason
             or self.hooks_deferred
             or self.schedule

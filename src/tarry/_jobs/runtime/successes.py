@@ -70,7 +70,7 @@ class SuccessBatch:
         plan = self._plans[stored]
         if plan is None or success.id in self.batched or (success.attachment and not job):
             self.general.append(success)
-        elif plan.features or plan.metadata.key or report or success.attachment:
+        elif plan.features or plan.metadata.has_records or report or success.attachment:
             changed = self._metadata_with(stored, report) if report else None
             self.batched[success.id] = success
             self._endings.append(

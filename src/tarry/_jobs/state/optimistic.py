@@ -71,7 +71,7 @@ class OptimisticEnqueue:
             if were_read and not (raw.added or raw.puts):  # a duplicate
                 self._remember(keys, records, raw)
                 return (result,)
-            if (changes := _changes(raw, keys, records)) is None:
+            if (changes := _changes(raw, keys | tx.new_records, records)) is None:
                 return None
             (job,) = raw.added.values()
             if (answer := store.insert_if(job, changes)) is None:
@@ -82,7 +82,7 @@ class OptimisticEnqueue:
                 for notification in tx.notifications:
                     store.publish(JOBS_CHANNEL, notification)
                 return (result,)
-            records = answer.records
+            records = {key: value for key, value in answer.records.items() if key in keys}
         if len(self._skips) >= _MAX_KEYS:
             self._skips = {}
         self._skips |= dict.fromkeys(keys, _SKIP_WHEN_CONTENDED)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cache, partial
 from typing import Any
@@ -89,6 +89,7 @@ class JobStatus(_HasArguments):
         worker: The worker of its latest attempt.
         reason: What it waits for, why it was cancelled, or why its result was not stored.
         key: The name that the caller gave it with `using(key=)`.
+        tags: Those of the job that enqueued it, and then those from `using(tags=)`.
     """
 
     id: str
@@ -108,6 +109,7 @@ class JobStatus(_HasArguments):
     worker: str | None
     reason: str | None
     key: str | None = None
+    tags: list[str] = field(default_factory=list)
 
     @property
     def ended(self) -> bool:
@@ -171,6 +173,7 @@ def status_of(engine: Engine, row: JobRow) -> JobStatus:
         worker=worker_of(row.token) if row.token else None,
         reason=reason,
         key=metadata.key,
+        tags=metadata.tags,
     )
     object.__setattr__(status, "_load_args", cache(partial(_read_arguments, engine, row)))
     return status

@@ -77,6 +77,7 @@ class JobTransaction:
         self.timers: dict[str, float] = {}  # the keys of new timers, and the time until each
         self.unreported: list[tuple[JobRow, Failure]] = []  # errors to report after the commit
         self.peeks: dict[Line, Peek] = {}
+        self.new_records: set[str] = set()
         self.missed_lines: set[Line] = set()
         self.missed_jobs: set[str] = set()
         self.missed_records: set[str] = set()
@@ -138,6 +139,11 @@ class JobTransaction:
         if key not in self._asked_records and key not in self.raw.records:
             self.missed_records.add(key)
         return self.raw.records.get(key)
+
+    def add_record(self, key: str, value: bytes) -> None:
+        """Store a record that cannot exist yet, because its key holds the id of a new job."""
+        self.new_records.add(key)
+        self.put(key, value)
 
     def peek(self, line: Line) -> Peek:
         """How a line looked just before this transaction. It is loaded like a record."""

@@ -16,7 +16,7 @@ from tarry._guards.rules import JobSignal, waits
 from tarry._jobs.api.steps.run_log import CURRENT_STEP, StepLog
 from tarry._jobs.api.steps.step import Step
 from tarry._jobs.api.steps.suspension import Operation
-from tarry._jobs.features import file_refs
+from tarry._jobs.features import file_refs, tags
 from tarry._jobs.features.workflows import log as step_log
 from tarry._jobs.features.workflows import storage, values
 from tarry._jobs.model.control import Abort, Retry, Snooze
@@ -36,6 +36,7 @@ def undo_without_value(step: Step) -> Undo | None:
     metadata = JobMetadata(settings.expires_at, settings.expires_in, definition.keep)
     metadata.hidden = definition.policy.hidden
     metadata.timeout, metadata.attempts = settings.timeout, settings.attempts
+    metadata.tags = tags.with_inherited(settings.tags)
     job.metadata = metadata.dump()
     return Undo(job, next(iter(definition.signature.names)))
 

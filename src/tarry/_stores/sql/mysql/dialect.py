@@ -71,7 +71,17 @@ class MySQLDialect(Dialect):
     # When pages split or merge, InnoDB turns a caller's row lock at REPEATABLE READ into a lock on
     # the gap before that row. Keys under these prefixes grow with time, so every new one
     # would fall into the gap before the next prefix. These keys sort between the prefixes.
-    separators = ("children0", "edge0", "signal0", "step0", "steplog0", "timer0", "unwind0")
+    separators = (
+        "children0",
+        "edge0",
+        "log0",
+        "signal0",
+        "step0",
+        "steplog0",
+        "tag0",
+        "timer0",
+        "unwind0",
+    )
 
     def __init__(self, prefix: str, timeout: float, locks_gaps: bool = False) -> None:
         self._prefix, self._timeout = prefix, timeout
