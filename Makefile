@@ -7,7 +7,7 @@ SEED ?= 1
 # Or each of the many processes that tests and benchmarks start would compile everything again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test quick lint docs reference screenshot chaos simulate soak bench test-newest test-lowest pin
+.PHONY: demo serve test quick lint docs reference screenshot chaos simulate soak bench test-newest test-lowest test-wine pin
 
 demo: .venv/example
 	$(BIN)/python -m hospital.demo
@@ -64,6 +64,17 @@ test-newest: .venv/dev
 	    micromamba create -q -y -p $(SERVERS)/rabbitmq-server -c conda-forge rabbitmq-server
 	TARRY_TEST_BIN=$(SERVERS)/rabbitmq-server/bin $(BIN)/pytest -n 2 --dist loadgroup \
 	    --stores sqlite tests/brokers
+
+# Needs wine, wine64 and micromamba. The tests that are left out need `fork`, or a package with
+# Rust code, which Wine 8 cannot load.
+WINE_PYTEST := tests/windows/wine.sh -m pytest -n 2 -p no:cacheprovider
+test-wine: .venv/dev
+	$(BIN)/mypy --strict --platform win32 --cache-dir .mypy_cache/win32 --exclude platform/posix src
+	$(BIN)/mypy --strict --platform darwin --cache-dir .mypy_cache/darwin src
+	$(WINE_PYTEST) --stores sqlite tests/windows tests/stores/contract \
+	    --ignore-glob "*test_concurrency.py" --ignore-glob "*test_open_transactions.py"
+	$(WINE_PYTEST) -m logic -k "not encrypt" tests/jobs tests/workflows tests/cron tests/guards \
+	    tests/cache --ignore tests/cache/test_callables.py --ignore tests/cache/test_references.py
 
 # Tests that use each dependency, with every dependency at the lowest version that we declare.
 LOWEST_PYTEST := .venv-lowest/bin/pytest -n 2 --dist loadgroup

@@ -52,6 +52,7 @@ nav:
       - frameworks/gevent.md
   - Operating:
       - operating/deployment.md
+      - operating/platforms.md
       - operating/upgrading.md
       - operating/dashboard.md
       - operating/http-api.md

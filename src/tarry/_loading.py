@@ -18,9 +18,12 @@ def load_app(spec: str, *, for_worker: bool = False) -> App:
 
 
 def _find_app(spec: str) -> App:
-    name, _, attribute = spec.strip().partition(":")
+    spec = spec.strip()
+    drive = spec[:2] if spec[1:3] in (":\\", ":/") else ""  # as in C:\clinic\tasks.py:app
+    name, _, attribute = spec.removeprefix(drive).partition(":")
+    name = drive + name
     root = Path(os.getcwd())
-    if name.endswith(".py") or os.sep in name:
+    if name.endswith(".py") or os.sep in name or "/" in name:
         file = Path(name).with_suffix(".py")
         if not file.is_file():
             raise ConfigError(f"cannot load the app: there is no file {file}")

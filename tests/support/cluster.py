@@ -1,7 +1,6 @@
 """Real `tarry` processes on one store, and a journal of what their jobs did."""
 
 import contextlib
-import fcntl
 import json
 import os
 import signal
@@ -13,8 +12,9 @@ from pathlib import Path
 import psutil
 
 import tarry
+from tarry._stores.sql.sqlite.write_lock import lock_file
 from tests.support import repairs
-from tests.support.server import alive
+from tests.support.server import alive, file_lock
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
@@ -23,7 +23,10 @@ ROOT = Path(__file__).parents[2]
 def note(event, **fields):
     """Called by jobs: add a line to the journal, which tarry knows nothing of."""
     line = json.dumps({"event": event, "pid": os.getpid(), "time": time.time(), **fields})
-    with open(Path(os.environ["TEST_FOLDER"], "journal"), "a") as journal:
+    path = Path(os.environ["TEST_FOLDER"], "journal")
+    # On Windows, two processes that append can overwrite each other's lines.
+    turn = file_lock(f"{path}-lock") if psutil.WINDOWS else contextlib.nullcontext()
+    with turn, open(path, "a") as journal:
         journal.write(line + "\n")
 
 
@@ -49,13 +52,20 @@ class Process:
         self._log = cluster.folder / f"process-{len(cluster.processes)}.log"
         with open(self._log, "w") as log:
             self.popen = subprocess.Popen(
-                argv, env=env, cwd=cwd, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                argv,
+                env=env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                # A console of its own, so that a Ctrl-C for it does not reach the tests.
+                creationflags=subprocess.CREATE_NO_WINDOW if psutil.WINDOWS else 0,
             )
         self.pid = self.popen.pid
         self._paused = []
 
     def log(self):
-        return self._log.read_text(errors="replace")
+        return self._log.read_text("utf-8", "replace")
 
     def logs(self, text):
         until(lambda: text in self.log(), message=self.log)
@@ -71,7 +81,7 @@ class Process:
     def kill(self):
         """SIGKILL for the supervisor and all that it started, as when a host dies."""
         family = self.family()
-        _signal(family, signal.SIGKILL)
+        _signal(family, signal.SIGTERM if psutil.WINDOWS else signal.SIGKILL)
         self.popen.wait()
         until(lambda: not any(map(alive, family)))
 
@@ -134,7 +144,7 @@ class Cluster:
             cwd=self.folder,
             input=input,
             capture_output=True,
-            text=True,
+            encoding="utf-8",
             timeout=120,
         )
         repairs.read(done.stderr)
@@ -165,7 +175,7 @@ class Cluster:
             yield
             return
         with open(self.url.removeprefix("sqlite:///") + "-lock", "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            lock_file(lock.fileno(), wait=True)
             yield
 
     def __enter__(self):

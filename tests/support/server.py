@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import fcntl
 import glob
 import hashlib
 import os
@@ -16,6 +15,11 @@ from pathlib import Path
 import psutil
 
 from tests.support.waiting import until
+
+if psutil.WINDOWS:
+    from tarry._win32 import lock_file
+else:
+    import fcntl
 
 HOST = "127.0.0.1"
 _reservations = {}
@@ -66,10 +70,13 @@ def _release_all_ports():
 
 
 @contextlib.contextmanager
-def file_lock(path, mode=fcntl.LOCK_EX):
+def file_lock(path, shared=False):
     """Wait for a lock between processes. The system releases it if its holder dies."""
     with open(path, "a+") as file:
-        fcntl.lockf(file, mode)  # unlike flock, a forked child doesn't keep it
+        if psutil.WINDOWS:  # only the servers need a shared lock, and none runs there
+            lock_file(file.fileno(), wait=True)
+        else:  # unlike flock, a forked child doesn't keep it
+            fcntl.lockf(file, fcntl.LOCK_SH if shared else fcntl.LOCK_EX)
         yield
 
 

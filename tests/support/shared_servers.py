@@ -6,7 +6,6 @@ any one runner, and it stops when the run ends, even if pytest is killed.
 """
 
 import contextlib
-import fcntl
 import functools
 import pickle
 import re
@@ -37,7 +36,8 @@ def run_folder():
             yield folder
     finally:
         with file_lock(folder / "owners"):
-            shutil.rmtree(folder)
+            pass
+        shutil.rmtree(folder)
 
 
 class SharedServer:
@@ -99,7 +99,7 @@ def _start_owner(kind, folder):
 def _own(kind, folder):
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     Server.durable, Server.run_folder = False, folder
-    with file_lock(folder / "owners", fcntl.LOCK_SH), contextlib.ExitStack() as stack:
+    with file_lock(folder / "owners", shared=True), contextlib.ExitStack() as stack:
         try:
             answer = stack.enter_context(backends.backend(kind))
         except Missing as error:
@@ -107,7 +107,7 @@ def _own(kind, folder):
         data = pickle.dumps(answer)
         sys.stdout.buffer.write(b"%d\n%s" % (len(data), data))
         sys.stdout.flush()
-        stack.enter_context(file_lock(folder / "running", fcntl.LOCK_SH))
+        stack.enter_context(file_lock(folder / "running", shared=True))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import click
 
 from tarry._cli import cache, cron, dashboard, jobs, overview, sharing, steps, worker
 from tarry._cli.options import app_option
+from tarry._cli.streams import use_utf8
 from tarry._core.checks import printable
 from tarry._errors import TarryError
 
@@ -39,8 +40,10 @@ for _command in (
 
 
 def main() -> None:
+    use_utf8()
     try:
-        sys.exit(cli.main(prog_name="tarry", standalone_mode=False))
+        # On Windows, click would replace each * of a cron expression with the names of files.
+        sys.exit(cli.main(prog_name="tarry", standalone_mode=False, windows_expand_args=False))
     except click.exceptions.NoArgsIsHelpError as error:
         click.echo(error.format_message())
     except click.ClickException as error:

@@ -2,42 +2,38 @@
 
 import contextlib
 import logging
-import subprocess
-import sys
 import time
 from collections.abc import Generator
 from pathlib import Path
 
-from tarry._worker.platform.posix import GroupKiller
+from tarry._worker.platform import system
 
 log = logging.getLogger("tarry")
 
 _CHECK_EVERY_MS = 300
 
 
-def run_with_reload(arguments: list[str], signals: list[int]) -> None:
-    reaper = GroupKiller()
+def run_with_reload(arguments: list[str], signals: list[None]) -> None:
+    starter = system.starter(["-m", "tarry", *arguments])
     with contextlib.closing(_watch_sources()) as changes:
         while not signals:
             next(changes)  # the watch must be active, and hold no old changes, before the import
-            command = [sys.executable, "-m", "tarry", *arguments]
-            worker = subprocess.Popen(command, start_new_session=True)
-            reaper.watch(worker.pid)
+            worker = starter.start_worker()
             # A worker that fails, for example on a syntax error, starts again at the next change.
             while not signals and worker.poll() != 0:
                 if next(changes):
                     log.info("A source file changed, so the worker restarts")
                     break
             finished = worker.poll() == 0
-            worker.terminate()
+            worker.request_stop()
             while worker.poll() is None:
                 time.sleep(0.05)
                 if len(signals) > 1:
-                    worker.terminate()
-            reaper.forget(worker.pid)
+                    worker.request_stop()
+            worker.close()
             if finished:
                 break
-    reaper.close()
+    starter.close()
 
 
 def _watch_sources() -> Generator[bool, None, None]:

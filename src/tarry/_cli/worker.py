@@ -1,7 +1,6 @@
 """`tarry worker`."""
 
 import gc
-import signal
 import sys
 import time
 from dataclasses import replace
@@ -12,8 +11,6 @@ import click
 from tarry._app import App
 from tarry._cli.dashboard import serve_probe
 from tarry._cli.options import Seconds, app_option, app_spec
-from tarry._cli.reload import run_with_reload
-from tarry._errors import ConfigError
 from tarry._loading import load_app
 from tarry._worker import logs, settings
 
@@ -71,16 +68,13 @@ def worker(
     spec = app_spec(target or spec)
     if not spec:
         raise click.UsageError("name the app, as in `tarry worker tasks:app`, or set TARRY_APP")
-    if sys.platform == "win32":
-        raise ConfigError("`tarry worker` needs Linux or macOS; on Windows use app.worker()")
     chosen = settings.WorkerSettings(queues=settings.queue_names(",".join(queues)), **options)
-    from tarry._worker.platform.init import fork_under_init
-    from tarry._worker.supervisor.supervisor import Supervisor  # other commands start faster
+    from tarry._cli.reload import run_with_reload  # here, so that other commands start faster
+    from tarry._worker.platform import system
+    from tarry._worker.supervisor.supervisor import Supervisor
 
-    fork_under_init()
-    signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, _: signals.append(number))
+    signals: list[None] = []
+    system.on_stop_request(lambda: signals.append(None))
     if reload:
         logs.configure(log_format, log_level)
         run_with_reload([arg for arg in sys.argv[1:] if arg != "--reload"], signals)
@@ -89,8 +83,7 @@ def worker(
     app = load_app(spec, for_worker=True)
     chosen = replace(chosen, **_defaults_of(app))
     logs.configure(log_format, log_level)
-    child = [sys.executable, "-u", "-m", "tarry._cli.child", spec]
-    child += [log_format or "", log_level or ""]
+    child = ["-u", "-m", "tarry._cli.child", spec, log_format or "", log_level or ""]
     supervisor = Supervisor(app._engine, chosen, child)
     if probe:
         serve_probe(probe, supervisor)

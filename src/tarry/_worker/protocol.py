@@ -1,7 +1,6 @@
 """The messages between the supervisor and its children."""
 
 import contextlib
-import socket
 from collections.abc import Iterator
 from itertools import chain
 from typing import Any
@@ -13,6 +12,7 @@ from tarry._jobs.model.metadata import ProgressReport
 from tarry._jobs.model.requests import DONE, Answer, Request
 from tarry._jobs.runtime.outcome import Outcome, RunKey
 from tarry._stores.contract import Claimed, Success
+from tarry._worker.platform.interface import ByteStream
 
 # A reply names its error by the position of the first of these that fits.
 _ERRORS = (
@@ -92,21 +92,21 @@ Event = Ready | Started | Report | Requests
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def send(sock: socket.socket, message: Command | Event) -> None:
+def send(stream: ByteStream, message: Command | Event) -> None:
     data = _encode(message)
-    sock.sendall(len(data).to_bytes(8) + data)
+    stream.sendall(len(data).to_bytes(8) + data)
 
 
-def receive(sock: socket.socket, kind: Any) -> Iterator[Any]:
+def receive(stream: ByteStream, kind: Any) -> Iterator[Any]:
     """Messages, until the other side is gone."""
-    return chain.from_iterable(receive_batches(sock, kind))
+    return chain.from_iterable(receive_batches(stream, kind))
 
 
-def receive_batches(sock: socket.socket, kind: Any) -> Iterator[list[Any]]:
+def receive_batches(stream: ByteStream, kind: Any) -> Iterator[list[Any]]:
     """The same, with the messages that arrived together in one list."""
     decode, data = msgspec.msgpack.Decoder(kind).decode, bytearray()
     with contextlib.suppress(ConnectionError):
-        while more := sock.recv(1 << 16):
+        while more := stream.recv(1 << 16):
             data += more
             messages, start = [], 0
             while (end := start + 8 + int.from_bytes(data[start : start + 8])) <= len(data):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+import sys
 import threading
 import types
 from collections.abc import Awaitable, Generator, Iterator
@@ -27,8 +28,13 @@ def on_main_thread(seconds: float, error: Exception | None = None) -> Iterator[N
         if armed:
             raise error or _error(seconds)
 
-    signal.signal(signal.SIGUSR1, handle)
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1))
+    if sys.platform == "win32":  # no other signal ends a `time.sleep` there
+        signal.signal(signal.SIGINT, handle)
+        timer = threading.Timer(seconds, signal.raise_signal, (signal.SIGINT,))
+    else:
+        signal.signal(signal.SIGUSR1, handle)
+        main = threading.get_ident()
+        timer = threading.Timer(seconds, signal.pthread_kill, (main, signal.SIGUSR1))
     timer.daemon = True
     timer.start()
     try:

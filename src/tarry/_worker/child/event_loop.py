@@ -2,23 +2,44 @@
 
 import asyncio
 import threading
-from typing import Any, Self
+from concurrent.futures import Future
+from typing import Any
 
 from tarry._jobs.api.run import CURRENT, Run
-from tarry._worker.platform.posix import kill_tree
+from tarry._worker.platform import system
+from tarry._worker.platform.descendants import kill_tree
 
 
-class JobLoop(asyncio.SelectorEventLoop):
+def new_job_loop() -> "JobLoop":
+    combined: type[JobLoop] = type("JobLoop", (JobLoop, system.loop_class()), {})
+    return combined()
+
+
+def start_job_loop() -> "JobLoop":
+    """Return a loop that runs on a new thread."""
+    made: Future[JobLoop] = Future()
+
+    def serve() -> None:
+        # On this thread: on the main one, a Windows loop would take over the program's signals.
+        try:
+            loop = new_job_loop()
+        except BaseException as error:
+            made.set_exception(error)
+        else:
+            made.set_result(loop)
+            loop._serve()
+
+    threading.Thread(target=serve, name="tarry async jobs", daemon=True).start()
+    return made.result()
+
+
+class JobLoop(asyncio.BaseEventLoop):
+    """`new_job_loop` combines it with the system's kind of loop."""
+
     def __init__(self) -> None:
         super().__init__()
         self._programs: dict[Run, list[asyncio.SubprocessTransport]] = {}
         self._finished = self.create_future()
-
-    @classmethod
-    def started(cls) -> Self:
-        loop = cls()
-        threading.Thread(target=loop._serve, name="tarry async jobs", daemon=True).start()
-        return loop
 
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self):

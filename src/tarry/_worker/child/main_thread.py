@@ -4,6 +4,7 @@ import _signal  # type: ignore[import-not-found]
 import asyncio
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
@@ -12,7 +13,7 @@ from tarry._jobs.api.run import Run
 from tarry._jobs.runtime.outcome import Outcome
 from tarry._jobs.state.engine import Engine
 from tarry._stores.contract import Success
-from tarry._worker.child.event_loop import JobLoop
+from tarry._worker.child.event_loop import new_job_loop
 from tarry._worker.child.runner import Runner
 from tarry._worker.protocol import Command, Event
 
@@ -23,7 +24,7 @@ class MainThreadRunner(Runner):
     runs_alone = True
 
     def __init__(self, engine: Engine, send: Callable[[Event], None]) -> None:
-        super().__init__(engine, 1, send, JobLoop())
+        super().__init__(engine, 1, send, new_job_loop())
         self._loop_is_used = False
         self._helper: threading.Thread | None = None
 
@@ -42,7 +43,8 @@ class MainThreadRunner(Runner):
 
     def _done(self, run: Run, outcome: Success | Outcome) -> None:
         # What one job has set must not kill the process during the next.
-        signal.alarm(0)
+        if sys.platform != "win32":
+            signal.alarm(0)
         for number, handler in self._handlers.items():
             _signal.signal(number, handler)  # `signal` adds conversions that cost more than a job
         super()._done(run, outcome)

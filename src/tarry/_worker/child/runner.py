@@ -23,7 +23,7 @@ from tarry._jobs.runtime.execute import aexecute, execute, unexpected
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind, RunKey
 from tarry._jobs.state.engine import Engine
 from tarry._stores.contract import Claimed, Success
-from tarry._worker.child.event_loop import JobLoop
+from tarry._worker.child.event_loop import JobLoop, start_job_loop
 from tarry._worker.child.link import SupervisorLink
 from tarry._worker.protocol import Command, Event, Ready, Replies, Report, Start, Started
 
@@ -93,7 +93,7 @@ class Runner:
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
-        return self._given_loop or JobLoop.started()
+        return self._given_loop or start_job_loop()
 
     def _running_loop(self) -> asyncio.AbstractEventLoop:
         """Return the loop, for a sync job that has a coroutine to run."""

@@ -7,49 +7,45 @@ gives each permit to only one of them, and the child need not answer: it may be 
 A permit is the position of its job among all that were sent to this child.
 """
 
-import os
 import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 _SIZE, _WRAP = 4, 1 << 32
 MOST_PERMITS = 1000  # so many fit in the smallest pipe, so a write never waits
 
 
-def _read(fd: int, count: int) -> bytes:
-    try:
-        return os.read(fd, count * _SIZE)
-    except BlockingIOError:
-        return b""
+class PermitIssuer(ABC):
+    """The supervisor's side. Each system has its own kind of pipe."""
 
-
-class PermitIssuer:
-    """The supervisor's side."""
-
-    def __init__(self) -> None:
-        self.fd, self._write_end = os.pipe()
-        os.set_blocking(self.fd, False)
-        self._issued = 0
+    _issued = 0
 
     def issue(self, count: int) -> None:
         """Call it before the jobs are sent."""
         numbers = [number % _WRAP for number in range(self._issued, self._issued + count)]
         self._issued += count
-        os.write(self._write_end, struct.pack(f"!{count}I", *numbers))
+        self._write(struct.pack(f"!{count}I", *numbers))
 
     def revoke(self) -> int:
         """Return how many of the last jobs will now never start."""
-        return len(_read(self.fd, MOST_PERMITS)) // _SIZE
+        return len(self._read(MOST_PERMITS * _SIZE)) // _SIZE
 
-    def close(self) -> None:
-        os.close(self.fd)
-        os.close(self._write_end)
+    @abstractmethod
+    def _read(self, most: int) -> bytes:
+        """Never waits."""
+
+    @abstractmethod
+    def _write(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class PermitTaker:
-    """The child's side."""
+    """The child's side. `read` takes up to so many bytes from the pipe, and never waits."""
 
-    def __init__(self, fd: int) -> None:
-        os.set_inheritable(fd, False)
-        self._fd = fd
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read = read
         self._position = 0
         self._held = b""  # the permit of a later job, read in place of one that was revoked
 
@@ -57,6 +53,6 @@ class PermitTaker:
         """Return whether the next job may start. Call it once for each job, in their order."""
         wanted = (self._position % _WRAP).to_bytes(_SIZE)
         self._position += 1
-        permit = self._held or _read(self._fd, 1)
+        permit = self._held or self._read(_SIZE)
         self._held = b"" if permit == wanted else permit
         return permit == wanted

@@ -2,9 +2,6 @@
 
 import contextlib
 import logging
-import signal
-import socket
-import subprocess
 import threading
 from collections.abc import Sequence
 from queue import SimpleQueue
@@ -12,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from tarry._core.monotonic import MonotonicClock
 from tarry._worker import protocol
-from tarry._worker.platform.fork_server import ForkServer, Process, spawn
+from tarry._worker.platform import system
+from tarry._worker.platform.interface import ChildTree
 from tarry._worker.platform.permits import PermitIssuer
-from tarry._worker.platform.posix import GroupKiller, kill_group, kill_tree
 from tarry._worker.protocol import Command, Event, Start
 from tarry._worker.supervisor.children import TO_EXIT, Child, OnEvent, OnExit, Role
 
@@ -23,34 +20,20 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("tarry")
 
-# While jobs wait in an isolated child, its events are read in batches. Until then they are in the
-# socket, which keeps them if the child dies.
-_READ_EVERY = 0.004
-_EVENTS_BUFFER = 1 << 20
+_READ_EVERY = 0.004  # while jobs wait in an isolated child, its events are read in batches
 
 
 class Launcher:
-    """Starts the processes of one worker. Its helper processes start on first use."""
+    """Starts the children of one worker. `arguments` are for Python."""
 
-    def __init__(self, command: Sequence[str], clock: MonotonicClock) -> None:
-        self._command, self.clock = command, clock
-        self.killer = GroupKiller()
-        self.fork_server = ForkServer(command)
+    def __init__(self, arguments: Sequence[str], clock: MonotonicClock) -> None:
+        self.starter, self.clock = system.starter(arguments), clock
         self.error: str | None = None  # why the latest start failed, if it did
 
-    def start(self, role: Role, fds: Sequence[int], slots: int) -> Process:
-        # Only isolated children come and go often enough to be worth the server's own memory.
-        if role is Role.ISOLATED:
-            process = self.fork_server.start(fds, str(slots))
-        else:
-            process = spawn(self._command, fds, str(slots))
-        self.killer.watch(process.pid)
+    def start(self, role: Role, slots: int) -> ChildTree:
+        process = self.starter.start_child(slots, role is Role.ISOLATED)
         self.error = None
         return process
-
-    def check(self) -> None:
-        self.killer.check()
-        self.fork_server.reap()
 
 
 class ChildProcess(Child):
@@ -63,7 +46,7 @@ class ChildProcess(Child):
         self._launcher, self._on_event, self._on_exit = launcher, on_event, on_exit
         self._stopped_at: float | None = None
         self._commands: SimpleQueue[Command | None] = SimpleQueue()
-        self._process: Process | None = None
+        self._process: ChildTree | None = None
         self._permits: PermitIssuer | None = None
         self._measured: psutil.Process | None = None
         threading.Thread(target=self._run, name="tarry events", daemon=True).start()
@@ -72,17 +55,18 @@ class ChildProcess(Child):
         how = "was stopped"
         try:
             if process := self._start():
-                how = _describe(self._serve(process))
+                how = system.describe_exit(self._serve(process))
         finally:
             self._on_exit(self, how)
             if self._permits:  # last, because the pool uses them until it knows of the exit
                 self._permits.close()
 
-    def _start(self) -> Process | None:
+    def _start(self) -> ChildTree | None:
         """Keep trying, because the host may lack memory or processes only for a moment."""
         while self.killed_at is None and self._process is None:
             try:
-                self._launch()
+                self._process = self._launcher.start(self.role, self.slots)
+                self._permits = self._process.permits
             except OSError as error:
                 if self.killed_at is None:
                     log.warning("Could not start a child process: %s", error)
@@ -92,45 +76,27 @@ class ChildProcess(Child):
             self.kill()
         return self._process
 
-    def _launch(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs, contextlib.ExitStack() as on_error:
-            on_error.enter_context(self._socket)
-            fds, permits = [theirs.fileno()], None
-            if self.role is Role.ISOLATED:
-                permits = on_error.enter_context(contextlib.closing(PermitIssuer()))
-                fds.append(permits.fd)
-                with contextlib.suppress(OSError):  # with less, the child only waits more often
-                    theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _EVENTS_BUFFER)
-            self._process = self._launcher.start(self.role, fds, self.slots)
-            self._permits = permits
-            on_error.pop_all()
-
-    def _serve(self, process: Process) -> int:
+    def _serve(self, process: ChildTree) -> int:
         """Pass on its events until it ends, and return its exit status."""
-        writer = threading.Thread(target=self._write, name="tarry commands", daemon=True)
+        writer = threading.Thread(
+            target=self._write, args=[process], name="tarry commands", daemon=True
+        )
         try:
             writer.start()
-            self._read()
+            self._read(process)
         finally:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(1)  # the socket closes a moment before an exit is complete
-            kill_group(process.pid)
-            status = process.wait()
-            self._launcher.killer.forget(process.pid)
+            status = process.close()
             self._commands.put(None)
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RDWR)
             if writer.is_alive():
                 writer.join()
-            self._socket.close()
+            process.close_stream()
         return status
 
-    def _read(self) -> None:
-        for events in protocol.receive_batches(self._socket, Event):
+    def _read(self, process: ChildTree) -> None:
+        for events in protocol.receive_batches(process.stream, Event):
             for event in protocol.merge(events):
                 self._on_event(self, event)
-            if self._permits and (waiting := len(self.jobs) - 1) > 0:
+            if process.permits and (waiting := len(self.jobs) - 1) > 0:
                 self._clock.sleep(min(waiting * self.job_seconds, _READ_EVERY))
 
     def send(self, command: Command) -> None:
@@ -141,17 +107,16 @@ class ChildProcess(Child):
     def revoke(self) -> int:
         return self._permits.revoke() if self._permits else 0
 
-    def _write(self) -> None:
+    def _write(self, process: ChildTree) -> None:
         with contextlib.suppress(OSError):
             while command := self._commands.get():
-                protocol.send(self._socket, command)
-            self._socket.shutdown(socket.SHUT_WR)
+                protocol.send(process.stream, command)
+            process.end_sending()
 
     def kill(self) -> None:
         self.retiring, self.killed_at = True, self.killed_at or self._clock.now()
-        if self._process and self._process.poll() is None:
-            kill_tree(self._process.pid)
-            kill_group(self._process.pid)
+        if self._process:
+            self._process.kill()
 
     def stop(self) -> None:
         if self._stopped_at is None:
@@ -161,10 +126,9 @@ class ChildProcess(Child):
             self.kill()
 
     def check(self) -> None:
-        # A process that a job forked keeps the socket open after the child has died.
+        # A process that a job forked keeps the stream open after the child has died.
         if self._process and self._process.poll() is not None:
-            with contextlib.suppress(OSError):
-                self._socket.shutdown(socket.SHUT_RD)
+            self._process.end_receiving()
 
     def memory(self) -> int:
         import psutil
@@ -175,9 +139,3 @@ class ChildProcess(Child):
             return self._measured.memory_info().rss if self._measured else 0
         except psutil.Error:
             return 0
-
-
-def _describe(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    return f"was killed by signal {-status} ({signal.strsignal(-status)})"

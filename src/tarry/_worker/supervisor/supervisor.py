@@ -37,9 +37,9 @@ _PRUNE_EVERY = 5.0
 class Supervisor:
     """It runs no job code, so no job can delay its heartbeat.
 
-    `command` starts a child process. With None, the children are threads, and async jobs run on
-    `loop` if one is given. A test can pass its own `spawn` and `periodic`, and set the engine's
-    clock, to drive the worker step by step.
+    `command` holds Python's arguments for a child process. With None, the children are threads,
+    and async jobs run on `loop` if one is given. A test can pass its own `spawn` and `periodic`,
+    and set the engine's clock, to drive the worker step by step.
     """
 
     def __init__(
@@ -155,7 +155,7 @@ class Supervisor:
         return {run for run in runs if run[1] == claiming or run in held}
 
     def _supervise(self) -> float:
-        self._launcher.check()
+        self._launcher.starter.check()
         return self._pool.supervise()
 
     def _interrupt(self) -> float:
@@ -235,7 +235,7 @@ class Supervisor:
 
         self._wait(is_done, self._settings.grace)
         pool.close()
-        self._launcher.fork_server.close()
+        self._launcher.starter.stop_starting()
         self._wait(pool.is_empty, 10)
         deadline = self._clock.now() + timeout
         self._claiming.join(timeout)
@@ -246,7 +246,7 @@ class Supervisor:
             unlisten()
         for periodic in (*self._essential, *self._maintenance):
             periodic.join(deadline - self._clock.now())
-        self._launcher.killer.close()
+        self._launcher.starter.close()
         try:
             if stored:
                 self._heartbeat.deregister()

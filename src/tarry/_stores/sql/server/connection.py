@@ -2,6 +2,7 @@
 
 import os
 import select
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from time import monotonic
@@ -55,7 +56,7 @@ class SQLConnection(ABC):
 
 def wait_for_socket(fd: int, timeout: float, write: bool = False) -> bool:
     """Wait until a socket can be read, or with `write` also until it can be written."""
-    if not hasattr(select, "poll"):  # Windows
+    if sys.platform == "win32" or not hasattr(select, "poll"):
         return any(select.select([fd], [fd] if write else [], [fd], timeout))
     poller = select.poll()
     poller.register(fd, select.POLLIN | (select.POLLOUT if write else 0))

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import sys
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar
@@ -12,9 +13,13 @@ from tarry._stores.common.notifier import Callback, Notifier
 from tarry._stores.contract import Decide
 from tarry._stores.sql.sqlite.database import Database
 from tarry._stores.sql.sqlite.dialect import SQLiteDialect
-from tarry._stores.sql.sqlite.pipes import PipeNotifier
 from tarry._stores.sql.statements import Names, Program, Rows, Statement, run
 from tarry._stores.sql.store import SQLStore
+
+if sys.platform == "win32":
+    from tarry._stores.sql.sqlite.datagrams import DatagramNotifier as HostNotifier
+else:
+    from tarry._stores.sql.sqlite.pipes import PipeNotifier as HostNotifier
 
 T = TypeVar("T")
 
@@ -46,11 +51,11 @@ class SQLiteStore(SQLStore):
         self.description = f"sqlite:///{self.path}" if self.path else "memory://"
         self._database = Database(self.path, synchronous, timeout, self.description)
         self._expand = lru_cache(256)(lambda text: text.format_map(names))
-        self._in_process = Notifier()
-        self._pipes = None
-        if self.path and hasattr(os, "mkfifo"):
-            self._pipes = PipeNotifier(f"{os.path.realpath(self.path)}-wake", namespace)
-        self.pushes = self._pipes is not None or not self.shared
+        self._notifier: Notifier | HostNotifier = (
+            HostNotifier(f"{os.path.realpath(self.path)}-wake", namespace)
+            if self.path
+            else Notifier()
+        )
 
     def _run(self, program: Callable[[], Program[T]], connection: sqlite3.Connection) -> T:
         def execute(statement: Statement) -> Rows:
@@ -69,20 +74,15 @@ class SQLiteStore(SQLStore):
         return self.dialect.clock()
 
     def publish(self, channel: str, message: str = "") -> None:
-        if self._pipes:
-            self._pipes.publish(channel, message)
-        else:
-            self._in_process.dispatch(channel, message)
+        self._notifier.publish(channel, message)
 
     def listen(self, channel: str, callback: Callback) -> Callable[[], None]:
-        if self._pipes:
-            return self._pipes.listen(channel, callback)
-        return self._in_process.listen(channel, callback)
+        return self._notifier.listen(channel, callback)
 
     def close(self) -> None:
         self._database.close()
-        if self._pipes:
-            self._pipes.close()
+        if isinstance(self._notifier, HostNotifier):
+            self._notifier.close()
 
 
 class MemoryStore(SQLiteStore):

@@ -1,4 +1,4 @@
-"""Ending processes together with the programs that they started."""
+"""Ending process groups, also when this process dies."""
 
 import contextlib
 import os
@@ -22,21 +22,6 @@ for group in groups:
     except OSError:
         pass
 """
-
-
-def kill_tree(pid: int) -> None:
-    """Kill a process and its descendants, also those that have left its process group."""
-    import psutil
-
-    with contextlib.suppress(psutil.Error):
-        root = psutil.Process(pid)
-        root.suspend()  # so that it starts no more
-        try:
-            for process in root.children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-        finally:
-            root.kill()
 
 
 def kill_group(leader: int) -> None:

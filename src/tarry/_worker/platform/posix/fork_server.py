@@ -140,7 +140,7 @@ class ForkServer:
 
     def reap(self) -> None:
         """Wait for any orphan of a job that this process adopted by chance, during a fork."""
-        if not self._has_adopted:
+        if sys.platform != "linux" or not self._has_adopted:
             return
         with contextlib.suppress(ChildProcessError, ProcessLookupError):
             if server := self._server:
