@@ -43,6 +43,8 @@ nav:
       - stores/redis.md
       - stores/redis-cluster.md
       - stores/brokers.md
+      - stores/moving.md
+      - stores/backup.md
       - stores/performance.md
   - Frameworks:
       - frameworks/django.md

@@ -78,6 +78,9 @@ TARGETS = [
              form="{:.2f}x"),
     _ceiling("Pickup, over Taskiq's", 1.3, "queues.tarry.pickup_ratio", stores=["redis"],
              form="{:.2f}x"),
+    _ceiling("Seconds to copy 1,000,000 jobs from SQLite", 120, "moving.copy.seconds",
+             stores=["postgres"], form="{:.0f}"),
+    _ceiling("MiB to copy them", 200, "moving.copy.mib", stores=["postgres"], form="{:.0f}"),
     _ceiling("`import tarry` in ms, before any store is chosen", 100, "imports.milliseconds",
              stores=["any"], form="{:.0f}"),
 ]  # fmt: skip

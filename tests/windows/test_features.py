@@ -10,8 +10,8 @@ from queue import SimpleQueue
 
 import pytest
 
-from tarry._stores.sql.sqlite.write_lock import WriteLock
 from tarry._jobs.model.worker_record import registered
+from tarry._stores.sql.sqlite.write_lock import WriteLock
 from tests.support.cluster import ROOT
 from tests.support.waiting import until
 from tests.windows.console import CTRL_C, press
@@ -68,7 +68,9 @@ def test_processes_share_one_load_and_see_an_invalidation(cluster, worker, send)
 
     assert len({job.result(timeout=120) for job in jobs}) == len(cluster.journal("load")) == 1
     send("forget_price", item="soap").result(timeout=120)
-    until(lambda: send("read_price", item="soap").result(timeout=120) and cluster.journal("load")[1:])
+    until(
+        lambda: send("read_price", item="soap").result(timeout=120) and cluster.journal("load")[1:]
+    )
 
 
 def test_the_dashboard_and_the_probe_serve_until_ctrl_c(cluster, worker, send):

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from tarry._cli import cache, cron, dashboard, jobs, overview, sharing, steps, worker
+from tarry._cli import cache, copying, cron, dashboard, jobs, overview, sharing, steps, worker
 from tarry._cli.options import app_option
 from tarry._cli.streams import use_utf8
 from tarry._core.checks import printable
@@ -34,6 +34,7 @@ for _command in (
     *sharing.COMMANDS,
     *cron.COMMANDS,
     *cache.COMMANDS,
+    *copying.COMMANDS,
     *dashboard.COMMANDS,
 ):
     cli.add_command(_command)

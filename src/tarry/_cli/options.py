@@ -11,6 +11,7 @@ import click
 from tarry._app import App
 from tarry._errors import ConfigError
 from tarry._loading import load_app
+from tarry._stores.contract import Store
 from tarry._stores.sql.sqlite import SQLiteStore
 
 Command = Callable[..., None]
@@ -24,6 +25,12 @@ app_option = click.option(
 def app_spec(given: str | None) -> str | None:
     outer = click.get_current_context().find_root().params.get("spec")
     return given or outer or os.environ.get("TARRY_APP")
+
+
+def check_exists(store: Store, advice: str) -> None:
+    """A mistyped path must not look like an empty store."""
+    if isinstance(store, SQLiteStore) and store.path and not os.path.exists(store.path):
+        raise ConfigError(f"there is no store at {store.description}: {advice}")
 
 
 def with_app(command: Command, *, creates: bool = False) -> Command:
@@ -43,9 +50,8 @@ def with_app(command: Command, *, creates: bool = False) -> Command:
             raise click.UsageError("--namespace needs --url; an app sets its own namespace")
         app = load_app(spec) if spec else App(url, namespace=namespace)
         store = app._core.store
-        missing = isinstance(store, SQLiteStore) and store.path and not os.path.exists(store.path)
-        if missing and not (spec or creates):  # a mistyped path must not look like an empty store
-            raise ConfigError(f"there is no store at {store.description}: give --app or --url")
+        if not (spec or creates):
+            check_exists(store, "give --app or --url")
         try:
             command(app, **params)
         finally:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from tarry._copying import marks
 from tarry._core.monotonic import MonotonicClock
 from tarry._core.paging import records
 from tarry._errors import ConfigError, StoreUnavailable
@@ -122,6 +123,7 @@ class Supervisor:
     def start(self) -> None:
         try:
             self._heartbeat.step()  # here, so that a wrong URL or password is raised to the caller
+            self._check_not_moved()
         except StoreUnavailable:
             if self._settings.burst:
                 raise
@@ -141,6 +143,13 @@ class Supervisor:
             self.id, ", ".join(settings.queues) or "all queues", self._store.description,
             settings.processes, settings.threads,
         )  # fmt: skip
+
+    def _check_not_moved(self) -> None:
+        try:
+            marks.check_usable(self._store)
+        except ConfigError:
+            self._heartbeat.deregister()
+            raise
 
     def _on_notification(self, notification: str) -> None:
         if notification == INTERRUPT:
