@@ -21,6 +21,7 @@ from tarry._core.clock_steps import stepped_back_by
 from tarry._core.core import Core
 from tarry._errors import DecryptionFailed, StoreUnavailable, TarryError
 from tarry._stores.contract import JOBS_CHANNEL, Store
+from tarry._stores.partial_outage import PartDown, skipping
 from tarry._stores.timeouts import with_timeout
 
 log = logging.getLogger("tarry")
@@ -38,14 +39,17 @@ _CLOCK_JUMP = 0.05
 
 
 class _ShortTimeoutStore:
-    """A store's methods with a shorter timeout. It uses the store's own connections."""
+    """A store's methods with a shorter timeout. It uses the store's own connections.
+
+    It does not wait for a part of the store that is known to be down.
+    """
 
     def __init__(self, store: Store, timeout: float) -> None:
         self._store, self._timeout = store, timeout
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._store, name)
-        return with_timeout(self._timeout, found) if callable(found) else found
+        return with_timeout(self._timeout, skipping(found)) if callable(found) else found
 
 
 class CacheRuntime:
@@ -98,6 +102,8 @@ class CacheRuntime:
             header = found.header
             if header and self._is_in_the_future(header.written_at):
                 header = None  # the clock has stepped back, so the entry's age is unknown
+        except PartDown:  # other values can still be read
+            return None, None
         except StoreUnavailable as error:
             self.mark_down(error)
             return None, None
@@ -158,20 +164,29 @@ class CacheRuntime:
     def _poll(self) -> None:
         began = monotonic()
         try:
-            names = self._reader.poll()
-            if names is None or names:
-                self.drop(names)
+            is_whole = self._read_invalidations()
             if began > self._clock_read_at + _CLOCK_EVERY or self.down:
                 self._read_clock()
         except StoreUnavailable as error:
             self.mark_down(error)
             return
-        self.tier.polled_at, self.tier.trusted_until = began, began + _TRUSTED_FOR
+        if is_whole:
+            self.tier.polled_at, self.tier.trusted_until = began, began + _TRUSTED_FOR
         if self.down:
             self.down = False
             log.info("The cache has reached %s again", self.store.description)
         if self._reader.markers:
             self._maintenance.run_now()
+
+    def _read_invalidations(self) -> bool:
+        """Return False if a part of the store is down. The local tier is then not trusted."""
+        try:
+            names = self._reader.poll()
+        except PartDown:
+            return False
+        if names is None or names:
+            self.drop(names)
+        return True
 
     def _read_clock(self, _message: str = "") -> None:
         """Update `offset`.

@@ -6,6 +6,7 @@ invalidation can make a reader see a change.
 
 import time
 
+from tarry._cache.load import loading
 from tests.chaos.journal import folder, note
 from tests.chaos.work.base import Request, app, running, task
 from tests.chaos.work.takeover import wait_for_takeover
@@ -79,9 +80,16 @@ def cache_loader(takeover: str, by: str) -> str:
     with running() as name:
         by_key = lambda runs: [slow_load.invalidate(key, run) for run in runs]  # noqa: E731
         change(key, name, _by_tag(key) if by == "tag" else by_key)
-        _during_load[name] = lambda: wait_for_takeover(name, takeover)
+        leases = []
+
+        def stay():
+            leases.append(loading.get()[-1].holds_lease)
+            wait_for_takeover(name, takeover)
+
+        _during_load[name] = stay
         slow_load(key, name)
-        for _ in range(2):
+        # A load that began during an outage is kept for a second, as the manual says.
+        for _ in range(2 if all(leases) else 0):
             time.sleep(0.3)
             read(slow_load, key, name)
         return name

@@ -210,6 +210,21 @@ def test_a_pause_is_kept_whichever_primary_misses_it(backend, store):
         until(lambda: not store._partitions.nodes.down)
 
 
+@pytest.mark.private_server
+def test_values_on_other_primaries_stay_cached_while_one_is_down(app, backend):
+    loads = []
+    value = app.cached(ttl=600, strict=True, name="value")(lambda n: loads.append(n) or n)
+    assert list(map(value, range(60))) == list(range(60))
+    backend.nodes[1].kill()
+
+    def loads_of_a_pass():
+        loads.clear()
+        assert list(map(value, range(60))) == list(range(60))
+        return len(loads)
+
+    until(lambda: 10 < loads_of_a_pass() < 40)
+
+
 def declare(app):
     @app.task(name="child", concurrency=tarry.Limit(2, per="number"))
     def child(number: int) -> int:

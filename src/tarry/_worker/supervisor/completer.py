@@ -4,7 +4,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 
 from msgspec.structs import replace
 
@@ -98,8 +98,8 @@ class Completer:
             return pause
         if successes:
             self._finish(successes, progress)
-        if progress:
-            self._record_progress(others)
+        if progress and self._engine.clock.now() >= self._progress_due:
+            self._record_progress()
         try:
             again = self._record(others) if others else []
         except RecordLocked:
@@ -152,19 +152,19 @@ class Completer:
                         self._claimed.pop(success.id, None)
                         self._progress.pop((success.id, success.token), None)
 
-    def _record_progress(self, outcomes: list[Outcome]) -> None:
-        """Store the reports that no success will carry. A job that has ended takes no more."""
-        now = self._engine.clock.now()
+    def _record_progress(self) -> None:
+        """Store the reports that no success will carry."""
         with self._lock:
-            if now >= self._progress_due:
-                keys = self._progress.keys() - {(s.id, s.token) for s in self._successes}
-            else:
-                keys = self._progress.keys() & {(o.id, o.token) for o in outcomes}
-            reports = {key: self._progress[key] for key in sorted(keys)}
+            keys = self._progress.keys() - {(s.id, s.token) for s in self._successes}
+        if keys:
+            split_around_locks(sorted(keys), self._store_reports)
+            self._progress_due = self._engine.clock.now() + _PROGRESS_EVERY
+
+    def _store_reports(self, keys: Sequence[RunKey]) -> None:
+        with self._lock:
+            reports = {key: self._progress[key] for key in keys if key in self._progress}
         if reports:
-            with suppress(RecordLocked):  # a report must not hold up the outcomes
-                complete.record_progress(self._engine, reports)
-            self._progress_due = now + _PROGRESS_EVERY
+            complete.record_progress(self._engine, reports)
             with self._lock:
                 self._progress = dict(self._progress.items() - reports.items())
 
@@ -187,6 +187,8 @@ class Completer:
         return 0.05 if len(again) == len(batch) else 0
 
     def _record(self, batch: list[Outcome]) -> list[Outcome]:
+        if self._progress:  # first, because a job that has ended takes no more
+            self._store_reports([(outcome.id, outcome.token) for outcome in batch])
         known = {job.metadata for o in batch if (job := self._claimed.pop(o.id, None))}
         read = self._engine.records_read
         expected = {key for data in known for key in read(JobMetadata.load(data), Phase.FINISH)}
