@@ -64,7 +64,7 @@ def turns():
     first, second = slice(JOBS), slice(JOBS + 100, JOBS + 5100)
     with worker():
         wait_for(lambda: watch.counts[200], limit=60)
-        (alone,) = started_in(4, first)
+        (alone,) = started_in(8, first)
         waits = [_start_of(slow.prepare(n, f"tenant {n}"), n) for n in range(JOBS, JOBS + 30)]
         enqueue([slow.prepare(n, "heavy") for n in range(second.start, second.stop)])
         light, heavy = started_in(5, first, second)

@@ -25,6 +25,8 @@ def export(tenant: str) -> None:
 @task(ordered="customer")
 def event(customer: int, number: int) -> None:
     note("event", customer=customer, number=number)
+    if number < 0:
+        wait_at("events")
     if number % 7 == 3 and tarry.current().attempt == 1:
         raise OSError("as planned")
     time.sleep(0.002)
@@ -52,3 +54,10 @@ def index(numbers: list[int]) -> list[int]:
 @app.bulk(name="soon", size=100, wait=0.3, timeout=1, attempts=1, rate=tarry.Rate(100, 1))
 def soon(seconds: list[float]) -> None:
     time.sleep(max(seconds))
+
+
+@app.bulk(name="gated", size=4, wait=3600)
+def gated(numbers: list[int]) -> list[int]:
+    note("gated", numbers=numbers)
+    wait_at("groups")
+    return numbers

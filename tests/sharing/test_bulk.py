@@ -94,11 +94,9 @@ def test_an_error_of_the_function_retries_each_item_by_its_own_attempts(app, log
     assert log[0] == [0, 1, 2]
 
 
-def test_an_item_that_cannot_be_read_fails_alone(app, declare, log):
+def test_an_item_that_cannot_be_read_fails_alone(app, declare, log, sender):
     declare()
-    producer = tarry.App("memory://")
-    producer._core.opened = app._core.store
-    jobs = [producer.send("index", {"numbers": item}) for item in (1, "two", 3)]
+    jobs = [sender.send("index", {"numbers": item}) for item in (1, "two", 3)]
     drain(app)
     assert (sorted(log[0]), [job.status().state for job in jobs]) == (
         [1, 3], ["succeeded", "failed", "succeeded"],
@@ -141,6 +139,67 @@ def test_a_limit_counts_groups(app, declare, clock, log):
     clock.advance(11)
     drain(app)
     assert sorted(log[2]) == [6, 7, 8]
+
+
+@in_memory
+@pytest.mark.parametrize("waiting", [0, 20], ids=["a trickle", "a backlog"])
+def test_groups_fill_while_a_limit_blocks_them(app, declare, clock, log, waiting):
+    index = declare(size=20, wait=1, rate=tarry.Rate(1, 60))
+    fill(app, index, range(20 + waiting))
+    for second in range(0, 63, 3):
+        if 0 < second <= 30 and not waiting:
+            index.enqueue(second)
+        drain(app)
+        clock.advance(3)
+    drain(app)
+    assert list(map(len, log)) == [20, waiting or 10]
+    assert app._core.store.scan("group/", 1) == []
+
+
+@pytest.mark.repairs
+@pytest.mark.parametrize("how", ["cancelled", "lost"])
+def test_a_group_goes_on_without_the_item_that_a_limit_has_blocked(app, declare, log, how):
+    jobs, store = (
+        fill(app, declare(wait=0, rate=tarry.Rate(1, 3600, name="r")), range(6)),
+        app._core.store,
+    )
+    drain(app)
+    if how == "cancelled":
+        jobs[3].cancel()
+    else:
+        store.transact(lambda tx: tx.remove(tx.jobs[jobs[3].id]), jobs=[jobs[3].id])
+        repairer = Repairer(app._engine)
+        until(lambda: repairer.step() and app._engine.repairs)
+    app.limits.set("r", 9)
+    drain(app)
+    assert log == [[0, 1, 2], [4, 5]]
+
+
+@in_memory
+@pytest.mark.parametrize(
+    ("error", "delays"), [(OSError, [500, 10]), (tarry.Retry(delay=7), [7, 7])]
+)
+def test_each_item_has_the_backoff_of_its_own_attempt(app, clock, error, delays):
+    @app.bulk(size=2, wait=0, backoff=[10, 500], attempts=3)
+    def index(numbers: list[int]) -> None:
+        raise error
+
+    old = index.enqueue(0)
+    drain(app)
+    clock.advance(11)
+    new = index.enqueue(1)
+    drain(app)
+    rows, now = app._core.store.get([old.id, new.id]), app._core.store.now()
+    assert [rows[job.id].run_at - now for job in (old, new)] == pytest.approx(delays, abs=2)
+
+
+def test_children_are_grouped_by_the_owner_that_they_inherit(app, task, log):
+    index = app.bulk(size=2, wait=60, per="owner")(lambda names: log.append(names))
+    parent = task(lambda name: tarry.current().gather("all", [index.prepare(name)]), priority=1)
+    for name in "abab":
+        parent.using(owner=name).enqueue(name)
+    drain(app)
+    assert log == [["a", "a"], ["b", "b"]]
 
 
 def test_items_can_be_children_members_and_links(app, task, log):
@@ -215,6 +274,7 @@ def _fine(items: list[Doc]) -> None: ...
         (_fine, {"size": 0}, "size must be"),
         (_fine, {"ordered": "index"}, "cannot be ordered"),
         (_fine, {"fair": "index"}, "cannot be fair"),
+        (_fine, {"debounce": 5}, "only the last item"),
         (_fine, {"on_crash": "fail"}, "start of each item"),
         (_fine, {"concurrency": tarry.Limit(1, per="index")}, "counts groups"),
     ],

@@ -10,8 +10,11 @@ import pytest
 import tarry
 from tarry._jobs.api import sharing
 from tarry._jobs.api.overview import overview
+from tarry._jobs.features.fair import Fairness
+from tarry._jobs.state.maintenance import WorkerInfo
 from tarry.testing import drain
 from tests.jobs.test_transactions import db  # noqa: F401
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.logic
 in_memory = pytest.mark.stores("memory")
@@ -123,12 +126,10 @@ def test_ordered_keys_take_fair_turns(app, task, work, log):
     assert (ran.replace("a", ""), ran.index("2") < 8, "01" in ran) == ("012", True, False)
 
 
-def test_jobs_that_were_sent_by_name_get_turns_once_a_worker_has_seen_them(app, work, log):
-    producer = tarry.App("memory://")
-    producer._core.opened = app._core.store
+def test_jobs_that_were_sent_by_name_get_turns_once_a_worker_has_seen_them(app, work, log, sender):
     fill(app, work, ("a", 9))
     for _ in range(2):
-        producer.send("work", {"tenant": "b"})
+        sender.send("work", {"tenant": "b"})
     assert order(app, log).rindex("b") < 8
 
 
@@ -141,6 +142,69 @@ def test_open_transactions_do_not_wait_for_each_other_and_get_turns(app, work, l
             work.enqueue("b").cancel()
         connection.commit()
     assert order(app, log) == "ababaa"
+
+
+@pytest.mark.stores("sqlite", "postgres", "mysql")
+def test_a_transaction_that_finds_the_queue_empty_leaves_it_fair(app, task, work, log, db):  # noqa: F811
+    with db.begin() as connection:
+        fill(app, work.using(connection=connection), ("a", 4))
+    fill(app, work, ("b", 4))
+    task(lambda: log.append("-"), name="plain").enqueue()
+    app._engine.timers.run_due()
+    assert [(it.key, it.jobs) for it in sorted(sharing.backlogs(app._engine, 9), key=repr)] == [
+        ("a", 4), ("b", 4),
+    ]  # fmt: skip
+    assert order(app, log) == "a-bababab"
+
+
+def catch_up(app):
+    """What a worker does in the background."""
+    (feature,) = [one for one in app._engine.features if isinstance(one, Fairness)]
+    (work,) = feature.maintenance_tasks(WorkerInfo("worker", (), 30, False))
+    while not work.step():
+        pass
+
+
+@pytest.mark.integration
+def test_a_backlog_that_was_sent_by_name_does_not_hide_another_key(app, task, log, sender):
+    @task(fair="tenant")
+    def work(tenant: str) -> None:
+        log.append(tenant)
+        if len(log) == 1:
+            catch_up(app)
+
+    sender.enqueue_many([sender._call("work", {"tenant": key}, {}) for key in "a" * 20 + "bb"])
+    assert order(app, log).rindex("b") < 6
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("limit", [None, 1])
+def test_jobs_do_not_wait_for_the_turns_of_cancelled_ones(app, task, log, limit, monkeypatch):
+    monkeypatch.setattr("tarry._jobs.features.fair._GAPS_WORTH_CLOSING", 10)
+    work = task(lambda tenant: log.append(tenant), fair="tenant", concurrency=limit)
+    _, cancelled, _ = fill(app, work, ("a", 12), ("b", 10), ("b", 2))
+    for job in cancelled:
+        job.cancel()
+    until(
+        lambda: (
+            app._engine.timers.run_due() == 0
+            and not app._core.store.scan("timer/", 9)[limit or 0 :]
+        )
+    )
+    catch_up(app)
+    assert order(app, log).rindex("b") < 5
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("keyless_first", [False, True])
+def test_jobs_without_a_key_take_turns_for_a_shared_limit(app, task, log, keyless_first):
+    limit = tarry.Limit(1, name="partner")
+    plain = task(lambda _: log.append("-"), name="plain", concurrency=limit)
+    work = task(lambda tenant: log.append(tenant), fair="tenant", concurrency=limit)
+    parts = [(work, ("a", 10), ("b", 10)), (plain, (0, 10))]
+    for part in parts[::-1] if keyless_first else parts:
+        fill(app, *part)
+    assert sorted(order(app, log)[1:16]) == sorted("ab-" * 5)
 
 
 @dataclass

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 import tarry
 from tarry._jobs.api import sharing
 from tarry._jobs.features.ordered import Positions
+from tarry._jobs.runtime.admission import admit
 from tarry._jobs.state.repair import Repairer
 from tarry.testing import drain
+from tests.cli.test_commands import cli  # noqa: F401
 from tests.jobs.test_transactions import db  # noqa: F401
 from tests.support.jobs import totals
 from tests.support.waiting import until
@@ -175,6 +177,41 @@ def test_jobs_that_were_sent_by_name_join_when_they_are_claimed(app, declare, lo
     assert log == ["1"]
     drain(app, retry_now=True)
     assert log == list("1123")
+
+
+@pytest.mark.integration
+def test_jobs_that_were_sent_by_name_keep_their_order_on_two_workers(app, task, declare, sender):
+    order, store = tarry.Order("customer", name="events"), app._core.store
+    declare(order)
+    task(lambda customer, name: None, name="other", ordered=order)
+    jobs = [sender.send(name, {"customer": "a", "name": ""}) for name in ("other", "event")]
+    first, second = (store.claim("default", 1, f"{worker}/1", "-") for worker in "ab")
+    assert admit(app._engine, second, "b/1").shared == []
+    assert [job.id for job in admit(app._engine, first, "a/1").shared] == [jobs[0].id]
+
+
+@in_memory
+def test_a_priority_or_a_delay_does_not_reorder_jobs_sent_by_name(app, declare, clock, log, sender):
+    declare()
+    for name, options in {"1": {"delay": 5}, "2": {}, "3": {"priority": 9}}.items():
+        sender.send("event", {"customer": "a", "name": name}, **options)
+    drain(app)
+    clock.advance(6)
+    drain(app)
+    assert log == ["1", "2", "3"]
+
+
+@pytest.mark.stores("sqlite")
+def test_a_replay_of_many_jobs_keeps_their_order(app, declare, log, broken, cli, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("tarry._jobs.state.bulk.PAGE", 3)
+    broken.update(names := list("1234567"))
+    event = declare()
+    app.enqueue_many([event.prepare("a", name) for name in names])
+    drain(app)
+    broken.clear()
+    assert "7 jobs" in cli("replay", "--task", "event")
+    drain(app)
+    assert log == names * 2
 
 
 @pytest.mark.stores("sqlite", "postgres", "mysql")

@@ -8,6 +8,7 @@ import tarry
 from tests.sharing import tasks
 from tests.support.jobs import totals
 from tests.support.waiting import until
+from tests.upgrade.conftest import old_source  # noqa: F401
 
 pytestmark = [pytest.mark.crash, pytest.mark.stores("shared")]
 
@@ -87,3 +88,32 @@ def test_burst_waits_for_the_last_group_and_a_timeout_fails_all_its_items(cluste
     jobs = calls(map(tasks.soon.prepare, [0, 60]))
     assert worker("--burst").wait() == 0
     assert [job.status().errors[0].type for job in jobs] == ["TimeoutError"] * 2
+
+
+@pytest.mark.stores("sqlite", soak="shared")
+def test_a_group_outlives_a_shutdown_whole_and_without_using_an_attempt(cluster, worker, calls):
+    jobs, first = calls(map(tasks.gated.prepare, range(4))), worker("--grace", 0.1)
+    cluster.sees("gated")
+    first.stop()
+    cluster.open("groups")
+    worker()
+    assert [(job.result(60), job.status().attempt) for job in jobs] == [(n, 1) for n in range(4)]
+    assert [len(entry["numbers"]) for entry in cluster.journal("gated")] == [4, 4]
+
+
+@pytest.mark.stores("sqlite", soak="shared")
+def test_jobs_go_on_after_the_first_release_has_taken_them_back(cluster, worker, calls, old_source):  # noqa: F811
+    (cluster.folder / "old.py").write_text("import tarry\napp = tarry.App()\n")
+    old = cluster.worker("old:app", lease=2, env={"PYTHONPATH": str(old_source)})
+    events = [tasks.event.prepare(1, number) for number in (-1, 0, 1)]
+    calls([*events, tasks.export.prepare("small"), *map(tasks.gated.prepare, range(4))])
+    lost = worker(lease=2)
+    for name in ("event", "export", "gated"):
+        cluster.sees(name)
+    lost.kill()
+    old.logs("Took back 6 jobs")
+    for gate in ("events", "exports", "groups"):
+        cluster.open(gate)
+    worker()
+    until(lambda: totals(cluster.app) == {"succeeded": 8}, 60, cluster.report)
+    assert [entry["number"] for entry in cluster.journal("event")] == [-1, -1, 0, 1]

@@ -125,11 +125,14 @@ class World:
 
         delayed = [row.id for row in self.checks.rows(state=State.SCHEDULED)]
         self.network.store.transact(keep_delays, jobs=delayed)
-        if step == -3600 and any(row.task == "order" for row in self.checks.unfinished()):
+        timed = [
+            r.task == "order" or b"order_delay" in r.metadata for r in self.checks.unfinished()
+        ]
+        if step == -3600 and any(timed):
             self.kernel.spawn(self._operator, self._undo_clock_step, 3)
 
     def _undo_clock_step(self):
-        """A workflow's timeouts would be an hour late, which is documented too."""
+        """A workflow's timeout or an ordered job's delay would end an hour late too."""
         self.network.clock_offset += 3600
         self.checks.disturbed.append((self.kernel.now(), self.kernel.now()))
 

@@ -214,8 +214,8 @@ def _apply(
         act(job)
     count = len(chosen)
     for state in [] if ids else [where.state] if where.state else states:
-        for page in find_pages(app._engine, msgspec.structs.replace(where, state=state), bulk.PAGE):
-            changed, refusals = bulk.change_rows(app._engine, page, change)
+        pages = find_pages(app._engine, msgspec.structs.replace(where, state=state), bulk.PAGE)
+        for changed, refusals in bulk.change_pages(app._engine, pages, change):
             count += changed
             for error in refusals:
                 click.echo(f"Left: {printable(str(error))}", err=True)

@@ -16,7 +16,8 @@ def unknown_fields(stored: bytes | None, kind: type[msgspec.Struct]) -> dict[str
     if not stored:
         return {}
     fields, declared = _decode_fields(stored), _declared(kind)
-    return {name: fields[name] for name in sorted(fields) if name not in declared}
+    unknown = fields.keys() - declared
+    return {name: fields[name] for name in sorted(unknown)} if unknown else {}
 
 
 @cache

@@ -49,9 +49,8 @@ def backlogs(engine: Engine, limit: int) -> list[Backlog]:
     fronts = dict(zip(lines, store.fronts(lines), strict=True))
     jobs, weights = Counter[tuple[str, str]](), {}
     for own in found:
-        if front := fronts[own.line]:
-            scale = fair.IN_WAIT_QUEUE if own.line.min_format is None else 1
-            jobs[own.label, own.queue] += fair.backlog(own, front.due / scale)
+        if own.label and (first := fair.turn_of(fronts[own.line], own.line)) is not None:
+            jobs[own.label, own.queue] += fair.backlog(own, first)
             weights[own.label, own.queue] = own.weight
     return [Backlog(*key, weights[key], count) for key, count in jobs.most_common(limit) if count]
 

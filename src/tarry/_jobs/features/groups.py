@@ -24,7 +24,7 @@ from tarry._jobs.state.hooks import Phase
 from tarry._jobs.state.maintenance import WorkerInfo
 from tarry._jobs.state.timers import set_timer, timer_key
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
-from tarry._stores.contract import Claimed, Finishing, JobRow, State
+from tarry._stores.contract import FINAL, Claimed, Finishing, JobRow, State
 
 PREFIX = "group/"
 OPTION = "_bulk"  # `App.bulk` passes its own options under this name
@@ -60,6 +60,9 @@ class Gathering(msgspec.Struct, omit_defaults=True):
     leader_until: float = 0  # an item has been made ready to lead
     gathering_until: float = 0  # a leader has been admitted, and is about to claim the others
     timer: float = 0
+    # The item that has been admitted to lead, until it has claimed the others.
+    leader: str = ""
+    is_limited: bool = False  # a limit has blocked that item, and a second one would only wait too
 
 
 def _key(metadata: JobMetadata) -> str:
@@ -75,6 +78,10 @@ def _settle(tx: JobTransaction, key: str, group: Gathering) -> None:
     """Make a leader ready if a group is due, set the next timer, and store the record."""
     now = tx.now
     group.oldest = min(group.oldest, now)  # the clock may have stepped back
+    if leader := tx.job_if_read(group.leader):
+        group.is_limited |= leader.row.state is State.WAITING
+    if group.is_limited:
+        return
     busy_until = max(group.leader_until, group.gathering_until)
     busy_until = busy_until if busy_until <= now + _LEADER_PATIENCE else 0
     due_at = now if group.waiting >= group.size else group.oldest + group.wait
@@ -88,6 +95,11 @@ def _settle(tx: JobTransaction, key: str, group: Gathering) -> None:
     elif not now < group.timer <= at:
         group.timer = at
         set_timer(tx, _TIMER, key, at)
+
+
+def _forget_leader(group: Gathering, job_id: str) -> None:
+    if group.leader == job_id:
+        group.leader, group.is_limited, group.gathering_until = "", False, 0
 
 
 def _wait(tx: JobTransaction, job: LoadedJob, key: str, group: Gathering) -> None:
@@ -106,6 +118,7 @@ def gather(engine: Engine, leader: Claimed, token: str) -> None:
             group.waiting = max(group.waiting - len(members), len(rest)) if rest else 0
             group.oldest = rest[0].queued_at if rest else tx.now
             group.gathering_until = 0
+            _forget_leader(group, leader.id)
             _save(tx, key, group)
         expiring = {data for data in {row.metadata for row in members} if b'"expires_' in data}
         return [row for row in members if _claim(engine, tx, row, token, row.metadata in expiring)]
@@ -169,6 +182,11 @@ class BulkGroups(JobFeature):
                 "a bulk task does not store the start of each item, so it takes neither "
                 "on_crash='fail' nor until='started'"
             )
+        if (debounce := options.get("debounce")) and not getattr(debounce, "per", None):
+            raise InvalidArgument(
+                "debounce would keep only the last item of a bulk task. To drop equal items, name "
+                "the list parameter in tarry.Debounce(per=)"
+            )
         for limit in (options.get("concurrency"), options.get("rate")):
             if getattr(limit, "per", None) not in (None, bulk.per):
                 raise InvalidArgument(
@@ -220,6 +238,8 @@ class BulkGroups(JobFeature):
     def on_enqueue(self, tx: JobTransaction, job: LoadedJob, task: Definition | None) -> None:
         """Any item that is not made to wait here does so at its admission."""
         own = task.settings(_TaskGroups) if task and job.metadata.group else None
+        if task and own and own.path and own.path.source == "owner":
+            self._adopt(tx, job, task, own)  # it may have inherited its owner
         if task and own and job.row.state is State.READY and not tx.in_user_transaction:
             _wait(tx, job, _key(job.metadata), self._load(tx, job, task, own))
 
@@ -236,9 +256,12 @@ class BulkGroups(JobFeature):
         group.leader_until = 0
         oldest = min(group.oldest, job.row.queued_at)
         is_due = group.waiting + 1 >= group.size or oldest + group.wait <= tx.now + 1e-5
-        is_free = not tx.now < group.gathering_until <= tx.now + _GATHER_PATIENCE
+        is_gathering = tx.now < group.gathering_until <= tx.now + _GATHER_PATIENCE
         # A leader that a limit has blocked has room kept for it, so it must not wait here again.
-        if (is_due and is_free) or metadata.blocked_by or group.size == 1:
+        was_leader = metadata.blocked_by or group.leader == job.row.id
+        if (is_due and not (is_gathering or group.is_limited)) or was_leader or group.size == 1:
+            if group.leader == job.row.id or not group.is_limited:
+                group.leader, group.is_limited = job.row.id, False
             group.gathering_until = tx.now + _GATHER_PATIENCE
             return True
         lifecycle.put_back(tx, job)
@@ -249,13 +272,14 @@ class BulkGroups(JobFeature):
         """The task has stopped being a bulk task, so let its other items go too."""
         if job.metadata.group and (group := tx.load_record(_key(job.metadata), Gathering)):
             group.leader_until, group.wait = 0, 0
+            _forget_leader(group, group.leader)
             _save(tx, _key(job.metadata), group)
         return True
 
     def _adopt(
         self, tx: JobTransaction, job: LoadedJob, task: Definition, own: _TaskGroups
     ) -> None:
-        """The item was sent by name."""
+        """Find its group from the stored call, as for an item that was sent by name."""
         core, row = self._engine.core, job.row
         try:
             call = payload.unpack(core, tx.payload(job))
@@ -271,6 +295,11 @@ class BulkGroups(JobFeature):
         if key.startswith(PREFIX) and (group := tx.load_record(key, Gathering)):
             group.waiting -= 1
             _save(tx, key, group)
+        elif job.metadata.group and job.metadata.blocked_by:
+            key = _key(job.metadata)
+            if group := tx.load_record(key, Gathering):
+                _forget_leader(group, job.row.id)
+                _save(tx, key, group)
 
     def _on_timer(self, keys: list[str]) -> None:
         def decide(tx: JobTransaction, some: Sequence[str]) -> None:
@@ -291,6 +320,13 @@ class BulkGroups(JobFeature):
     def repair_record(self, tx: JobTransaction, key: str) -> str | None:
         if (group := tx.load_record(key, Gathering)) is None:
             return None
+        if group.is_limited:
+            leader = tx.job(group.leader)
+            if leader and leader.row.state not in FINAL and leader.row.wait_queue != key:
+                return None
+            _forget_leader(group, gone := group.leader)
+            _save(tx, key, group)
+            return f"a group of items waited for job {gone}, which no longer leads it"
         is_too_late = group.timer > tx.now + group.wait + _LEADER_PATIENCE  # the clock stepped back
         if tx.record(timer_key(_TIMER, key, group.timer)) is not None and not is_too_late:
             return None
@@ -303,7 +339,8 @@ class BulkGroups(JobFeature):
         if not any(task.item for task in self._engine.tasks.values()):
             return True
         store = self._engine.core.store
-        waiting = {_decode(record.value).queue for record in records(store, PREFIX)}
+        found = [_decode(record.value) for record in records(store, PREFIX)]
+        waiting = {group.queue for group in found if not group.is_limited}
         return not [q for q in waiting - queues.paused(store) if q in (worker.queues or [q])]
 
 

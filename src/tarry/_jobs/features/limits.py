@@ -12,7 +12,7 @@ from msgspec import Raw
 
 from tarry._core import checks
 from tarry._errors import InvalidArgument, TarryError
-from tarry._jobs.features import limit_rules
+from tarry._jobs.features import fair, limit_rules
 from tarry._jobs.features import limiter as limiters
 from tarry._jobs.features.limit_overrides import CHANNEL, Overrides
 from tarry._jobs.features.limit_rules import NO_KEY, PREFIXES, RATE, Limit, Rate, Rule, TaskLimits
@@ -39,11 +39,6 @@ class LimitMetadata(FeatureMetadata):
     keys: list[str] = msgspec.field(name="limits", default_factory=list)
 
 
-def _block(tx: JobTransaction, job: LoadedJob, key: str, limiter: Limiter) -> None:
-    limiter.blocked += 1
-    lifecycle.block(tx, job, key)
-
-
 def _is_counted_until_now(job: LoadedJob, rate_key: str) -> bool:
     """A rate counts a job as blocked or reserved only until its admission.
 
@@ -63,6 +58,7 @@ class LimitEnforcement(JobFeature):
         super().__init__(engine)
         self._held_up: set[str] = set()  # tasks whose reservations expired while jobs waited
         self._overrides = Overrides(engine)
+        self._of_fair_tasks: set[str] = set()  # the names of limits
         self._unserved: Iterator[list[JobRow]] | None = None
         engine.timers.handlers[limiters.TIMER] = self._on_timer
 
@@ -80,6 +76,10 @@ class LimitEnforcement(JobFeature):
                 raise InvalidArgument(f"the name {rate.name!r} cannot be both a Limit and a Rate")
         if rules:
             task.add_settings(rules)
+            for kind, rule in rules.items() if options.get("fair") is not None else ():
+                self._of_fair_tasks.add(
+                    limit_rules.name_of(limit_rules.prefix_of(task, kind, rule))
+                )
             task.has_metadata = task.counted_at_admission = True
             by_owner = any(rule.path and rule.path.source == "owner" for rule in rules.values())
             # Only a job that is still ours may become a holder, or nothing would release it.
@@ -123,6 +123,12 @@ class LimitEnforcement(JobFeature):
             limiter.configure(rule.size, rule.period, override)
         return limiter
 
+    def _block(self, tx: JobTransaction, job: LoadedJob, key: str, limiter: Limiter) -> None:
+        limiter.blocked += 1
+        lifecycle.block(tx, job, key)
+        if self._of_fair_tasks and limit_rules.name_of(key) in self._of_fair_tasks:
+            fair.take_keyless_turn(tx, job)
+
     def records_read(self, metadata: JobMetadata, phase: Phase) -> list[str]:
         if phase is Phase.FINISH:
             return self.next_wait_queues(metadata)
@@ -145,7 +151,7 @@ class LimitEnforcement(JobFeature):
                 limiter.configure(*rules[key.partition("/")[0]][:2], None)
         for key, limiter in loaded.items():
             if limiter.waiting > 0 or limiter.available(tx.now) <= limiter.reserved:
-                _block(tx, job, key, limiter)
+                self._block(tx, job, key, limiter)
                 limiters.save(tx, key, limiter)
                 return
         for key, limiter in loaded.items():
@@ -190,7 +196,7 @@ class LimitEnforcement(JobFeature):
             tx.save(job)
         full = next((key for key in rules if loaded[key].available(tx.now) <= 0), None)
         if full:
-            _block(tx, job, full, loaded[full])
+            self._block(tx, job, full, loaded[full])
         else:
             for key in rules:
                 loaded[key].acquire(job.row.id, tx.now)

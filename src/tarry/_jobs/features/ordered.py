@@ -5,6 +5,7 @@ is named after the position. So a job that ends can unblock the next without kno
 priorities cannot change the order.
 """
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
@@ -14,17 +15,18 @@ from msgspec import field
 
 from tarry._core import checks
 from tarry._errors import InvalidArgument, InvalidState, TarryError
+from tarry._jobs.features import late_keys
 from tarry._jobs.model import payload
 from tarry._jobs.model.call_settings import CallSettings
 from tarry._jobs.model.definition import Definition
 from tarry._jobs.model.key_paths import KEY_COMES_LATER, Key, KeyPath, digest_of
 from tarry._jobs.model.metadata import FeatureMetadata, JobMetadata
 from tarry._jobs.state import actions, lifecycle
-from tarry._jobs.state.feature import JobFeature
+from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.hooks import Phase
 from tarry._jobs.state.lines import FIRST_TURN
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
-from tarry._stores.contract import JobRow, Line, State
+from tarry._stores.contract import Claimed, JobRow, Line, State
 
 PREFIX = "order/"
 BLOCKED = "blocked/"  # for operators: the keys whose first job is not about to run
@@ -76,6 +78,8 @@ class OrderMetadata(FeatureMetadata):
     not_before: float | None = field(name="order_delay", default=None)  # it waits, and has a delay
     is_listed: bool = field(name="order_listed", default=False)  # under BLOCKED
     is_holding: bool = field(name="order_holding", default=False)
+    # It joined its key while it was claimed or blocked, so its admission checks its position.
+    joined_late: bool = field(name="order_late", default=False)
     above: list[str] = field(name="order_above", default_factory=list)  # its ancestors' keys
 
 
@@ -84,20 +88,22 @@ class Positions(msgspec.Struct, omit_defaults=True):
 
     first: int = 0
     end: int = 0
-    gone: list[tuple[int, int]] = []  # ranges between them, of jobs that were cancelled
+    gone: list[tuple[int, int]] = []  # sorted ranges between them, of jobs that were cancelled
 
     def count(self) -> int:
         return self.end - self.first - sum(end - start for start, end in self.gone)
 
     def remove(self, position: int) -> None:
-        joined = [one for one in self.gone if one[0] <= position + 1 and position <= one[1]]
+        if position == self.first and not self.gone:
+            self.first += 1
+            return
+        low = bisect_left(self.gone, position, key=lambda one: one[1])
+        joined = [one for one in self.gone[low : low + 2] if one[0] <= position + 1]
         start = min([position, *(one[0] for one in joined)])
         end = max([position + 1, *(one[1] for one in joined)])
-        self.gone = [one for one in self.gone if one not in joined]
+        self.gone[low : low + len(joined)] = [(start, end)] if start > self.first else []
         if start <= self.first:
             self.first = end
-        else:
-            self.gone.append((start, end))
 
 
 def _wait_queue(key: str, position: int) -> str:
@@ -179,7 +185,19 @@ def held_keys(metadata: JobMetadata) -> list[str]:
     return [*own.above, own.key] if own.key else own.above
 
 
-class OrderedJobs(JobFeature):
+def join_earlier_jobs(engine: Engine, claimed: Sequence[Claimed]) -> None:
+    """Before the admission of jobs that lack their keys: another worker may hold earlier ones."""
+    names = {job.task for job in claimed}
+    for task in {engine.tasks.runnable(name) for name in names}:
+        if task is None or "o" not in task.keyed:
+            continue
+        own = [j.id for j in claimed if j.task in task.names and b'"order":' not in j.metadata]
+        if earlier := own and late_keys.find(engine, task, before=max(own)):
+            last = engine.core.store.get([max(own)], payloads=False).values()
+            list(late_keys.adopt(engine, [*earlier, *last]))
+
+
+class OrderedJobs(late_keys.KeyedFeature):
     options = frozenset({"ordered"})
     wait_reasons: Mapping[str, str] = {"order": "the earlier jobs of its key"}
     checked_records: Mapping[str, int] = {PREFIX: 200}
@@ -232,21 +250,22 @@ class OrderedJobs(JobFeature):
 
     def on_enqueue(self, tx: JobTransaction, job: LoadedJob, task: Definition | None) -> None:
         if task and (order := task.settings(_TaskOrder)) and "o" not in job.metadata.keyed:
-            self._adopt(tx, job, task, order)
+            self._describe_stored(tx, job, task, order)
         if "o" in job.metadata.keyed and (own := job.metadata.of(OrderMetadata)).key:
             _join(tx, job, own, own.key)
             place(tx, job)  # now, so that no limit keeps room for it
 
     def admit(self, tx: JobTransaction, job: LoadedJob, task: Definition) -> bool:
+        self.adopt(tx, job, task)
         if "o" not in job.metadata.keyed:
-            if (order := task.settings(_TaskOrder)) is None:
-                return True
-            own = self._adopt(tx, job, task, order)
-            _join(tx, job, own, own.key or "")
+            return True
+        own = job.metadata.of(OrderMetadata)
+        if own.joined_late:
+            own.joined_late = False
+            tx.save(job)
             if own.position > _load(tx, own.key or "").first:
                 lifecycle.put_back(tx, job)
                 return False
-        own = job.metadata.of(OrderMetadata)
         if (job.metadata.blocked_by or "").startswith(PREFIX):
             not_before, own.not_before, job.metadata.blocked_by = own.not_before, None, None
             tx.save(job)
@@ -255,7 +274,25 @@ class OrderedJobs(JobFeature):
                 return False
         return True
 
-    def _adopt(
+    def adopt(self, tx: JobTransaction, job: LoadedJob, task: Definition) -> None:
+        if "o" not in job.metadata.keyed and (order := task.settings(_TaskOrder)):
+            # The first release drops our fields when it takes a job back from a lost worker.
+            was_first = job.row.min_format > 1 and job.metadata.lease_expirations > 0
+            own = self._describe_stored(tx, job, task, order)
+            if was_first and (positions := _load(tx, own.key or "")).end:
+                own.position = positions.first
+                tx.save(job)
+                return
+            own.joined_late = job.row.state is State.RUNNING or bool(job.metadata.blocked_by)
+            _join(tx, job, own, own.key or "")
+
+    def sharing_keys_with(self, task: Definition) -> list[Definition]:
+        names = {
+            it: own.name for it in self._engine.tasks.values() if (own := it.settings(_TaskOrder))
+        }
+        return [other for other, name in names.items() if name == names.get(task)]
+
+    def _describe_stored(
         self, tx: JobTransaction, job: LoadedJob, task: Definition, order: _TaskOrder
     ) -> OrderMetadata:
         """The job was sent by name or before the task was ordered, or has inherited its owner."""

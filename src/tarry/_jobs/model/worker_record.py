@@ -19,6 +19,7 @@ class WorkerRecord(msgspec.Struct):
     seen: float = 0
     running: int = 0
     stopping: bool = False
+    format: int = 1  # the highest `min_format` that it can run
 
     def is_live(self, now: float) -> bool:
         return now - self.seen <= self.lease

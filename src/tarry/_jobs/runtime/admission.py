@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from tarry._jobs.features import groups, unknown_tasks
+from tarry._jobs.features import groups, ordered, unknown_tasks
 from tarry._jobs.model.definition import Definition
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata
@@ -84,6 +84,7 @@ def admit(
     if not checked:
         return Admitted(shared, isolated, None, [])
 
+    ordered.join_earlier_jobs(engine, checked)
     passed: dict[str, LoadedJob] = {}
 
     def decide(some: Sequence[Claimed], tx: JobTransaction) -> dict[str, LoadedJob]:

@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from tarry._errors import InvalidState
 from tarry._jobs.api.run import CURRENT, Run
 from tarry._jobs.model import payload
+from tarry._jobs.model.control import Retry
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.runtime.error_privacy import DECODE_ERRORS, mark_decode_error
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
@@ -104,5 +106,11 @@ class Items:
         return outcome
 
     def failed(self, outcome: Outcome) -> Outcome:
+        """The supervisor gives each item its own backoff, unless the function named a delay."""
+        error, policy = self._run._error, self._run._task.policy
+        asked = getattr(error, "delay", None) if isinstance(error, Retry) else None
+        for member in self._members if asked is not None else ():
+            delay = policy.retry_job_in(member.attempt, JobMetadata.load(member.metadata), asked)
+            self._outcome.item_outcomes.append(replace(outcome, id=member.id, delay=delay))
         outcome.item_outcomes = self._outcome.item_outcomes
         return outcome

@@ -23,11 +23,16 @@ def of_items(
         half = (len(group.members) + 1) // 2
         shared = Outcome("", outcome.token, OutcomeKind.RELEASED, crash_group=1, group_size=half)
     policy, rest = engine.tasks[group.task].policy, []
+    delays: dict[tuple[int, bytes], float | None] = {}  # equal items stay together, without jitter
     for member in [member for member in group.members if member.id not in done]:
         rest.append(own := replace(shared, id=member.id))
         own.never_started &= member.id == group.id  # only the leader was admitted
         if own.kind in _ERRORS and own.delay is not None:
-            own.delay = policy.retry_job_in(
-                member.attempt, JobMetadata.load(member.metadata), own.delay
-            )
+            if (kind := (member.attempt, member.metadata)) not in delays:
+                delays[kind] = policy.retry_job_in(
+                    member.attempt, JobMetadata.load(member.metadata)
+                )
+            own.delay = delays[kind]
+        if own.kind is OutcomeKind.TIMED_OUT and member.id != group.id:
+            own.kind = OutcomeKind.FAILED  # so that a breaker counts one timeout
     return successes, outcomes + rest

@@ -4,7 +4,7 @@ They are stored as if no job were fair, so the store puts fair jobs first. Each 
 rounds of turns that it has claimed, and then claims one of the other jobs for each round.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tarry._jobs.model.metadata import fair_share
@@ -14,22 +14,35 @@ from tarry._stores.contract import Claimed, ClaimRequest, Line, Store
 
 _LEAST_CREDIT = 1 / 10_000  # for each fair job, or a stream of new keys would never end a round
 _MOST_KEYS = 100_000
+_LOOK_EVERY = 0.25  # while there are no jobs without a key; to look delays a claim by a round trip
 
 
 @dataclass(slots=True)
 class _Rounds:
     credit: float = 0  # how many jobs without a key may be claimed now
     now: float = 0
+    look_at: float = 0
     reached: dict[str, float] = field(default_factory=dict)  # by key
+
+    def may_claim(self, now: float) -> bool:
+        if now < self.look_at:
+            self.credit = 1
+        return self.credit >= 1 and now >= self.look_at
 
 
 class KeylessTurns:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] | None = None) -> None:
+        self._clock = clock  # without it, it looks at each claim
         self._queues: dict[str, _Rounds] = {}  # those in which fair jobs have been seen
+
+    def on_new_job(self, queue: str) -> None:
+        if own := self._queues.get(queue):
+            own.look_at = 0
 
     def requests(self, store: Store, counts: dict[str, int]) -> list[ClaimRequest]:
         requests = [ClaimRequest(queue, count, PAUSED + queue) for queue, count in counts.items()]
-        due = [r for r in requests if (own := self._queues.get(r.queue)) and own.credit >= 1]
+        now = self._clock() if self._clock else 0
+        due = [r for r in requests if (own := self._queues.get(r.queue)) and own.may_claim(now)]
         formats = range(1, FAIR_FORMAT + 1)
         fronts = store.fronts([Line(r.queue, f) for r in due for f in formats]) if due else []
         for place, request in enumerate(due):
@@ -45,6 +58,7 @@ class KeylessTurns:
                 own.credit -= request.limit
             else:
                 own.credit = 1  # nothing is gained by having been idle
+                own.look_at = now + _LOOK_EVERY if self._clock else 0
         return requests
 
     def claimed(self, jobs: Sequence[Claimed]) -> None:

@@ -1,6 +1,6 @@
 """Changing many jobs on request, with one transaction for each page of them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import count
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.hooks import Phase
 from tarry._jobs.state.splitting import split_around_locks
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob, PayloadNotRead
-from tarry._stores.contract import JobRow, RecordLocked
+from tarry._stores.contract import FINAL, JobRow, RecordLocked
 
 PAGE = 1000
 _PAYLOADS_AT_ONCE = 100
@@ -86,8 +86,31 @@ def change_rows(engine: Engine, rows: Sequence[JobRow], change: Change) -> Chang
     def records(stored: bytes) -> list[str]:
         return engine.records_read(JobMetadata.load(stored), Phase.FINISH)
 
-    metadata = {row.id: row.metadata for row in rows}
+    # A replayed job goes to the back of its key, so ordered jobs must come oldest first.
+    ordered = sorted(filter(_rejoins_order, rows), key=_age)
+    metadata = {row.id: row.metadata for row in (*ordered, *rows)}
     return change_jobs(engine, list(metadata), change, lambda job_id: records(metadata[job_id]))
+
+
+def change_pages(
+    engine: Engine, pages: Iterable[Sequence[JobRow]], change: Change
+) -> Iterator[Changes]:
+    """`change_rows` for each page of a listing. Ordered jobs that have ended come last."""
+    ordered: list[JobRow] = []
+    for page in pages:
+        ordered += filter(_rejoins_order, page)
+        yield change_rows(engine, [row for row in page if not _rejoins_order(row)], change)
+    ordered.sort(key=_age)
+    for start in range(0, len(ordered), PAGE):
+        yield change_rows(engine, ordered[start : start + PAGE], change)
+
+
+def _rejoins_order(row: JobRow) -> bool:
+    return row.state in FINAL and b'"order":' in row.metadata
+
+
+def _age(row: JobRow) -> tuple[float, str]:
+    return row.enqueued_at, row.id
 
 
 def _change_all(tx: JobTransaction, ids: Sequence[str], change: Change) -> int:

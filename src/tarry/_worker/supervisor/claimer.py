@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from tarry._jobs.runtime.admission import Admitted, admit, waits_for_process
 from tarry._jobs.runtime.handoff import Handoff
@@ -23,6 +23,7 @@ from tarry._worker.supervisor.prefetch import claims_of
 
 _EAGER_POLL = 0.005
 _POLL_GAP_PER_QUEUE = 0.0005  # a poll reads the first job of each queue that has one
+_MOST_FOR_HANDOFF = 250  # successes; after more, one claim costs less than reading each next job
 
 
 class Claimer:
@@ -45,7 +46,7 @@ class Claimer:
         self._tokens = (f"{heartbeat.id}/{number}" for number in itertools.count(1))
         self._ready: set[str] = set()  # queues that may have a job
         self._unconfirmed: set[str] = set()  # in `_ready` only because they are more urgent
-        self._keyless = KeylessTurns()
+        self._keyless = KeylessTurns(engine.clock.now)
         self._poll_at = self._polled_at = self._eager_since = self._poll_gap = 0.0
         self.wake: Callable[[], None] = lambda: None
         self.claiming: str | None = None  # the token of the claim that is under way
@@ -60,6 +61,7 @@ class Claimer:
             self._poll_at = min(self._poll_at, self._polled_at + _EAGER_POLL)
         elif notification != INTERRUPT and self._serves(notification):
             self._ready.add(notification)
+            self._keyless.on_new_job(notification)
         self.wake()
 
     def _serves(self, queue: str) -> bool:
@@ -95,19 +97,24 @@ class Claimer:
             self._filling.release()
 
     @contextmanager
-    def _handoff(self, queues: Collection[str]) -> Iterator[Handoff | None]:
+    def _handoff(self, queues: Collection[str], successes: int) -> Iterator[Handoff | None]:
         """For the completer's thread. It makes no offer while other jobs may be ready."""
         if not queues:
             yield None
             return
         offer = None
         try:
-            with self._new_token() as token:
+            with ExitStack() as filling:
+                is_small = successes <= _MOST_FOR_HANDOFF
+                token = filling.enter_context(self._new_token()) if is_small else None
                 # After the token is set, because a worker that stops waits for that.
                 stopping = self._heartbeat.record.stopping
                 may_claim = not (self._ready or stopping) and self._heartbeat.is_fresh()
                 if token and may_claim and (counts := self._pool.choose(queues)):
                     offer = Handoff(*next(iter(counts.items())), token)
+                elif token:  # so that claims go on during the write
+                    filling.close()
+                    self.wake()
                 yield offer
                 if offer and offer.taken:
                     admitted = offer.admitted(self._engine)

@@ -50,8 +50,8 @@ class Completer:
         self.has_locked: Callable[[], None] = lambda: None
         self.has_capacity: Callable[[], None] = lambda: None
         # Given queues, it offers to run the jobs that a batch makes ready in one of them.
-        self.handoff: Callable[[Collection[str]], AbstractContextManager[Handoff | None]] = (
-            lambda _: nullcontext()
+        self.handoff: Callable[[Collection[str], int], AbstractContextManager[Handoff | None]] = (
+            lambda *_: nullcontext()
         )
 
     def is_idle(self) -> bool:
@@ -134,7 +134,7 @@ class Completer:
         refused = complete.finish(self._engine, batch.plain) if batch.plain else []
         if batch.batched:
             start = self._engine.clock.now()
-            with self.handoff(batch.next_queues) as offer:
+            with self.handoff(batch.next_queues, len(batch.batched)) as offer:
                 refused += complete.as_outcomes(batch.store(offer))
             if offer and offer.taken:
                 end = self._engine.clock.now()

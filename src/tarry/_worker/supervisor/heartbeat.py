@@ -10,7 +10,7 @@ import msgspec
 
 from tarry._core.monotonic import MonotonicClock
 from tarry._jobs.model.worker_record import PREFIX, WorkerRecord
-from tarry._stores.contract import Store, Transaction
+from tarry._stores.contract import FORMAT, Store, Transaction
 from tarry._worker.settings import WorkerSettings
 
 log = logging.getLogger("tarry")
@@ -27,6 +27,7 @@ class Heartbeat:
         self.record = WorkerRecord(
             self.id, host, os.getpid(), settings.queues, settings.slots, settings.lease
         )
+        self.record.format = FORMAT
         self.interval = settings.lease / 6
         self.running: Callable[[], int] = lambda: 0
         self.renewed: Callable[[], None] = lambda: None
