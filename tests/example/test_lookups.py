@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from hospital import core, lookups
 from tarry.testing import Clock
+from tests.example.conftest import booking
 from tests.support.waiting import until
 
 
@@ -40,6 +41,14 @@ def test_an_edit_shows_at_once_and_only_once_for_a_version(site):
     assert site.admin.put("/doctors/1", json=edit).status_code == 204
     assert site.admin.put("/doctors/1", json=edit | {"name": "Late"}).status_code == 409
     assert first_doctor(site.clerk) == edit | {"version": 2}
+
+
+def test_a_doctors_count_follows_bookings_and_cancellations(site):
+    count = first_doctor(site.admin)["appointments"]
+    booked = site.clerk.post("/appointments", json=booking()).json()
+    assert first_doctor(site.admin)["appointments"] == count + 1
+    site.clerk.delete(f"/appointments/{booked['id']}?version=1")
+    assert first_doctor(site.admin)["appointments"] == count
 
 
 def test_a_right_comes_and_goes_with_the_next_request(site):

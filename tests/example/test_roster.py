@@ -47,6 +47,7 @@ def test_a_server_with_another_host_key_gets_nothing(site):
     known_hosts.write_bytes(right.split()[0] + b" " + other)
     status = site.finish(site.admin, site.admin.post("/roster"))
     assert status["state"] == "failed"
+    assert "host key" in site.admin.get("/roster").json()[0]["job"]["problem"]
     assert list(site.standins.uploads.iterdir()) == []
 
     known_hosts.write_bytes(right)
@@ -56,7 +57,7 @@ def test_a_server_with_another_host_key_gets_nothing(site):
     assert arrived(site).active.max_row == 26
     sent, refused = site.admin.get("/transfers").json()
     assert sent["error"] is None
-    assert "Host key is not trusted" in refused["error"]
+    assert "host key is not the one that we trust" in refused["error"]
 
 
 def test_an_upload_that_is_cut_off_never_has_the_final_name(site, monkeypatch):
@@ -68,5 +69,7 @@ def test_an_upload_that_is_cut_off_never_has_the_final_name(site, monkeypatch):
         broken.setattr(tarry.File, "achunks", half)
         assert site.finish(site.admin, site.admin.post("/roster"))["state"] == "scheduled"
     assert [path.suffix for path in site.standins.uploads.iterdir()] == [".part"]
-    site.retry()
+    assert "upload by SFTP failed" in site.admin.get("/roster").json()[0]["job"]["problem"]
+    assert site.admin.post("/roster").json()["duplicate"]  # and it ends the wait for the retry
+    site.drain()
     assert arrived(site).active.max_row == 26

@@ -33,6 +33,7 @@ def ran_by(site, clock, time):
         ("expire_delegates", "03:30:00"),
         ("send_roster", "03:40:00"),
         ("clean_up", "04:00:00"),
+        ("refresh_tomorrows_patients", "20:00:00"),
     ],
 )
 def test_a_schedule_is_due_at_its_time_in_bangkok(site, clock, task, time):
@@ -41,7 +42,7 @@ def test_a_schedule_is_due_at_its_time_in_bangkok(site, clock, task, time):
 
 
 def test_a_night_of_scheduled_work(site, clock):
-    site.sql("UPDATE hospital_appointments SET day = '2040-01-09' WHERE id IN (1, 2, 121)")
+    site.sql("UPDATE hospital_appointments SET day = '2040-01-09' WHERE id IN (1, 2, 127)")
     site.sql("INSERT INTO hospital_fund_rates VALUES (99, '2039-12-01 00:00:00', 'Old', 1)")
     for user, last_day in [(2, "2040-01-09"), (3, DAY)]:
         site.admin.post("/delegates", json={"user_id": user, "last_day": last_day})

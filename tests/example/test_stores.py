@@ -10,7 +10,6 @@ from hospital import schedules
 from hospital.local.stack import Stack
 from tests.example.conftest import booking, mails, period
 from tests.example.running import environment
-from tests.example.test_bank import CLEAN
 
 pytestmark = [pytest.mark.stores("postgres", soak=["sqlite", "mysql", "redis"]), pytest.mark.slow]
 
@@ -42,23 +41,40 @@ def test_a_working_day(stack, kind, namespace):
         stack.until(lambda: admin.get(url).json()["ended"], url)
         return admin.get(url).json()["result"], admin.get(f"{url}/file").content
 
-    assert race("POST", "/appointments", [booking()] * 4) == [201, 409, 409, 409]
+    assert race("POST", "/appointments", [booking(patient=name) for name in "ABC"]) == [
+        201,
+        409,
+        409,
+    ]
+    assert race("POST", "/appointments", [booking(slot="08:00")] * 3) == [201] * 3
     moves = [booking(slot=slot, version=1) for slot in ("10:00", "11:00", "12:00")]
-    assert race("PUT", "/appointments/1", moves) == [200, 409, 409]
+    assert race("PUT", "/appointments/51", moves) == [200, 409, 409]
 
+    count = clerk.get("/doctors").json()[0]["appointments"]
+    booked = clerk.post("/appointments", json=booking(slot="16:00")).json()
+    assert clerk.get("/doctors").json()[0]["appointments"] == count + 1
+    clerk.delete(f"/appointments/{booked['id']}?version=1").raise_for_status()
     edit = clerk.get("/doctors").json()[0] | {"name": "Bác sĩ Mẫu 🩺"}
     admin.put("/doctors/1", json=edit).raise_for_status()
     stack.until(lambda: clerk.get("/doctors").json()[0]["name"] == edit["name"], "the edit")
     admin.post("/delegates", json={"user_id": 2, "last_day": "2020-01-01"}).raise_for_status()
     assert clerk.get("/transfers").is_success
-    assert clerk.get("/patients/7/coverage").json()["referral"]["current"]
+    stack.until(
+        lambda: "referral of patient 7" in clerk.get("/patients/7/coverage").text, "a lookup"
+    )
 
     _, file = finish(admin.post("/exports/appointments", json=period(format="csv")))
-    assert len(file.splitlines()) == 1 + 51
+    assert len(file.splitlines()) == 1 + 50 + 3
     assert "Bệnh nhân Mẫu ผู้ป่วย,Bác sĩ Mẫu 🩺" in file.decode()
-    assert len(finish(admin.post("/bank/payments"))[1].splitlines()) == 13
-    for imported in (2, 0):
-        assert finish(admin.post("/bank/results", content=CLEAN))[0]["imported"] == imported
+    finish(admin.post("/bank/payments", json={"wait": 0.1}))
+    stack.until(lambda: admin.get("/bank").json()["pending"] == 12, "the undo")
+    run = admin.post("/bank/payments")
+    file = stack.until(lambda: admin.get("/bank").json()["files"][-2:-1], "the second file")[0]
+    assert len(admin.get(f"/bank/files/{file['id']}").content.splitlines()) == 13
+    results = admin.get("/bank/sample-results.csv").content
+    for imported in (12, 0):
+        assert finish(admin.post("/bank/results", content=results))[0]["imported"] == imported
+    finish(run)
     described, file = finish(admin.post("/roster"))
     assert (stack.standins.uploads / described["name"]).read_bytes() == file
 
@@ -66,6 +82,6 @@ def test_a_working_day(stack, kind, namespace):
         tasks = ["fetch_fund_rates", "count_appointments", "expire_delegates", "push_discounts"]
         for job in [app.send(getattr(schedules, task).name) for task in [*tasks, "clean_up"]]:
             job.result(timeout=60)
-        stack.until(lambda: len(mails(stack.standins)) == 3, "two confirmations and the export")
-        assert [job.errors for job in app.jobs() if job.errors] == []
+        stack.until(lambda: len(mails(stack.standins)) == 8, "five, one and two emails")
+        assert [error.type for job in app.jobs() for error in job.errors] == ["SignalTimeout"]
     assert clerk.get("/transfers").status_code == 403

@@ -1,31 +1,38 @@
 """Reading the bank's result file, also after someone has opened and saved it in a spreadsheet."""
 
-import calendar
-import csv
-import io
 import re
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date
-from decimal import Decimal
-from typing import IO, Literal
 
-DateOrder = Literal["dmy", "mdy"]
+from hospital import sheets, spellings
+from hospital.sheets import MAX_REMARKS, Remark, Row, Unreadable
+from hospital.spellings import DateOrder, plain, show
 
-COLUMNS = ("reference", "status", "amount", "date")  # and "note", if there is one
-MAX_PROBLEMS = 100
-_HEADER_WITHIN = 50  # lines
-_TOTALS = {"total", "total:", "totals", "grand total", "รวม"}
-_MONTHS = {
-    name.lower(): number
-    for names in (calendar.month_name, calendar.month_abbr)
-    for number, name in enumerate(names)
-} | {"sept": 9}
+
+def _spelled(**spellings: str) -> dict[str, str]:
+    return {plain(one): name for name, others in spellings.items() for one in others.split("|")}
+
+
+REQUIRED = ("reference", "status", "amount", "date")
+_COLUMNS = _spelled(
+    reference="reference|ref|reference no|ref no|reference number|อ้างอิง|เลขที่อ้างอิง|เลขอ้างอิง",
+    status="status|result|สถานะ|ผลการโอน",
+    amount="amount|จำนวนเงิน|ยอดเงิน",
+    date="date|value date|payment date|วันที่|วันที่โอน|วันที่จ่าย",
+    note="note|notes|remark|remarks|comment|comments|memo|reason|หมายเหตุ|เหตุผล|ghi chú",
+)
+_STATUSES = _spelled(
+    paid="paid|success|successful|สำเร็จ|จ่ายแล้ว|โอนแล้ว|ชำระแล้ว",
+    rejected="rejected|failed|ไม่สำเร็จ|ปฏิเสธ|ถูกปฏิเสธ",
+)
+_TOTAL = re.compile(r"\W*((grand|sub|net)\W?)?(totals?\b|sum\b|count\b|(ยอด)?รวม|tổng)")
 
 
 @dataclass(frozen=True)
 class Result:
+    sheet: str
     line: int
     reference: str
     status: str
@@ -34,149 +41,122 @@ class Result:
     note: str
 
 
-@dataclass(frozen=True, order=True)
-class Problem:
-    line: int
-    message: str
-
-
-class _Unreadable(Exception):
-    """With a line and a message: the rest of the file can't be trusted."""
-
-
-def read(stream: IO[bytes], order: DateOrder | None = None) -> tuple[list[Result], list[Problem]]:
+def read(
+    data: bytes, order: DateOrder | None = None
+) -> tuple[list[Result], list[Remark], list[Remark]]:
+    """Give the results, the problems, and what was skipped."""
     results: dict[str, Result] = {}
-    problems: list[Problem] = []
+    problems: list[Remark] = []
+    skipped: list[Remark] = []
     try:
-        for line, header, cells in _rows(_lines(stream)):
-            try:
-                result = _result(line, header, cells, order)
-                if (first := results.setdefault(result.reference, result)) is not result:
-                    raise ValueError(f"{_show(result.reference)} is also on line {first.line}")
-            except ValueError as error:
-                problems.append(Problem(line, str(error)))
-            if len(problems) == MAX_PROBLEMS:
-                break
-    except _Unreadable as error:
-        problems.append(Problem(*error.args))
-    return list(results.values()), problems
+        rows = list(_rows(sheets.read(data, _known_columns), skipped))
+    except Unreadable as error:
+        return [], [error.remark], []
+    if not rows:
+        return [], [Remark("", 0, "the file has a header, but no results below it")], []
+
+    # 15/01/2027 in one row settles 02/01/2027 in another, unless a third has 01/15/2027.
+    readings = (spellings.readings(row["date"]) for _, _, row in rows)
+    shown = {each for days in readings if len(days) == 1 for each in days if each}
+    order = order or (shown.pop() if len(shown) == 1 else None)
+    for sheet, line, row in rows:
+        try:
+            result = _result(sheet, line, row, order)
+            if (first := results.setdefault(result.reference, result)) is not result:
+                place = f"line {first.line}" + f" of {show(first.sheet)}" * (first.sheet != sheet)
+                raise ValueError(f"{show(result.reference)} is also on {place}")
+        except ValueError as error:
+            problems.append(Remark(sheet, line, str(error)))
+        if len(problems) == MAX_REMARKS:
+            break
+    return list(results.values()), problems, skipped
 
 
-def _lines(stream: IO[bytes]) -> list[str]:
-    try:
-        return list(io.StringIO(stream.read().decode("utf-8-sig"), newline=""))
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise _Unreadable(line, 'this is not UTF-8 text: save the file as "CSV UTF-8"') from None
+def _words(title: str) -> str:
+    """Such as "ref no" for "Ref. No.", and "amount" for "Amount (THB)"."""
+    return " ".join(re.sub(r"""\(.*?\)|[_.:*#"]|\bthb\b""", " ", plain(title)).split())
 
 
-def _rows(lines: list[str]) -> Iterator[tuple[int, list[str], list[str]]]:
-    start, delimiter, header = _header(lines)
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = start + 1
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            names = _names(cells)
-            is_total = sum(map(bool, cells)) <= 2 and _TOTALS.intersection(names)
-            if any(cells) and names != header and not is_total:
-                yield line, header, cells
-            line = start + reader.line_num + 1
-    except csv.Error as error:
-        raise _Unreadable(line, f"a quotation mark is out of place ({error})") from None
+def _known_columns(cells: list[str]) -> int:
+    names = {_COLUMNS.get(_words(cell)) for cell in cells[: sheets.MAX_COLUMNS] if cell}
+    return len(names.intersection(REQUIRED))
 
 
-def _header(lines: list[str]) -> tuple[int, str, list[str]]:
-    """The header is the line that names the columns, and it shows the separator."""
-    best: tuple[int, list[str]] = (1, list(COLUMNS))
-    for number, text in enumerate(lines[:_HEADER_WITHIN], 1):
-        for delimiter in ",;\t|":
-            names = _names(text.split(delimiter))
-            if missing := [column for column in COLUMNS if column not in names]:
-                best = min(best, (number, missing), key=lambda found: len(found[1]))
-            elif twice := [column for column in (*COLUMNS, "note") if names.count(column) > 1]:
-                raise _Unreadable(number, f"two columns are named {twice[0]!r}")
-            else:
-                return number, delimiter, names
-    raise _Unreadable(best[0], f"the header lacks these columns: {', '.join(best[1])}")
+def _rows(
+    tables: dict[str, list[Row]], skipped: list[Remark]
+) -> Iterator[tuple[str, int, dict[str, str]]]:
+    """The rows that should hold a result, with their cells by column."""
+    headers = {
+        sheet: max(rows[: sheets.HEADER_WITHIN], key=lambda row: _known_columns(row[1]))
+        for sheet, rows in tables.items()
+    }
+    if not headers:
+        raise Unreadable("the file is empty")
+    # A sheet with half of the columns is meant to hold results, so its header must be whole.
+    enough = min(2, max(_known_columns(titles) for _, titles in headers.values()))
+    for sheet, (start, titles) in headers.items():
+        if _known_columns(titles) < enough:
+            skipped.append(Remark(sheet, 0, "this sheet has no header of results"))
+            continue
+        columns = _header(titles, start, sheet)
+        if unknown := [show(t) for t, name in zip(titles, columns, strict=True) if t and not name]:
+            skipped.append(Remark(sheet, start, f"unused columns: {', '.join(unknown[:10])}"))
+        for line, cells in tables[sheet]:
+            if line <= start or cells == titles:
+                continue
+            row = dict.fromkeys(("note", *REQUIRED), "") | dict(zip(columns, cells, strict=False))
+            if not _is_result(row, cells):
+                skipped.append(Remark(sheet, line, f"{show(' '.join(cells).strip())} is no result"))
+                continue
+            # A value under no title may be half of one that has the separator in it.
+            stray = (cell for at, cell in enumerate(cells) if not any(titles[at : at + 1]))
+            yield sheet, line, row | {"stray": next(filter(None, stray), "")}
 
 
-def _names(cells: list[str]) -> list[str]:
-    return [cell.strip().strip('"').strip().lower() for cell in cells]
+def _header(titles: list[str], line: int, sheet: str) -> list[str]:
+    """Each title's column. Of two titles for one, the earlier in _COLUMNS counts."""
+    words = [_words(title) for title in titles[: sheets.MAX_COLUMNS]]
+    columns = [""] * len(titles)
+    for title, name in _COLUMNS.items():
+        if title in words and name not in columns:
+            if words.count(title) > 1:
+                raise Unreadable(f"two columns are named {title!r}", line, sheet)
+            columns[words.index(title)] = name
+    if missing := [name for name in REQUIRED if name not in columns]:
+        raise Unreadable(f"the header lacks these columns: {', '.join(missing)}", line, sheet)
+    return columns
 
 
-def _result(line: int, header: list[str], cells: list[str], order: DateOrder | None) -> Result:
-    if any(cells[len(header) :]):
-        raise ValueError("there are more cells than columns: quote a value that has the separator")
-    row = dict(zip(header, cells, strict=False))
-    row |= {column: unicodedata.normalize("NFKC", row.get(column, "")) for column in COLUMNS}
-    if empty := [column for column in COLUMNS if not row[column]]:
+def _is_result(row: dict[str, str], cells: list[str]) -> bool:
+    """False for a total, a row of units or a footer. A result with a mistake in it is a result."""
+    reference = plain(row["reference"])
+    if _status(row["status"]):
+        return not _TOTAL.match(reference)
+    if any(_TOTAL.match(plain(cell)) for cell in cells if cell and cell != row["note"]):
+        return False
+    is_dated_amount = row["amount"] and spellings.readings(row["date"])
+    return bool(re.fullmatch(r"[a-z]\S*\d", reference) or is_dated_amount)
+
+
+def _status(text: str) -> str | None:
+    return _STATUSES.get(plain(text).rstrip("."))
+
+
+def _result(sheet: str, line: int, row: dict[str, str], order: DateOrder | None) -> Result:
+    if row["stray"]:
+        advice = "add a title, or quote the value that has the separator in it"
+        raise ValueError(f"{show(row['stray'])} is under no column title: {advice}")
+    if empty := [column for column in REQUIRED if not row[column]]:
         raise ValueError(f"the row has no {' and no '.join(empty)}")
-    if not row["reference"].isprintable() or len(row["reference"]) > 32:
-        raise ValueError(f"{_show(row['reference'])} is not a reference")
-    if (status := row["status"].lower()) not in ("paid", "rejected"):
-        raise ValueError(f"the status is {_show(row['status'])}, not paid or rejected")
-    note = " ".join(row.get("note", "").split())
+    reference = plain(row["reference"]).upper()
+    if not reference.isprintable() or len(reference) > 32:
+        raise ValueError(f"{show(row['reference'])} is not a reference")
+    if not (status := _status(row["status"])):
+        raise ValueError(f"the status is {show(row['status'])}, not paid or rejected")
+    note = unicodedata.normalize("NFC", " ".join(row["note"].split()))
     if len(note) > 200:
         raise ValueError("the note has more than 200 characters")
     if "\0" in note:
         raise ValueError("the note has a NUL character")
-    amount, day = _satang(row["amount"]), _day(row["date"], order)
-    return Result(line, row["reference"].upper(), status, amount, day, note)
-
-
-def _satang(text: str) -> int:
-    number = re.sub(r"฿|THB|บาท", "", text, flags=re.IGNORECASE).strip()
-    number = re.sub(r"[\s'\u2019]", " ", number)
-    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", number):
-        raise ValueError(f"the amount {_show(text)} is ambiguous: write it with two decimals")
-    if re.fullmatch(r"\d(\.\d{1,15})?[eE]\+?\d\d?", number):  # a spreadsheet's 1.2505E+03
-        number = f"{Decimal(number):.20f}"
-    # Digits, perhaps in groups of three, then perhaps another mark and the decimals.
-    match = re.fullmatch(
-        r"\+?(\d{1,12}|[1-9]\d{0,2}([., ])\d{3}(?:\2\d{3}){0,2})(?:(?!\2)[.,](\d\d?)0*)?", number
-    )
-    if not match:
-        raise ValueError(f"{_show(text)} is not an amount in baht, such as 1250.50")
-    return int(re.sub(r"\D", "", match[1])) * 100 + int((match[3] or "").ljust(2, "0"))
-
-
-def _day(text: str, order: DateOrder | None) -> date:
-    plain = re.sub(r"[t\s]\d\d?:\d\d(:[\d.]+)?\s?([ap]m)?$", "", text.lower()[:40])
-    plain = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", plain)
-    parts = re.split(r"[-/.,\s]+", re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", plain))
-    readings = []
-    if len(parts) == 3:
-        a, b, c = parts
-        if len(a) == 4 and a.isdecimal():
-            readings = [(a, b, c)]
-        elif len(c) == 4:
-            named = a in _MONTHS or b in _MONTHS
-            both = {"dmy": (c, b, a), "mdy": (c, a, b)}
-            readings = [both[order]] if order and not named else list(both.values())
-        else:  # 69 could be 2069, or 2569 of the Buddhist era
-            raise ValueError(f"the date {_show(text)} is ambiguous: write the year in four digits")
-    days = sorted({day for reading in readings if (day := _date(*reading))})
-    if len(days) > 1:
-        raise ValueError(
-            f"the date {_show(text)} could be {days[0]} or {days[1]}: "
-            "put the year first, or upload with date_order=dmy or date_order=mdy"
-        )
-    if re.fullmatch(r"\d{5}", text):
-        raise ValueError(f"the date {text} is a spreadsheet's day number: format it as a date")
-    if not days:
-        raise ValueError(f"{_show(text)} is not a date, such as 2026-01-31")
-    return days[0]
-
-
-def _date(year: str, month: str, day: str) -> date | None:
-    try:
-        common = int(year) - 543 if int(year) > 2400 else int(year)  # Thai Excel's Buddhist era
-        found = date(common, _MONTHS.get(month) or int(month), int(day))
-    except (ValueError, OverflowError):
-        return None
-    return found if 2000 <= found.year < 2100 else None
-
-
-def _show(text: str) -> str:
-    return repr(text if len(text) <= 40 else f"{text[:40]}…")
+    amount, day = spellings.satang(row["amount"]), spellings.day(row["date"], order)
+    return Result(sheet, line, reference, status, amount, day, note)

@@ -9,8 +9,11 @@ from sqlalchemy.orm import Session, sessionmaker
 
 import tarry
 from hospital import settings
+from hospital.errors import Outage
 from hospital.models import Base, User, connect
 from tarry.contrib.sqlalchemy import enqueue_after_commit, reference_models
+
+WEEK = 7 * 86400
 
 app = tarry.App(settings.STORE_URL, encryption_keys=settings.ENCRYPTION_KEYS)
 sessions = sessionmaker(connect(settings.DATABASE_URL), expire_on_commit=False)
@@ -35,9 +38,21 @@ def commit(db: Session, *calls: tarry.Call[Any], outdates: str | None = None) ->
         db.commit()
     else:  # a crash just after the commit loses the jobs and the invalidation
         enqueue_after_commit(db, *calls)
-        db.commit()
-        if outdates:
-            app.cache.invalidate_tag(outdates)
+        try:
+            db.commit()
+            if outdates:
+                app.cache.invalidate_tag(outdates)
+        except tarry.StoreUnavailable as error:
+            lost = "no email will be sent, and lists" if calls else "lists"
+            raise Outage(f"This was saved. But {lost} may be out of date for a while.") from error
+
+
+def commit_step(db: Session, result: object) -> None:
+    """Commit a step's effects. In one database, the step ends with them, so they happen once."""
+    if settings.ONE_DATABASE:
+        db.flush()
+        tarry.current().complete_step(connection=db, result=result)
+    db.commit()
 
 
 def now() -> datetime:

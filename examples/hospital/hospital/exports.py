@@ -1,4 +1,4 @@
-"""The appointments of the user's branch, as a PDF or CSV file that is also emailed."""
+"""The appointments of the branch, as a PDF or CSV file that is also emailed."""
 
 import csv
 import io
@@ -11,7 +11,7 @@ from sqlalchemy import func, select
 
 import tarry
 from hospital import mail
-from hospital.core import app, current_user, sessions
+from hospital.core import WEEK, app, current_user, sessions
 from hospital.models import Appointment, Doctor
 
 Format = Literal["pdf", "csv"]
@@ -20,20 +20,33 @@ COLUMNS = ["Date", "Time", "Patient", "Doctor", "Specialty"]
 MAX_ATTACHMENT = 10 << 20
 
 
-# A timeout gives the job a process to itself. unique makes a double click one job.
-@app.task(queue="exports", timeout=600, unique=True, hide_args=["password"])
+@app.task(
+    queue="exports",
+    timeout=600,  # which gives the job a process to itself
+    unique=True,  # a double click is one job
+    concurrency=2,
+    fair="branch",  # branches take turns for those two places
+    attempts=3,
+    keep=WEEK,
+    hide_args=["password"],
+)
 def export_appointments(
-    start: date, end: date, format: Format = "pdf", password: str | None = None
+    branch: str, start: date, end: date, format: Format = "pdf", password: str | None = None
 ) -> tarry.File:
     run = tarry.current()
-    # A step's value is stored. So a retry after a mail error does not render the file again.
-    file = run.step("render", _render, start, end, format, password)
+    file = run.step("render", _render, branch, start, end, format, password)
     run.step("email", _email, file, start, end)
     return file
 
 
-def _render(start: date, end: date, format: Format, password: str | None) -> tarry.File:
-    branch = current_user.get().branch
+def email_key(export_id: str) -> str:
+    """The key makes the enqueue safe to repeat, and lets the page find the email's job."""
+    return f"email of export {export_id}"
+
+
+def _render(
+    branch: str, start: date, end: date, format: Format, password: str | None
+) -> tarry.File:
     rows = _rows(branch, start, end)
     with tempfile.TemporaryFile() as output:
         if format == "pdf":
@@ -66,9 +79,10 @@ def _rows(branch: str, start: date, end: date) -> Iterator[list[str]]:
 
 def _email(file: tarry.File, start: date, end: date) -> None:
     attached = file.size <= MAX_ATTACHMENT
-    where = "is attached" if attached else f"is at /exports/{tarry.current().id}/file for a day"
+    where = "is attached" if attached else "is too large to attach. Download it from Exports"
     text = f"Your export of the appointments from {start} to {end} {where}.\n"
-    mail.send(current_user.get().email, "Your export is ready", text, file if attached else None)
+    once = mail.send.using(key=email_key(tarry.current().id))
+    once.enqueue(current_user.get().email, "Your export is ready", text, file if attached else None)
 
 
 def write_csv(output: IO[bytes], columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -27,7 +27,7 @@ class ListedDoctor:
 
 # After five minutes, callers get the old list at once while one of them refreshes it.
 # Without shared=True, the carried user would give each user an entry of their own.
-@app.cached(ttl=300, stale=3600, tags=["doctors"], shared=True)
+@app.cached(ttl=300, stale=3600, tags=["doctors:{branch}"], shared=True)
 def doctors(branch: str) -> list[ListedDoctor]:
     log.info("Querying the doctors of %s", branch)
     booked = select(func.count()).where(Appointment.doctor_id == Doctor.id).scalar_subquery()

@@ -4,7 +4,16 @@ import hashlib
 from datetime import date, datetime, time
 from typing import Any, ClassVar
 
-from sqlalchemy import Engine, ForeignKey, String, UniqueConstraint, create_engine, make_url
+from sqlalchemy import (
+    BigInteger,
+    Engine,
+    ForeignKey,
+    LargeBinary,
+    String,
+    UniqueConstraint,
+    create_engine,
+    make_url,
+)
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
 # A MySQL database may default to Latin-1, which has no Thai.
@@ -28,6 +37,10 @@ def connect(address: str) -> Engine:
 
 def hash_token(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()
+
+
+def baht(satang: int) -> str:
+    return f"{satang // 100}.{satang % 100:02}"
 
 
 class Base(DeclarativeBase):
@@ -77,11 +90,31 @@ class Appointment(Base):
     day: Mapped[date] = mapped_column(index=True)
     slot: Mapped[time]
     patient: Mapped[str]
+    patient_number: Mapped[int | None]  # as the central API knows the patient
     email: Mapped[str]
     version: Mapped[int] = mapped_column()
 
     # An UPDATE matches only the version that was read, so no edit overwrites another.
     __mapper_args__ = {"version_id_col": version}  # noqa: RUF012
+
+
+class BankFile(Base):
+    """The payments of one run, exactly as they went to the bank."""
+
+    __tablename__ = "hospital_bank_files"
+
+    job_id: Mapped[str]
+    step_key: Mapped[str] = mapped_column(unique=True)
+    made_at: Mapped[datetime]
+    due: Mapped[datetime]  # for the results
+    payments: Mapped[int] = mapped_column(default=0)
+    satang: Mapped[int] = mapped_column(BigInteger, default=0)
+    withdrawn: Mapped[bool] = mapped_column(default=False)
+    content: Mapped[bytes] = mapped_column(LargeBinary(2**24), default=b"", deferred=True)
+
+    @property
+    def name(self) -> str:
+        return f"{'withdrawn-' * self.withdrawn}payments-{self.made_at:%Y-%m-%d}-{self.id}.csv"
 
 
 class Payment(Base):
@@ -92,7 +125,8 @@ class Payment(Base):
     account: Mapped[str]
     satang: Mapped[int]  # hundredths of a baht
     status: Mapped[str] = mapped_column(default="pending")  # then sent, then paid or rejected
-    sent_by_job: Mapped[str | None]
+    file_id: Mapped[int | None] = mapped_column(ForeignKey(BankFile.id), index=True)
+    sent_on: Mapped[date | None]  # for the first time
     settled_on: Mapped[date | None]
     note: Mapped[str] = mapped_column(default="")
     imported_by: Mapped[int | None] = mapped_column(ForeignKey(User.id))

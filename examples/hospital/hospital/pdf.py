@@ -1,6 +1,7 @@
 """A long table as a PDF, with Thai and Vietnamese text that can be read and searched."""
 
 import io
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -12,9 +13,11 @@ import pikepdf
 from reportlab import rl_config
 from reportlab.lib.colors import Color, HexColor, white
 from reportlab.lib.pagesizes import A4
-from reportlab.pdfbase.pdfmetrics import registerFont, stringWidth
+from reportlab.pdfbase.pdfmetrics import getFont, registerFont, stringWidth
 from reportlab.pdfbase.ttfonts import TTFont, shapeStr
 from reportlab.pdfgen.canvas import Canvas
+
+from hospital.passwords import saslprep
 
 rl_config.useA85 = False  # which only makes a file larger and slower
 registerFont(TTFont("Regular", fontpkg.path("Sarabun")))
@@ -23,6 +26,8 @@ registerFont(TTFont("Bold", fontpkg.path("Sarabun", weight=700)))
 _WIDTH, _HEIGHT = A4
 _MARGIN, _PADDING, _LINE, _SIZE = 36, 4, 16, 9
 _INK, _BAND, _STRIPE = map(HexColor, ["#1c2733", "#17566e", "#eef3f6"])
+_THAI_GLYPHS = {"yoYingthai": "0E0D", "doChadathai": "0E0E", "toPatakthai": "0E0F"}
+_THAI_GLYPHS |= {"thoThanthai": "0E10", "loChulathai": "0E2C"}
 
 
 def write(
@@ -40,11 +45,28 @@ def write(
         table.add(row, background=_STRIPE if count % 2 == 0 else None)
     table.add([f"Rows: {count:,}"], font="Bold")
     table.canvas.save()
-    if password:
-        with pikepdf.open(plain) as document:  # revision 6 is AES-256
-            document.save(output, encryption=pikepdf.Encryption(password, password, R=6))
-    else:
-        output.write(plain.getbuffer())
+    # Revision 6 is AES-256. Readers should apply SASLprep to what is typed, but some do not.
+    # A PDF has two passwords, so it can take both forms.
+    encryption = pikepdf.Encryption(saslprep(password), password, R=6) if password else None
+    with pikepdf.open(plain) as document:
+        for font in document.pages[0].Resources.Font.values():  # all pages share the fonts
+            if "/ToUnicode" in font:
+                _name_shaped_glyphs(font)
+        document.save(output, encryption=encryption)
+
+
+def _name_shaped_glyphs(font: pikepdf.Object) -> None:
+    """For readers that ignore ActualText: reportlab gives shaped glyphs private characters."""
+    source = getFont("Bold" if "Bold" in str(font.BaseFont) else "Regular")
+
+    def characters(private: re.Match[str]) -> str:
+        glyph = source.hbFont().glyph_to_string(source.face.charToGlyph[int(private[1], 16)])
+        name = glyph.partition(".")[0]  # such as uni0E48.small
+        code = name[3:] if name.startswith("uni") else _THAI_GLYPHS.get(name, private[1])
+        return f"<{code[4:]}0E4D>" if code.startswith("0E4D") else f"<{code}>"  # the tone is first
+
+    table = font.ToUnicode.read_bytes().decode()
+    font.ToUnicode.write(re.sub("<(E[0-9A-F]{3})>", characters, table).encode())
 
 
 class _Table:
@@ -93,7 +115,8 @@ class _Table:
         code = []
         for word in [line] if line.isascii() else line.split():
             drawing, width = self._word(word, font)
-            code.append(f"q 1 0 0 1 {x:.2f} {y:.2f} cm {drawing} Q")
+            # Not `cm`: a reader would then place the ActualText at the corner of the page.
+            code.append(f"BT 1 0 0 1 {x:.2f} {y:.2f} Tm {drawing}")
             x += width
         if not line.isascii():  # some shaped glyphs have no character, so tell searches the text
             code = [
@@ -104,11 +127,11 @@ class _Table:
         self.canvas.addLiteral(" ".join(code))
 
     def _shape(self, word: str, font: str) -> tuple[str, float]:
-        """PDF code that draws a word at the origin, and its width. Unshaped Thai marks collide."""
+        """PDF code that draws a word, and its width. Unshaped Thai marks collide."""
         text = self.canvas.beginText()
         text.setFont(font, _SIZE)
         text.textLine(word if word.isascii() else shapeStr(word, font, _SIZE))
-        return text.getCode(), stringWidth(f"{word} ", font, _SIZE)
+        return text.getCode().partition(" Tm ")[2], stringWidth(f"{word} ", font, _SIZE)
 
 
 @lru_cache(1024)

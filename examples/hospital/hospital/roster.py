@@ -8,7 +8,7 @@ from pathlib import Path
 from sqlalchemy import func, select
 
 import tarry
-from hospital.core import app, current_user, now, sessions
+from hospital.core import WEEK, app, current_user, now, sessions
 from hospital.models import Employee, Transfer
 from hospital.settings import ZONE
 
@@ -21,7 +21,9 @@ class Roster:
     rows: int
 
 
-@app.cron("40 3 * * *", tz=ZONE, queue="exports", timeout=3600, concurrency=1)
+@app.cron(
+    "40 3 * * *", tz=ZONE, queue="exports", timeout=3600, concurrency=1, unique=True, keep=WEEK
+)
 def send_roster() -> tarry.File:
     run = tarry.current()
     roster = run.step("build", _build)
@@ -53,7 +55,7 @@ def _upload(roster: Roster) -> None:
     try:
         asyncio.run(sftp.upload(roster.file))
     except Exception as error:
-        _log(roster, f"{type(error).__name__}: {error}"[:200])
+        _log(roster, (str(error) or type(error).__name__)[:200])
         raise
     _log(roster, None)
 

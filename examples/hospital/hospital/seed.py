@@ -6,7 +6,7 @@ from datetime import date, time, timedelta
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import Engine, insert, select
+from sqlalchemy import Engine, insert, inspect, select
 from sqlalchemy.orm import Session
 
 from hospital import settings
@@ -26,7 +26,7 @@ Rows = Iterator[dict[str, Any]]
 
 SPECIALTIES = ["Cardiology", "Dermatology", "Neurology", "Paediatrics", "Radiology"]
 USERS = [("admin", "Bangkok"), ("clerk", "Bangkok"), ("clerk", "Hanoi")]
-_DOCTORS = 20  # in each branch
+_DOCTORS, UPCOMING = 20, 6  # in each branch
 
 # Each says "sample patient", "sample doctor" or "sample employee", in Thai and in Vietnamese.
 _PATIENT = ("ผู้ป่วยตัวอย่าง ที่", "Bệnh nhân Mẫu số")
@@ -44,6 +44,7 @@ def seed(engine: Engine, appointments: int = 10_000, employees: int = 5_000) -> 
         with engine.connect() as connection:  # so that a long export blocks no booking
             connection.exec_driver_sql("PRAGMA journal_mode=WAL")
     Base.metadata.create_all(engine)
+    _add_new_columns(engine)
     with Session(engine) as db, db.begin():
         if db.scalar(select(User).limit(1)):
             return
@@ -55,6 +56,16 @@ def seed(engine: Engine, appointments: int = 10_000, employees: int = 5_000) -> 
         _insert(db, Employee, _employees(employees))
         _insert(db, Payment, _payments())
         _insert(db, Discount, [{"code": f"SAMPLE{n}", "percent": n} for n in (5, 10, 15)])
+
+
+def _add_new_columns(engine: Engine) -> None:
+    """To tables that an earlier release made. Your own application would use migrations."""
+    with engine.begin() as connection:
+        for name, table in Base.metadata.tables.items():
+            present = {column["name"] for column in inspect(connection).get_columns(name)}
+            for new in (column for column in table.columns if column.name not in present):
+                kind = new.type.compile(engine.dialect)
+                connection.exec_driver_sql(f"ALTER TABLE {name} ADD {new.name} {kind}")
 
 
 def _insert(db: Session, model: type[Base], rows: Iterable[dict[str, Any]]) -> None:
@@ -77,15 +88,16 @@ def _doctors(branch: str) -> Rows:
 
 
 def _appointments(doctors: list[int], count: int) -> Rows:
-    """Backwards from yesterday, with 18 half-hour slots a day for each doctor."""
-    for n in range(count):
+    """Backwards from yesterday, with 18 slots a day for each doctor. Then a few that are ahead."""
+    for n in range(count + UPCOMING):
         turn, doctor = divmod(n, len(doctors))
-        days, slot = divmod(turn, 18)
+        days, slot = divmod(turn, 18) if n < count else (-10 - n % 3, 12 + (n - count))
         yield {
             "doctor_id": doctors[doctor],
             "day": date.today() - timedelta(days + 1),
             "slot": time(8 + slot // 2, slot % 2 * 30),
             "patient": f"{_PATIENT[n % 3 % 2]} {n + 1}",
+            "patient_number": n + 1,
             "email": f"patient{n + 1}@example.com",
             "version": 1,
         }

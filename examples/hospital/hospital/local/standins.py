@@ -21,13 +21,12 @@ T = TypeVar("T")
 
 class _Sink:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.is_stalled, self.is_down = folder, False, False
+        self.folder = folder
+        self.refusal: str | None = None  # such as "451 Try again later"
 
     async def handle_DATA(self, server: SMTP, session: Any, envelope: Any) -> str:
-        while self.is_stalled:
-            await asyncio.sleep(0.05)
-        if self.is_down:
-            return "421 Service not available"
+        if self.refusal:
+            return self.refusal
         part = self.folder / f"{time.time_ns()}.part"
         part.write_bytes(envelope.original_content)
         part.rename(part.with_suffix(".eml"))

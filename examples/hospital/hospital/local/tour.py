@@ -4,6 +4,7 @@ import email
 import email.policy
 import random
 import re
+import secrets
 import shutil
 import textwrap
 import threading
@@ -20,11 +21,11 @@ import httpx
 import pikepdf
 from rich.console import Console
 from rich.progress import Progress
-from sqlalchemy import func, select
+from sqlalchemy import func, insert, select
 
 import tarry
 from hospital.local.stack import Failed, Stack
-from hospital.models import Appointment, Doctor, Employee
+from hospital.models import Appointment, Doctor, Employee, Payment
 
 FILES = PDF, EML, XLSX = "appointments.pdf", "appointments.eml", "roster.xlsx"
 REPLICAS = 4
@@ -69,7 +70,8 @@ class Tour:
 
     def give(self) -> None:
         say(f"Jobs, schedules, breakers and the cache all live in {self.app!r}.")
-        scenes = [self.cache, self.booking, self.export, self.breaker, self.roster, self.ticks]
+        scenes = [self.cache, self.booking, self.export, self.breaker, self.roster]
+        scenes += [self.ticks, self.payments]
         for number, scene in enumerate(scenes, 1):
             say("")
             say(f"{number}. {scene.__doc__}", style="bold")
@@ -81,7 +83,7 @@ class Tour:
         def queries() -> int:
             return sum(p.output().count("Querying the doctors") for p in self.stack.processes)
 
-        self.app.cache.invalidate_tag("doctors")
+        self.app.cache.invalidate_tag("doctors:Bangkok")
         answers = _together(100, lambda n: self.clerks[n % 2].get("/doctors"))
         lists = {answer.raise_for_status().text for answer in answers}
         show(
@@ -100,17 +102,25 @@ class Tour:
         say(f"An edit on one server showed on the other {time.monotonic() - began:.2f} s later.", 3)
 
     def booking(self) -> None:
-        """Two requests for one slot"""
-        day = date.today() + timedelta(random.randrange(2, 10_000))
+        """Two requests for one slot, and one appointment's emails in order"""
+        day = date.today() + timedelta(random.randrange(20, 700))
         body = {"doctor_id": self.doctor["id"], "day": str(day), "slot": "09:00"}
-        body |= {"patient": "Sample patient", "email": "patient@example.com"}
-        answers = _together(2, lambda n: self.clerks[n].post("/appointments", json=body))
+        bodies = [body | {"patient": f"Sample {n}", "email": "p@example.com"} for n in (1, 2)]
+        self.standins.smtp.refusal = "451 Try again later"
+        answers = _together(2, lambda n: self.clerks[n].post("/appointments", json=bodies[n]))
         won, lost = sorted(answers, key=lambda answer: answer.status_code)
         codes = won.status_code, lost.status_code
         show(codes == (201, 409), "One was booked ({}) and one refused ({}).".format(*codes))
-        self._mail_with(f"Your appointment on {day}")
-        say("The confirmation was a job, and its email has arrived.", 3)
-        self.clerk.delete(f"/appointments/{won.json()['id']}").raise_for_status()
+
+        self.stack.until(lambda: self._first("/emails")["job"]["problem"], "the refusal")
+        self.standins.smtp.refusal = None
+        self.clerk.delete(f"/appointments/{won.json()['id']}?version=1").raise_for_status()
+        booked, cancelled = (self._mail_with(f"{news}: {day}") for news in ("booked", "cancelled"))
+        show(
+            booked.name < cancelled.name,
+            "The mail server refused the confirmation, and then the patient cancelled. "
+            "The second email waited for the retry of the first.",
+        )
 
     def export(self) -> None:
         """An export outlives its worker and the mail server"""
@@ -120,21 +130,22 @@ class Tour:
             .join(Doctor)
             .where(Doctor.branch == "Bangkok", Appointment.day.between(start, end))
         )
-        smtp = self.standins.smtp
-        smtp.is_stalled = smtp.is_down = True  # so that even a fast machine can't finish too soon
-        answer = self.clerk.post(
-            "/exports/appointments", json={"start": str(start), "end": str(end)}
-        )
+        self.standins.smtp.refusal = "451 Try again later"
+        for _ in range(5):  # on a fast machine, the export may end before the kill
+            answer = self.clerk.post(
+                "/exports/appointments", json={"start": str(start), "end": str(end)}
+            )
+            job = self._job(answer)
+            self._watch(job, lambda status: status.progress)
+            self.doomed.kill()
+            if not (cut := job.status()).ended:
+                break
+            self.doomed = self.stack.start_worker("--lease", "4")
         took = answer.elapsed.total_seconds() * 1000
         show(
             answer.status_code == 202,
             f"Asking for {rows:,} appointments as a PDF was answered in {took:.0f} ms, with 202.",
         )
-        job = self.app.job(answer.json()["id"])
-
-        self._watch(job, lambda status: status.progress and status.progress.done >= rows / 5)
-        self.doomed.kill()
-        smtp.is_stalled, cut = False, job.status()
         done = cut.progress.done if cut.progress else 0
         show(cut.state == "running", f"kill -9 ended its worker, last seen at row {done:,.0f}.")
         self.replicas = [self.stack.start_worker() for _ in range(REPLICAS)]
@@ -146,28 +157,22 @@ class Tour:
             f"{time.monotonic() - began:.0f} s, and no attempt was used up.",
         )
 
-        failed = self._watch(job, lambda status: status.errors)
-        show(
-            [error.type.rpartition(".")[2] for error in failed.errors[:1]] == ["SMTPDataError"],
-            "The PDF was rendered and stored as a step, but the mail server refused the email.",
-        )
-        smtp.is_down = False
         ended = self._watch(job, lambda status: status.ended)
-        show(
-            ended.state == "succeeded",
-            f"The server came back: attempt {ended.attempt} {ended.state}.",
-        )
+        download = self.clerk.get(f"/jobs/{job.id}/file").raise_for_status().content
+        why = self.stack.until(lambda: self._first("/exports")["email"]["problem"], "the refusal")
+        say(f"The PDF could be downloaded, while its email waited to be tried again: {why}", 3)
+        self.standins.smtp.refusal = None
 
-        received = shutil.copy(self._mail_with(job.id), self.output / EML)
+        received = shutil.copy(
+            self._mail_with(self._first("/exports")["email"]["id"]), self.output / EML
+        )
         message = email.message_from_bytes(Path(received).read_bytes(), policy=email.policy.default)
         attached = next(message.iter_attachments()).get_content()
         (self.output / PDF).write_bytes(attached)
         with pikepdf.open(self.output / PDF) as document:
             pages = len(document.pages)
         show(
-            attached == self.clerk.get(f"/exports/{job.id}/file").content
-            and ended.progress
-            and ended.progress.done == rows,
+            attached == download and ended.progress and ended.progress.done == rows,
             f"The email came with {rows:,} rows on {pages} pages. The download is the same file.",
         )
 
@@ -176,13 +181,17 @@ class Tour:
         breaker, requests = self.app.breaker("central"), self.upstream.central_requests
         breaker.reset()
 
-        def current(server: int = 0) -> list[bool]:
-            answers = self.clerks[server].get("/patients/7/coverage").raise_for_status().json()
-            return [answer["current"] for answer in answers.values()]
+        def current() -> list[bool]:
+            answers = self.clerk.get("/patients/7/coverage").json()
+            return [bool((answers.get(t) or {}).get("current")) for t in ("insurance", "referral")]
 
-        show(all(current()), "Two lookups about a patient got current answers.")
+        self.stack.until(lambda: all(" serves " in p.output() for p in self.replicas), "workers")
+        # On a busy machine a lookup can run out of its 3 s, so the tour asks again.
+        self.stack.until(lambda: all(current()), "current answers", 60)
+        say("Two lookups about a patient got current answers. Each was a job, under one rate.", 3)
         self.upstream.tokens.clear()
-        show(all(current()), "The token expired. The client got a new one, and tried again.")
+        self.stack.until(lambda: all(current()), "a new token", 60)
+        say("The token expired. The client got a new one, and tried again.", 3)
 
         self.upstream.central_is_down, before = True, len(requests)
         self.stack.until(lambda: not any(current()) and breaker.state() != "closed", "the breaker")
@@ -203,7 +212,7 @@ class Tour:
         """The staff roster goes out by SFTP"""
         refused = self.clerk.post("/roster").status_code
         show(refused == 403, f"A clerk may not send it ({refused}). An admin may.")
-        job = self.app.job(self.admin.post("/roster").raise_for_status().json()["id"])
+        job = self._job(self.admin.post("/roster"))
         ended = self._watch(job, lambda status: status.ended)
         if ended.state != "succeeded":
             raise Failed(f"the roster's job ended {ended.state}: {ended.errors}")
@@ -222,9 +231,6 @@ class Tour:
         """One run for each tick, on four workers"""
         say("For this tour, fund rates are fetched every 2 s. Every worker fires schedules.", 3)
         fetched = self.upstream.rate_requests
-        self.stack.until(
-            lambda: all(" serves " in p.output() for p in self.replicas), "the workers"
-        )
         before = len(fetched)
         self.stack.until(lambda: len(set(fetched[before:])) >= 5, "five ticks")
         runs = Counter(fetched[before:])
@@ -234,6 +240,58 @@ class Tour:
             f"With {len(self.replicas)} workers up, the partner saw {len(runs)} ticks and "
             f"{runs.total()} requests: {', '.join(tick[11:] for tick in runs)}.",
         )
+
+    def payments(self) -> None:
+        """A payment run is a workflow that waits for the bank"""
+        with self.stack.database.begin() as connection:  # an earlier tour may have paid all
+            reference = f"PAY-{secrets.randbelow(10**9)}"
+            new = {"reference": reference, "payee": "Sample payee", "account": "0", "satang": 100}
+            connection.execute(insert(Payment), new)
+
+        def bank() -> Any:
+            return self.admin.get("/bank").raise_for_status().json()
+
+        pending = bank()["pending"]
+        job = self._job(self.admin.post("/bank/payments", json={"wait": 1}))
+        ended = self._watch(job, lambda status: status.ended)
+        self._mail_with(f"Bank file {bank()['files'][0]['id']} is withdrawn")
+        show(
+            ended.errors[-1].type == "SignalTimeout" and bank()["pending"] == pending,
+            f"The first run gave the bank 1 s, and got no results. It undid itself: its "
+            f"{pending} payments are pending again, and the admin has an email.",
+        )
+
+        job = self._job(self.admin.post("/bank/payments"))
+        waiting = self._watch(job, lambda status: status.state == "waiting")
+        again = self.admin.post("/bank/payments")
+        show(
+            again.status_code == 409 and bank()["files"][0]["unanswered"] == pending,
+            f"The second run made its file, and is {waiting.reason}. "
+            f"Another press gets: {again.json().get('detail')}",
+        )
+        for worker in self.replicas:
+            worker.kill()
+        results = self.admin.get("/bank/sample-results.csv").raise_for_status().content
+        self._job(self.admin.post("/bank/results", content=results))
+        show(
+            job.status().state == "waiting",
+            f"kill -9 ended all {REPLICAS} workers while it waited. Then the results came.",
+        )
+        self.stack.start_worker()
+        ended = self._watch(job, lambda status: status.ended)
+        file, *older = bank()["files"]
+        self._mail_with(f"Bank file {file['id']} is answered")
+        show(
+            ended.state == "succeeded" and not file["unanswered"] and older[0]["withdrawn"],
+            f"A new worker imported them and resumed the run, which {ended.state} without making "
+            f"its file again. Its steps: {', '.join(step.name for step in job.steps())}.",
+        )
+
+    def _job(self, accepted: httpx.Response) -> tarry.Job[Any]:
+        return self.app.job(accepted.raise_for_status().json()["id"])
+
+    def _first(self, path: str) -> Any:
+        return self.clerk.get(path).raise_for_status().json()[0]
 
     def _watch(
         self, job: tarry.Job[Any], enough: Callable[[tarry.JobStatus], object]
@@ -251,7 +309,7 @@ class Tour:
 
     def _mail_with(self, text: str) -> Path:
         def find() -> Path | None:
-            mails = self.standins.mailbox.glob("*.eml")
+            mails = self.standins.mailbox.glob("*.eml")  # named by the time of arrival
             return next((mail for mail in mails if text.encode() in mail.read_bytes()), None)
 
         return self.stack.until(find, "an email")

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
@@ -21,7 +22,7 @@ class Upstream(ThreadingHTTPServer):
     def central(self, path: str, token: str, body: Any) -> tuple[int, Any]:
         self.central_requests.append(path)
         if self.central_is_down:
-            return 503, None
+            return 503, b"<h1>Down for maintenance</h1>"
         match path.split("/")[1:]:
             case ["token"] if body == {"secret": SECRET}:
                 self.tokens.add(token := secrets.token_hex(8))
@@ -30,6 +31,8 @@ class Upstream(ThreadingHTTPServer):
                 return 401, None
             case ["patients", patient, topic] if len(patient) < 6:
                 return 200, {"value": f"Sample {topic} of patient {patient}"}
+            case ["patients", _, _]:
+                return 404, {"error": "no such patient"}
         return 404, None
 
 
@@ -39,7 +42,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         url = urlsplit(self.path)
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
-        status, answer = 200, None
+        status = 200
+        answer: Any = None
         if url.path == "/partner/rates":
             self.server.rate_requests += parse_qs(url.query).get("at", [])
             answer = {"Sample bond fund": 215, "Sample equity fund": 640}
@@ -48,12 +52,14 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             token = self.headers.get("Authorization", "").removeprefix("Bearer ")
             status, answer = self.server.central(url.path.removeprefix("/central"), token, body)
-        data = json.dumps(answer).encode()
+        is_page = isinstance(answer, bytes)
+        data = answer if is_page else json.dumps(answer).encode()
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Type", "text/html" if is_page else "application/json")
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
-        self.wfile.write(data)
+        with suppress(ConnectionError):  # the client may have stopped waiting
+            self.wfile.write(data)
 
     do_POST = do_GET
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import fontpkg
 from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 
 import tarry.web
-from hospital.booking import Conflict
-from hospital.central import TokenExpired, Unavailable
+from hospital.errors import Conflict, Outage
 from hospital.tasks import app
-from hospital.web import auth, clinic, jobs
+from hospital.web import auth, bank, clinic, exports, jobs
 
 
 @asynccontextmanager
@@ -25,22 +25,35 @@ async def lifespan(api: FastAPI) -> AsyncIterator[None]:
 
 
 api = FastAPI(title="Sample Hospital", lifespan=lifespan)
-api.include_router(auth.router)
-api.include_router(clinic.router)
-api.include_router(jobs.router)
+for part in (auth, clinic, exports, bank, jobs):
+    api.include_router(part.router)
 api.mount("/tarry", tarry.web.asgi(app, auth=auth.dashboard_role))
 api.mount("/fonts", StaticFiles(directory=fontpkg.path("Sarabun").parent))
 api.mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True))
 
 
+@api.exception_handler(RequestValidationError)
+def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
+    """Unlike FastAPI's own answer, this does not repeat the input, which may be a password."""
+    detail = [
+        {"loc": e["loc"], "msg": e["msg"].removeprefix("Value error, ")} for e in error.errors()
+    ]
+    return JSONResponse({"detail": detail}, 422)
+
+
 @api.exception_handler(Conflict)
-def conflict(request: Request, error: Conflict) -> JSONResponse:
-    return JSONResponse({"detail": str(error)}, 409)
+@api.exception_handler(Outage)
+def explained(request: Request, error: Exception) -> JSONResponse:
+    return JSONResponse({"detail": str(error)}, 409 if isinstance(error, Conflict) else 503)
 
 
-@api.exception_handler(Unavailable)
-@api.exception_handler(TokenExpired)
 @api.exception_handler(tarry.StoreUnavailable)
 @api.exception_handler(tarry.LockTimeout)  # another request's load of a cached value is stuck
 def unavailable(request: Request, error: Exception) -> JSONResponse:
     return JSONResponse({"detail": "A system that this needs is down. Try again soon."}, 503)
+
+
+@api.exception_handler(Exception)  # the server still logs it
+def unexpected(request: Request, error: Exception) -> JSONResponse:
+    detail = "The server had an unexpected error. Try again soon."
+    return JSONResponse({"detail": detail}, 500, {"Connection": "close"})  # as uvicorn then does

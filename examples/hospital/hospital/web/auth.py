@@ -1,24 +1,22 @@
 """Who is asking, and what they may do. Tokens stand in for your own sign-in."""
 
 from collections.abc import Iterator
-from datetime import date
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
 from hospital.core import commit, current_user, sessions, today
 from hospital.lookups import permissions
 from hospital.models import Delegate, User, hash_token
+from hospital.web.fields import Day, Id
 from tarry.contrib.asgi import carry
 
 router = APIRouter()
 
 _COOKIE = "hospital_token"
-
-Id = Annotated[int, Field(ge=1, lt=2**31)]
 
 
 def _session() -> Iterator[Session]:
@@ -40,9 +38,12 @@ def _find_user(request: Request) -> User | None:
 
 
 def _signed_in(request: Request) -> User:
-    if user := _find_user(request):
+    user = _find_user(request)
+    # All tabs share the cookie. So a page names its user, and never acts as a later one.
+    if user and request.headers.get("x-user", str(user.id)) == str(user.id):
         return user
-    raise HTTPException(401, "Sign in first.", {"WWW-Authenticate": "Bearer"})
+    why = "Someone else has signed in with this browser." if user else "You are not signed in."
+    raise HTTPException(401, why, {"WWW-Authenticate": "Bearer"})
 
 
 Db = Annotated[Session, Depends(_session, scope="function")]
@@ -52,7 +53,7 @@ Me = Annotated[User, Depends(carry(current_user, _signed_in))]
 def needs(right: str) -> Any:
     def check(user: Me) -> None:
         if right not in permissions(user.id):
-            raise HTTPException(403, f"This needs the right {right!r}.")
+            raise HTTPException(403, "You do not have the right to do this.")
 
     return Depends(check)
 
@@ -64,7 +65,7 @@ def dashboard_role(request: Request) -> tuple[Literal["write"], str] | None:
 
 @router.post("/session")
 def sign_in(user: Me, request: Request, response: Response) -> dict[str, Any]:
-    """Keep the token in a cookie, since links and event streams can send no header."""
+    """Keep the token in a cookie, so that a reload, a new tab and the dashboard have it too."""
     secure = request.url.scheme == "https"
     response.set_cookie(_COOKIE, _token(request), httponly=True, samesite="strict", secure=secure)
     rights = permissions(user.id)
@@ -77,9 +78,14 @@ def sign_in(user: Me, request: Request, response: Response) -> dict[str, Any]:
     }
 
 
+@router.delete("/session", status_code=204)
+def sign_out(user: Me, response: Response) -> None:
+    response.delete_cookie(_COOKIE)
+
+
 class Delegation(BaseModel):
     user_id: Id
-    last_day: date
+    last_day: Day
 
 
 @router.post("/delegates", status_code=204, dependencies=[needs("admin")])

@@ -1,47 +1,50 @@
-"""Requests that are answered at once, with no job."""
+"""The screens Book, Appointments, Doctors and Patient. Each request gets its answer at once."""
 
-from datetime import date, datetime, time
-from typing import Annotated, Self
+from datetime import date, datetime, time, timedelta
+from typing import Annotated, Any, Self
 
-from fastapi import APIRouter, HTTPException
-from pydantic import BaseModel, StringConstraints, model_validator
+from fastapi import APIRouter, HTTPException, Query
+from pydantic import BaseModel, model_validator
+from sqlalchemy import select
 
 from hospital import booking, central, lookups
-from hospital.core import commit, now
+from hospital.core import app, commit, now, today
 from hospital.models import Appointment, Doctor
-from hospital.web.auth import Db, Id, Me, needs
+from hospital.web.auth import Db, Me, needs
+from hospital.web.fields import Day, Email, Id, Name
+from hospital.web.jobs import latest, shown
 
 router = APIRouter(dependencies=[needs("book")])
 
-SLOTS = [time(hour, minute) for hour in range(8, 17) for minute in (0, 30)]
-
-Name = Annotated[str, StringConstraints(True, max_length=200, pattern=r"^\P{Cc}+$")]
-Email = Annotated[
-    str, StringConstraints(True, max_length=200, pattern=r"^(?-u:[\w.+'-]+@[\w-]+(\.[\w-]+)+)$")
-]
+MAX_AHEAD = timedelta(2 * 365)
+PAGE = 50
 
 
 class When(BaseModel):
-    day: date
+    day: Day
     slot: time
 
     @model_validator(mode="after")
     def _is_open(self) -> Self:
-        if self.slot not in SLOTS:
-            raise ValueError("a slot starts on the half hour, from 08:00 to 16:30")
+        if self.slot not in booking.SLOTS:
+            raise ValueError("A slot starts on the half hour, from 08:00 to 16:30.")
         if datetime.combine(self.day, self.slot) < now():
-            raise ValueError("that time has passed")
+            raise ValueError(f"{self.day} at {self.slot:%H:%M} has passed.")
+        if self.day > today() + MAX_AHEAD:
+            raise ValueError(f"{self.day} is more than two years ahead. Check the year.")
         return self
 
 
 class NewBooking(When):
     doctor_id: Id
     patient: Name
+    patient_number: Id | None = None
     email: Email
 
 
-class Move(When):
+class Change(When):
     version: int
+    email: Email | None = None  # to correct it
 
 
 class Booked(BaseModel):
@@ -50,6 +53,8 @@ class Booked(BaseModel):
     day: date
     slot: time
     patient: str
+    patient_number: int | None
+    email: str
     version: int
 
 
@@ -69,14 +74,34 @@ def _doctor(db: Db, user: Me, doctor_id: int) -> Doctor:
 def _appointment(db: Db, user: Me, appointment_id: int) -> Appointment:
     appointment = db.get(Appointment, appointment_id)
     if appointment is None or appointment.doctor.branch != user.branch:
-        raise HTTPException(404, "There is no such appointment.")
+        raise HTTPException(404, "There is no such appointment. Someone may have cancelled it.")
     return appointment
 
 
 @router.post("/appointments", status_code=201, response_model=Booked)
 def book(body: NewBooking, db: Db, user: Me) -> Appointment:
     doctor = _doctor(db, user, body.doctor_id)
-    return booking.book(db, doctor, body.day, body.slot, body.patient, body.email)
+    return booking.book(db, doctor, **body.model_dump(exclude={"doctor_id"}))
+
+
+@router.get("/appointments", response_model=list[Booked])
+def appointments(
+    db: Db,
+    user: Me,
+    start: Day | None = None,
+    doctor_id: Id | None = None,
+    patient: Name | None = None,
+    page: Annotated[int, Query(ge=0, lt=10**6)] = 0,
+) -> list[Appointment]:
+    """50 to a page, from the day `start`. `patient` is a part of the name."""
+    query = select(Appointment).join(Doctor).where(Doctor.branch == user.branch)
+    query = query.where(Appointment.day >= (start or today()))
+    if doctor_id:
+        query = query.where(Doctor.id == doctor_id)
+    if patient:
+        query = query.where(Appointment.patient.icontains(patient, autoescape=True))
+    query = query.order_by(Appointment.day, Appointment.slot, Doctor.id)
+    return list(db.scalars(query.offset(page * PAGE).limit(PAGE)))
 
 
 @router.get("/appointments/{id}", response_model=Booked)
@@ -85,15 +110,24 @@ def show(id: Id, db: Db, user: Me) -> Appointment:
 
 
 @router.put("/appointments/{id}", response_model=Booked)
-def move(id: Id, body: Move, db: Db, user: Me) -> Appointment:
+def change(id: Id, body: Change, db: Db, user: Me) -> Appointment:
     appointment = _appointment(db, user, id)
-    booking.move(db, appointment, body.version, body.day, body.slot)
+    booking.change(db, appointment, **body.model_dump(exclude_none=True))
     return appointment
 
 
 @router.delete("/appointments/{id}", status_code=204)
-def cancel(id: Id, db: Db, user: Me) -> None:
-    booking.cancel(db, _appointment(db, user, id))
+def cancel(id: Id, version: int, db: Db, user: Me) -> None:
+    booking.cancel(db, _appointment(db, user, id), version)
+
+
+@router.get("/emails")
+def emails_to_patients(user: Me) -> list[dict[str, Any]]:
+    """So that a clerk sees whom to phone instead."""
+    return [
+        {"job": shown(job), "to": job.args["to"], "subject": job.args["subject"]}
+        for job in latest(app.jobs(tag=f"patients:{user.branch}"))
+    ]
 
 
 @router.get("/doctors")
@@ -101,12 +135,19 @@ def doctors(user: Me) -> list[lookups.ListedDoctor]:
     return lookups.doctors(user.branch)
 
 
+@router.get("/doctors/{id}/slots")
+def free_slots(id: Id, day: Day, db: Db, user: Me) -> list[time]:
+    booked = select(Appointment.slot).filter_by(doctor=_doctor(db, user, id), day=day)
+    free = set(booking.SLOTS).difference(db.scalars(booked))
+    return sorted(slot for slot in free if datetime.combine(day, slot) > now())
+
+
 @router.put("/doctors/{id}", status_code=204, dependencies=[needs("admin")])
 def edit_doctor(id: Id, body: DoctorEdit, db: Db, user: Me) -> None:
-    booking.edit(db, _doctor(db, user, id), body.version, name=body.name, specialty=body.specialty)
-    commit(db, outdates="doctors")
+    booking.edit(db, _doctor(db, user, id), **body.model_dump())
+    commit(db, outdates=f"doctors:{user.branch}")
 
 
 @router.get("/patients/{id}/coverage")
-async def coverage(id: Id) -> dict[central.Topic, central.Answer]:
+async def coverage(id: Id) -> dict[central.Topic, central.Answer | None]:
     return await central.coverage(id)
