@@ -1,11 +1,13 @@
 """`ordered=`."""
 
+import asyncio
 import threading
 from datetime import timedelta
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sqlalchemy.ext.asyncio import create_async_engine
 
 import tarry
 from tarry._jobs.api import sharing
@@ -251,3 +253,22 @@ def test_a_missed_unblock_is_repaired(app, declare, log):
     until(lambda: repairer.step() and app._engine.repairs)
     drain(app)
     assert log == ["2"]
+
+
+@pytest.mark.stores("sqlite", "postgres")
+def test_an_async_transaction_enqueues_ordered_and_fair_jobs_and_items(app, declare, log, url):
+    event, index = declare(fair="customer"), app.bulk(size=2, wait=60)(lambda items: items)
+    calls = [*(event.prepare("a", name) for name in "123"), *map(index.prepare, (4, 5))]
+    driver = url.replace("sqlite:", "sqlite+aiosqlite:").replace("sql:", "sql+asyncpg:")
+
+    async def enqueue():
+        engine = create_async_engine(driver)
+        async with engine.begin() as connection:
+            jobs = await app.aenqueue_many(calls, connection=connection)
+        await engine.dispose()
+        return jobs
+
+    assert app.counts() == {}
+    jobs = asyncio.run(enqueue())
+    drain(app, raise_errors=True)
+    assert (log, [job.result(0) for job in jobs[3:]]) == (["1", "2", "3"], [4, 5])
