@@ -249,7 +249,7 @@ def store(url, namespace):
 @pytest.fixture
 def proxy(backend):
     """A faulty network in front of the server: connect to `proxy.route(url)`."""
-    with Proxy(backend.port, *getattr(backend, "other_ports", ())) as proxy:
+    with Proxy.before(backend) as proxy:
         yield proxy
 
 

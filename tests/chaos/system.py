@@ -142,8 +142,7 @@ class System(contextlib.ExitStack):
     def new_proxy(self):
         if not self.has_server:
             return None
-        ports = self.backend.port, *getattr(self.backend, "other_ports", ())
-        self.proxies.append(self.enter_context(Proxy(*ports)))
+        self.proxies.append(self.enter_context(Proxy.before(self.backend)))
         return self.proxies[-1]
 
     def has_lost_a_process(self):

@@ -184,6 +184,7 @@ def tick(app):
 
 
 @pytest.mark.parametrize(("attempts", "status"), [(1, "error"), (2, "ok")])
+@pytest.mark.stores("memory")
 def test_a_tick_is_one_check_in_however_many_attempts_it_takes(app, sentry, attempts, status):
     instrument(app)
 
@@ -202,6 +203,7 @@ def test_a_tick_is_one_check_in_however_many_attempts_it_takes(app, sentry, atte
     }
 
 
+@pytest.mark.stores("memory")
 def test_only_the_chosen_schedules_that_sentry_can_describe_check_in(app, sentry):
     instrument(app, monitor=["รายวัน", "often"])
     task = app.task(lambda: None, name="push", attempts=1, timeout=90)

@@ -36,6 +36,10 @@ class Proxy:
             self.add_target(target)
         self.port = self._ports[port]
 
+    @classmethod
+    def before(cls, backend):
+        return cls(backend.port, *getattr(backend, "other_ports", ()))
+
     def add_target(self, target):
         self._listeners.append(listener := socket.create_server((HOST, 0), backlog=256))
         self._ports = self._ports | {target: listener.getsockname()[1]}

@@ -91,7 +91,7 @@ def test_a_wrong_clock_starts_nothing_early_and_steals_no_lease(cluster, worker,
 
 @pytest.mark.integration
 def test_calls_to_a_silent_store_raise_instead_of_hanging(backend, namespace):
-    with Proxy(backend.port) as proxy:
+    with Proxy.before(backend) as proxy:
         app = tarry.App(proxy.route(backend.url), namespace=namespace, timeout=0.5)
         job = once_available(app.send, "anything")
         proxy.silence()
