@@ -57,9 +57,12 @@ nav:
       - operating/platforms.md
       - operating/upgrading.md
       - operating/dashboard.md
+      - operating/investigating.md
+      - operating/history.md
       - operating/http-api.md
       - operating/alerts.md
       - operating/monitoring.md
+      - operating/autoscaling.md
       - operating/logging.md
       - operating/sentry.md
       - operating/tracing.md

@@ -1,43 +1,58 @@
-"""Every page with a million jobs stored, and what an open dashboard costs a drain."""
+"""Pages and lookups with a million jobs in 500 queues, and what an open page costs a drain."""
 
 import argparse
 import contextlib
 import os
-import statistics
 import threading
 import time
+from datetime import UTC, datetime, timedelta
+from itertools import islice
+from statistics import median
 
 import httpx
 
-from benchmarks import stopwatch, workloads
-from benchmarks.filling import fill
+from benchmarks import busy_month, stopwatch, workloads
 from benchmarks.harness import Workers, table, wait_for
 from benchmarks.servers import STORES
 from benchmarks.trial import trial
-from tarry._core.ids import new_id
-from tarry._jobs.model import activity
-from tarry._jobs.model.failure import Failure
-from tarry._jobs.model.metadata import JobMetadata
-from tarry._stores.contract import JobRow, State
 from tests.support.server import HOST, free_port
 
 TOKEN = "the-benchmarks-token"
 PAGES = {
     "Overview": "/",
+    "Overview of 30 days, one queue": "/?minutes=43200&queue=queue7",
     "Queues": "/queues",
     "Jobs": "/jobs",
-    "Jobs of a state and queue": "/jobs?state=succeeded&queue=mail",
-    "Jobs, far back": "/jobs?before={middle}",
+    "Jobs of a state and queue": "/jobs?state=succeeded&queue=queue7",
+    "Jobs of a tag": "/jobs?tag=customer:9",
+    "Jobs of a day": "/jobs?since=15d&until=14d",
     "A search that finds nothing": "/jobs?q=absent",
-    "One job": "/jobs/{failed}",
+    "A failed job": "/jobs/{failed}",
+    "A waiting job": "/jobs/{waiting}",
+    "A batch's failed members": "/batches/{batch}?state=failed",
+    "Tasks": "/tasks",
+    "Tasks of 30 days": "/tasks?minutes=43200",
+    "One task": "/tasks/shop.task7?minutes=10080",
     "Failures": "/failures",
+    "Jobs that wait to retry": "/failures?state=scheduled",
     "Schedules": "/schedules",
     "One schedule": "/schedules/hourly-0",
     "Workers": "/workers",
+    "Limits": "/limits",
+    "One limit": "/limits/{limit}",
     "Guards": "/guards",
     "Cache": "/cache",
     "Alerts": "/alerts",
     "Metrics": "/metrics",
+}
+LOOKUPS = {
+    "A tag of 95 jobs": {"tag": "customer:9"},
+    "A tag of 48,000 jobs": {"tag": "tagged"},
+    "That tag, and failed": {"tag": "tagged", "state": "failed"},
+    "A day, two weeks ago": {"since": 15, "until": 14},
+    "A tag and that day": {"tag": "customer:9", "since": 15, "until": 14},
+    "A state and that day": {"state": "succeeded", "since": 15, "until": 14},
+    "A time with no job": {"since": 40, "until": 39},
 }
 
 
@@ -65,54 +80,46 @@ def timed(client, path):
     return time.monotonic() - start
 
 
-def _failed(number, now):
-    """With 15 attempts, each with a traceback of 1.5 kB."""
-    message = f"no answer for invoice {number}"
-    errors = [
-        Failure(f"Error{number % 5}", message, "  File ...\n" * 140, n, now) for n in range(15)
-    ]
-    row = JobRow(
-        new_id(),
-        "history.settle",
-        "billing",
-        0,
-        None,
-        now,
-        b'{"args":{}}',
-        State.FAILED,
-        now + 86400,
-    )
-    row.metadata, row.started_at, row.finished_at = JobMetadata(errors=errors).dump(), now, now
-    return row
-
-
 def _furnish(app):
-    """An hour of charts, 50 schedules and a cached function with 2,000 entries."""
-    store = app._core.store
-    now, busy = store.now(), b'{"default":[900,3,0.2],"exports":[40,0,2.5],"mail":[300,1,0.1]}'
-    starts = range(int(now) // 10 * 10 - activity.KEPT_FOR, int(now), activity.BUCKET)
-    store.transact(lambda tx: [tx.put(f"activity/{at:012d}", busy) for at in starts])
+    """Return the size of the history. It also adds 50 schedules and 2,000 cached values."""
     for number in range(50):
         app.schedules.add(f"hourly-{number}", workloads.plain.prepare(0), cron=f"{number} * * * *")
     for number in range(2000):
         app.cache.set(f"doctor:{number}", number, ttl=3600)
+    return busy_month.fill_history(app)
+
+
+def _lookup_time(app, filters):
+    """Until the first 50 jobs are there."""
+    now, start = datetime.now(UTC), time.monotonic()
+    times = {name: now - timedelta(filters[name]) for name in ("since", "until") if name in filters}
+    list(islice(app.jobs(**filters | times), 50))
+    return time.monotonic() - start
+
+
+def _key_time(app):
+    start = time.monotonic()
+    app.job(key="order:17").status()
+    return time.monotonic() - start
 
 
 def page_times(jobs):
-    """Of the jobs, 89.5% have succeeded, 5% are scheduled, 5% are ready and 0.5% have failed."""
-    app, store = workloads.app, workloads.app._core.store
-    fill(app, finished=jobs // 2)
-    middle = new_id()
-    fill(app, finished=jobs * 395 // 1000, scheduled=jobs // 20)
-    workloads.enqueue(workloads.plain, jobs // 20)
-    for first in range(0, jobs // 200, 100):
-        rows = [_failed(first + n, store.now()) for n in range(min(100, jobs // 200 - first))]
-        store.transact(lambda tx, rows=rows: [tx.add(row) for row in rows])
-    _furnish(app)
+    app = workloads.app
+    busy_month.fill_jobs(app, jobs)
+    batch = app.batch(workloads.plain.prepare(n) for n in range(1000))
+    held = app.enqueue_many(workloads.limited.prepare(n, f"t{n % 100}", 0) for n in range(1000))
+    workloads.plain.using(key="order:17").enqueue(17)
+    names = {"failed": next(app.jobs(state="failed")).id, "waiting": held[-1].id, "batch": batch.id}
+    names["limit"] = f"{workloads.limited.name}:concurrency"
+    found = {"history": _furnish(app)}
+    found["lookups"] = [
+        *(median(_lookup_time(app, filters) for _ in range(5)) for filters in LOOKUPS.values()),
+        median(_key_time(app) for _ in range(5)),
+    ]
     app.close()
     with dashboard() as client:
-        paths = [path.format(middle=middle, failed=rows[0].id) for path in PAGES.values()]
-        return [statistics.median(timed(client, path) for _ in range(5)) for path in paths]
+        paths = [path.format(**names) for path in PAGES.values()]
+        return found | {"pages": [median(timed(client, path) for _ in range(5)) for path in paths]}
 
 
 @contextlib.contextmanager
@@ -152,19 +159,28 @@ def slowdown(jobs, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stores", nargs="+", default=STORES, choices=STORES)
-    parser.add_argument("--jobs", type=int, default=1_000_000, help="stored; at least 200")
+    parser.add_argument("--jobs", type=int, default=1_000_000, help="stored; at least 1,000")
     parser.add_argument("--drain", type=int, default=50_000, help="jobs in each drain")
-    parser.add_argument("--rounds", type=int, default=3, help="pairs of drains")
+    parser.add_argument("--rounds", type=int, default=3, help="pairs of drains, or 0")
     args = parser.parse_args()
     times = [trial(page_times, store, args.jobs) for store in args.stores]
-    rows = [
-        (page, *(f"{1000 * seconds:.0f}" for seconds in by_store))
-        for page, *by_store in zip(PAGES, *times, strict=True)
-    ]
-    print(table((f"Page with {args.jobs:,} jobs, median ms", *args.stores), rows), end="\n\n")
+    for title, part, names in (
+        ("Page", "pages", PAGES),
+        ("Lookup", "lookups", [*LOOKUPS, "A key"]),
+    ):
+        rows = [
+            (name, *(f"{1000 * seconds:.0f}" for seconds in by_store))
+            for name, *by_store in zip(names, *(found[part] for found in times), strict=True)
+        ]
+        print(
+            table((f"{title} with {args.jobs:,} jobs, median ms", *args.stores), rows), end="\n\n"
+        )
+    print(f"The history takes {times[0]['history'] / 2**20:.0f} MiB.", end="\n\n")
+    if not args.rounds:
+        return
     ratios = {store: trial(slowdown, store, args.drain, args.rounds) for store in args.stores}
     rows = [
-        (store, f"{statistics.median(r) - 1:+.1%}", f"{min(r) - 1:+.1%} to {max(r) - 1:+.1%}")
+        (store, f"{median(r) - 1:+.1%}", f"{min(r) - 1:+.1%} to {max(r) - 1:+.1%}")
         for store, r in ratios.items()
     ]
     print(table(("Store", "A drain's time with the overview open", "Range"), rows))

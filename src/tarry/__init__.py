@@ -36,9 +36,12 @@ from tarry._guards.lease import Lease
 from tarry._guards.lock import Lock
 from tarry._guards.retry import retrying
 from tarry._jobs.api.batch import Batch, BatchStatus
+from tarry._jobs.api.blockers import Blocker
 from tarry._jobs.api.call import Call
+from tarry._jobs.api.history import JobHistory, JobStats, Percentiles
 from tarry._jobs.api.job import Job
 from tarry._jobs.api.limits import LimitStatus
+from tarry._jobs.api.log_lines import LogLine
 from tarry._jobs.api.queue import Queue
 from tarry._jobs.api.run import Run, current
 from tarry._jobs.api.steps.step import Step
@@ -59,6 +62,7 @@ __all__ = [
     "App",
     "Batch",
     "BatchStatus",
+    "Blocker",
     "Breaker",
     "BrokerUnavailable",
     "Cache",
@@ -81,7 +85,9 @@ __all__ = [
     "JobCancelled",
     "JobError",
     "JobFailed",
+    "JobHistory",
     "JobNotFound",
+    "JobStats",
     "JobStatus",
     "Lease",
     "LeaseLost",
@@ -89,8 +95,10 @@ __all__ = [
     "LimitStatus",
     "Lock",
     "LockTimeout",
+    "LogLine",
     "MissingReference",
     "Order",
+    "Percentiles",
     "Progress",
     "Queue",
     "Rate",

@@ -2,7 +2,7 @@ import pytest
 
 import tarry
 from tarry._alerts import history, stalls
-from tarry._jobs.model import activity
+from tarry._jobs.model import statistics
 from tarry.testing import Clock, drain
 from tests.support.waiting import until
 
@@ -16,6 +16,10 @@ def local():
     app.enqueue_many([app.task(name="work")(lambda: None).prepare()] * 3)
     Clock(app).advance(600)
     return app
+
+
+def report(store, **done):
+    statistics.report(store, {("queue", "default"): statistics.Summary(**done)}, store.now())
 
 
 def stalled(app):
@@ -40,10 +44,10 @@ def test_a_long_queue_has_not_stalled_while_jobs_start_or_end(local):
     assert stalled(local) == []
     clock.advance(301)
     assert stalled(local) == ["default"]
-    activity.report(store, {"default": activity.Activity(succeeded=1)})
+    report(store, succeeded=1)
     assert stalled(local) == []
     clock.advance(311)
-    activity.report(store, {"default": activity.Activity(wait=900)})
+    report(store, queue_wait=900)
     assert stalled(local) == ["default"]
 
 
@@ -87,7 +91,7 @@ def test_a_stall_is_found_after_the_clock_steps_back(local):
     finder = stalls.StallFinder(store, {})
     store.claim("default", 1, "worker/1", "none")
     store.dialect.clock_offset -= 1800
-    activity.report(store, {"default": activity.Activity(succeeded=1)})
+    report(store, succeeded=1)
     assert finder.find() == []
     store.dialect.clock_offset -= 200
     assert finder.find() == []

@@ -33,6 +33,7 @@ from tests.support.cluster import Cluster
 from tests.support.jobs import reaches, totals
 from tests.support.server import HOST, free_port
 from tests.support.waiting import once_available, until
+from tests.web.support import client_of, text
 
 tenant = contextvars.ContextVar("tenant")
 
@@ -285,3 +286,17 @@ def test_sealed_arguments_pass_through_the_broker(connect, server):
     until(lambda: backlog(app) == 1)
     with app.worker():
         assert job.result(60) == 1
+
+
+def test_the_dashboard_counts_the_backlog_and_finds_the_jobs_that_it_becomes(app):
+    began = datetime.now(UTC) - timedelta(seconds=1)
+    jobs = [app.echo.enqueue(number) for number in range(3)]
+    with client_of(app) as client:
+        until(lambda: client.get("/api/demand").json()["total"] == 3)
+        assert 'tarry_demand_jobs{queue="default"} 3.0' in client.get("/metrics").text
+        assert "default 3 0 0" in text(client.get("/queues"))
+        with app.worker():
+            until(lambda: totals(app) == {"succeeded": 3})
+        found = client.get("/api/jobs", params={"since": began.isoformat()}).json()["jobs"]
+        assert {job["id"] for job in found} == {job.id for job in jobs}
+        assert "echo default 3 0" in text(client.get("/tasks"))

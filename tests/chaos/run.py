@@ -117,6 +117,8 @@ def _record_final_state(system):
                 note("unexpected_error", text=text)
         for text in re.findall(r"^\S+ \S+ WARNING (Repaired.*)", process.log(), re.MULTILINE):
             note("repair", text=text)
+    for job in system.app.jobs(tag="rated"):
+        note("tagged", job=job.id, log=[line.message for line in system.app.job(job.id).logs()])
     for job in system.app.jobs():
         note("stored", **final_state(job))
         if job.task == "order":

@@ -33,6 +33,8 @@ class Sample:
         progress = result if task == "rated" else None
         fields = {"state": state, "result": result, "errors": list(errors), "progress": progress}
         self.note("stored", job=job, task=task, request=request, **fields)
+        if task == "rated":
+            self.note("tagged", job=job, log=[result])
 
     def run(self, name, job, task, start, end, worker=1, error=None, **facts):
         self.note("claim", start - 0.01, worker, asked=start - 0.02, token=name, jobs=[job])

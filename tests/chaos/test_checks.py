@@ -41,6 +41,11 @@ CORRUPTIONS = {
         drop("end", run="plain1"),
     ],
     "a success keeps its last progress": [stored("rated0", progress=None)],
+    "a success keeps its tags and its log": [
+        drop("tagged", job="rated0"),
+        edit("tagged", {"job": "rated0"}, log=[]),
+        edit("tagged", {"job": "rated0"}, log=["rated0"] * 2),
+    ],
     "a job runs again only for a reason": [
         lambda j: j.run("again", "plain1", "plain", 5, 6),
         edit("end", {"run": "first try"}, error="CancelledError"),

@@ -1,4 +1,6 @@
 import json
+import logging
+import re
 import sys
 
 import pytest
@@ -175,3 +177,39 @@ def test_a_job_takes_a_key_and_can_be_run_now(cli):
     assert cli("run-now", job_id) == "Made 1 job ready.\n"
     assert cli("cancel", "--kill", job_id) == "Cancelled 1 job.\n"
     assert "is cancelled" in cli("run-now", job_id, status=1)
+
+
+def test_jobs_are_found_and_changed_by_tag_key_and_time(cli):
+    tagged = cli(
+        "enqueue", "clinic.fail", "--tag", "customer:9", "--tag", "vip", "--key", "k"
+    ).strip()
+    cli("enqueue", "clinic.fail")
+    for filters in (("--tag", "vip"), ("--key", "k"), ("--tag", "vip", "--since", "5m")):
+        assert [job["id"] for job in cli.json("jobs", *filters)] == [tagged]
+    assert cli("jobs", "--until", "2020-01-31") == "No jobs match.\n"
+    assert "year first" in cli("jobs", "--since", "01/02/2027", status=1)
+    shown = cli("job", tagged)
+    assert "customer:9, vip" in shown
+    assert "No worker serves queue default." in shown
+    assert cli("demand") == "2\n"
+    assert cli("cancel", "--tag", "customer:9") == "Cancelled 1 job.\n"
+
+
+def test_logs_history_batches_limits_and_guards_are_reported(cli, app):
+    @app.task(name="say", concurrency=1)
+    def say() -> None:
+        logging.getLogger("clinic").warning("two\nlines")
+
+    batch = app.batch([say.prepare()])
+    with app.worker(queues="default"):
+        batch.results(60)
+    assert cli("logs", "-f", batch.jobs()[0].id).endswith("attempt 1 WARNING two\n    lines\n")
+    assert (
+        cli.json("batch", batch.id)["succeeded"] == len(cli.json("jobs", "--batch", batch.id)) == 1
+    )
+    assert re.search(r"total +1 +0 ", cli("history", "--task", "say", "--period", "7d"))
+    assert re.search(r"say +default +1 +0 ", cli("tasks"))
+    say.enqueue()
+    assert say.enqueue().id in cli("limits", "show", "say:concurrency")
+    with app.lock("ledger"):
+        assert "Lock ledger is held by" in cli("guards")

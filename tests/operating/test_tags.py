@@ -12,6 +12,7 @@ from msgspec.structs import replace
 import tarry
 from tarry._core import ids
 from tarry._core.checks import moment
+from tarry._jobs.api.search import JobSearch, pages
 from tarry._stores.contract import NewJob
 from tarry.testing import Clock, drain
 
@@ -190,3 +191,27 @@ def test_a_time_range_follows_the_stores_clock_and_combines_with_a_tag(app, note
     second, third = (app.job(day[0]).status().enqueued_at for day in days[1:])
     assert found(app, since=second, until=third) == days[1]
     assert found(app, tag="t", since=second, until=third) == days[1][1:]
+
+
+def test_a_batchs_members_and_a_workflows_children_are_listed_by_state(app):
+    row = app.task(lambda n: 1 / n, name="row", attempts=1)
+
+    @app.task
+    def parent() -> None:
+        tarry.current().gather("rows", [row.prepare(n) for n in range(210)], return_exceptions=True)
+
+    job, batch = parent.enqueue(), app.batch(row.using(delay=60).prepare(n) for n in range(210))
+    with app.worker():
+        job.result(120)
+    batch.jobs()[3].cancel()
+
+    def listed(**filters):
+        return [
+            row.id for page in pages(app._engine, JobSearch.of(**filters), 1) for row in page.rows
+        ]
+
+    children, members = job.steps()[0].job_ids, [member.id for member in batch.jobs()]
+    assert (listed(parent=job.id), listed(batch=batch.id)) == (children[::-1], members[::-1])
+    assert listed(parent=job.id, state="failed") == children[:1]
+    assert listed(batch=batch.id, state="cancelled") == [members[3]]
+    assert listed(batch=job.id) == listed(parent=batch.id) == []

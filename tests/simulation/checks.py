@@ -218,6 +218,15 @@ class Checks(logging.Handler):
         for row in self.rows(task="reports", state=State.SUCCEEDED):
             progress = JobMetadata.load(row.metadata).progress
             self.require("a success keeps its last progress", progress == (2, 2, ""), progress)
+            lines = [line.message.strip() for line in self.app.job(row.id).logs()]
+            is_whole = lines[-2:] == [f"{row.token} 1", f"{row.token} 2"]
+            self.require(
+                "a success has each line once", is_whole and len({*lines}) == len(lines), lines
+            )
+        tagged = [status.id for status in self.app.jobs(tag="report")]
+        self.require(
+            "a tag finds its jobs", tagged == [r.id for r in self.rows(task="reports")], tagged
+        )
         for row in self.rows(task="callback"):
             batch_id = JobMetadata.load(row.metadata).of(BatchMetadata).callback_of
             self.require("`always` runs", self._callbacks["always", batch_id], batch_id)

@@ -10,6 +10,7 @@ import greenlet
 from tarry._jobs.api.run import Run
 from tarry._jobs.runtime.execute import execute
 from tarry._jobs.runtime.outcome import Outcome
+from tarry._worker.child.log_outbox import LogOutbox
 from tarry._worker.child.runner import RELEASE_UNSTARTED_AFTER
 from tarry._worker.protocol import Ready, Replies, Report, Requests, Start, Started, merge
 from tarry._worker.supervisor.children import Child, Role
@@ -25,7 +26,7 @@ class SimulatedChild(Child):
         self._commands, self._events, self._permits = deque(), [], deque()
         self._pending, self._runs, self._busy, self._allowed = deque(), {}, 0, slots
         self._numbers, self._asking, self._replies = itertools.count(), {}, {}
-        self._if_slow = {}
+        self._if_slow, self._logs = {}, LogOutbox()
         self.process = Process("child", worker)
         self.process.crash = self.crash
         importing = self._kernel.random.choice([0.05, 0.3, 1.5])
@@ -114,6 +115,10 @@ class SimulatedChild(Child):
     def _progress(self, run, reached):
         self._report(Report([], [], [(run.id, run._token, reached)]))
 
+    def _log(self, run, entry):
+        self._logs.add(run, entry)
+        self._report(Report([], [], [], logs=self._logs.take()))
+
     def _run_pending(self):
         while self._pending and self._busy <= self._allowed:
             job, token = self._pending.popleft()
@@ -127,7 +132,7 @@ class SimulatedChild(Child):
     def _run(self, job, token):
         job = copy(job)  # as if it were sent, since the supervisor goes on changing its own
         run = self._runs[job.id, token] = Run(self._engine, job, token, self._progress)
-        run._link, began = self, self._kernel.now()
+        run._link, run._on_log, began = self, self._log, self._kernel.now()
         if run._timeout or self._is_isolated:
             self._report(Started(job.id, token, run._timeout, is_async=False))
         outcome = Context().run(execute, run)

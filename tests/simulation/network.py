@@ -64,5 +64,5 @@ class RemoteStore:
     def __init__(self, network, process):
         for name in REQUESTS:
             setattr(self, name, partial(network.request, process, name))
-        self.publish = network.publish
+        self.publish, self.id_filter = network.publish, network.store.id_filter
         self.listen = partial(network.listen, process)

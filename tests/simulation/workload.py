@@ -50,7 +50,10 @@ def declare(app, kernel, checks):
     def reports() -> None:
         for done in (1, 2):
             work(kernel.random.choice([0, 0.3]))
-            tarry.current().progress(done, 2)
+            run = tarry.current()
+            run.progress(done, 2)
+            padding = " " * kernel.random.choice([0, 3000])  # too much for the job's metadata
+            run._on_log(run, (0.0, "INFO", f"{run._token} {done}{padding}"))
 
     @task(rate=tarry.Rate(RATE, PERIOD), timeout=30)
     def rated() -> None:
@@ -300,5 +303,5 @@ ENQUEUES = [
     ],
     lambda app, tasks, choose: [tasks.flaky.using(timeout=5, attempts=2).enqueue(choose([1, 2]))],
     lambda app, tasks, choose: [tasks.stepped.enqueue()],
-    lambda app, tasks, choose: many(app, tasks.reports.prepare(), 3),
+    lambda app, tasks, choose: many(app, tasks.reports.using(tags=["report"]).prepare(), 3),
 ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import html
+import logging
 import re
 from types import SimpleNamespace
 
@@ -17,6 +18,8 @@ PAGES = [
     "/",
     "/queues",
     "/jobs",
+    "/tasks",
+    "/limits",
     "/failures",
     "/schedules",
     "/workers",
@@ -58,10 +61,11 @@ def failing_task(app, name="fails"):
 def with_sample_data(app, word):
     """`word` is in every place where users' text can be."""
 
-    @app.task(name=word, queue=word, attempts=1)
+    @app.task(name=word, queue=word, attempts=1, rate=tarry.Rate(99, 600, name=f"{word} rate"))
     def task(fail: bool, **more: str) -> str:
         tarry.current().step(word, str)
         tarry.current().progress(1, 2, word)
+        logging.getLogger("sample").warning("%s", word)
         if fail:
             raise ValueError(word)
         return word
@@ -72,8 +76,8 @@ def with_sample_data(app, word):
 
     app.schedule(word, task.prepare(True), cron="0 0 1 1 *")
     app.schedules.trigger(word)
-    succeeded = task.using(owner=word).enqueue(False, **{word: word})
-    failed = task.using(owner=word, after=succeeded).enqueue(True)
+    succeeded = task.using(owner=word, tags=[word]).enqueue(False, **{word: word})
+    failed = task.using(owner=word, tags=[word], after=succeeded).enqueue(True)
     task.using(after=failed).enqueue(False)
     app.send(f"{word} unknown")
     with contextlib.suppress(OSError), app.breaker(word, failures=1, reset=600):

@@ -7,7 +7,8 @@ import pytest
 import tarry
 import tarry.web
 from tarry.testing import drain
-from tarry.web import _job_actions, _search
+from tarry.web import _causes, _job_actions, _search
+from tarry.web._query import JobQuery
 from tests.support.jobs import totals
 from tests.support.waiting import until
 from tests.web.support import WRITE, add_blocked_key, client_of, failing_task, with_sample_data
@@ -235,6 +236,9 @@ def test_bulk_actions_skip_what_is_not_allowed_and_go_on(app, client, export):
 
     done = client.post("/api/jobs/replay?state=cancelled").json()
     assert done == {"changed": 1, "skipped": 1, "next": None}
+    assert (
+        "unique" in client.post("/api/jobs/replay?state=cancelled&explain=true").json()["refusal"]
+    )
 
 
 @pytest.mark.integration
@@ -260,6 +264,7 @@ def test_every_answer_fits_the_openapi_document(app, client):
     queries = {
         "/jobs/replay": "?state=failed&task=word",
         "/jobs/cancel": "?state=waiting",
+        "/jobs/run-now": "?state=scheduled&task=none",
         "/limits/{name}/set": "?count=2",
     }
     with with_sample_data(app, "word") as jobs, app.worker(queues="idle", cron=False):
@@ -268,6 +273,7 @@ def test_every_answer_fits_the_openapi_document(app, client):
         for path, operations in document["paths"].items():
             job = jobs.scheduled if path.endswith("cancel") else jobs.failed
             job = blocker if path.endswith("skip") else job
+            job = app.batch([]) if "batches" in path else job
             if "signal" in path:
                 job = app.send("word", {"fail": False}, key="word", delay=60)
             for method, operation in operations.items():
@@ -321,7 +327,7 @@ def test_a_renamed_task_is_found_and_replayed_under_either_name(app, client):
     drain(app)
     for wanted in ({"task": "new"}, {"task": "old"}, {"q": "new"}):
         assert every_page(client, limit=1, **wanted) == [new.id, old.id]
-    groups, _ = _search.causes(app._engine, _search.JobQuery(state="failed"))
+    groups = _causes.causes(app._engine, _search.JobScan(app._engine, JobQuery(state="failed")))
     assert [(group.task, group.count) for group in groups] == [("new", 2)]
     selection = {"state": "failed", "task": "new", "cause": groups[0].key}
     assert client.post("/api/jobs/replay", params=selection).json()["changed"] == 2

@@ -1,86 +1,22 @@
 """The dashboard in headless Chromium, mounted under a path, with a real worker behind it."""
 
-import contextlib
-import socket
 import threading
 from datetime import UTC, datetime
 from urllib.parse import quote
 
-import pytest
-import uvicorn
-from playwright.sync_api import expect, sync_playwright
-from starlette.applications import Starlette
+from playwright.sync_api import expect
 from starlette.responses import HTMLResponse
-from starlette.routing import Mount
 
 import tarry
 import tarry.web
 from tarry.testing import drain
 from tarry.web import _job_actions
 from tests.support.jobs import reaches, totals
-from tests.support.server import binary
-from tests.support.waiting import until
-from tests.web.support import AUTH, MARKUP, PAGES, WRITE, failing_task, with_sample_data
+from tests.web.browsing import IN_A_BROWSER, follow, press, serving
+from tests.web.support import MARKUP, PAGES, WRITE, failing_task, with_sample_data
 from tests.workflows.test_operators import declare_order
 
-pytestmark = [pytest.mark.slow, pytest.mark.stores("sqlite"), pytest.mark.xdist_group("dashboard")]
-
-TIME_LIMIT = 60_000
-
-
-@contextlib.contextmanager
-def serving(site):
-    server = uvicorn.Server(uvicorn.Config(site, log_config=None, lifespan="off", ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            until(lambda: server.started)
-            server.should_exit = server.force_exit = True
-            thread.join()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = binary("chromium", "chromium")
-    with sync_playwright() as playwright:
-        expect.set_options(timeout=TIME_LIMIT)
-        with playwright.chromium.launch(executable_path=path) as browser:
-            yield browser
-
-
-@pytest.fixture
-def root(app):
-    with serving(Starlette(routes=[Mount("/ops", tarry.web.asgi(app, auth=AUTH))])) as origin:
-        yield f"{origin}/ops"
-
-
-@pytest.fixture
-def page(browser, root):
-    """Signed in by the link that `tarry dashboard` prints. Any script or policy error fails."""
-    with browser.new_context(timezone_id="Asia/Bangkok", locale="en-GB") as context:
-        context.set_default_timeout(TIME_LIMIT)
-        page, faults = context.new_page(), []
-        page.on("dialog", lambda dialog: dialog.accept())
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-        page.goto(f"{root}/#token={WRITE}", wait_until="commit")
-        expect(page.get_by_role("heading", name="Overview")).to_be_visible()
-        page.wait_for_load_state()
-        assert WRITE not in page.url
-        yield page
-        assert faults == []
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).click()
-
-
-def follow(page, name):
-    with page.expect_navigation():
-        page.get_by_role("link", name=name).first.click()
+pytestmark = IN_A_BROWSER
 
 
 def test_a_failed_job_is_found_read_replayed_and_seen_to_succeed(app, page):
@@ -134,7 +70,7 @@ def test_one_cause_is_replayed_in_full_and_no_other(app, page, root, monkeypatch
     drain(app)
 
     page.goto(f"{root}/failures")
-    page.locator("tr", has_text="no invoice").get_by_role("button").click()
+    page.locator("tr.variant", has_text="no invoice").get_by_role("button").click()
     expect(page.get_by_role("status")).to_have_text("Replayed 5 jobs.")
     expect(page.locator("tbody tr")).to_have_count(1)
     assert totals(app) == {"ready": 5, "failed": 1}
@@ -178,7 +114,13 @@ def test_on_a_phone_every_page_fits_and_markup_stays_text(app, page, root):
     page.set_viewport_size({"width": 360, "height": 740})
     word = MARKUP + "w" * 150
     with with_sample_data(app, word) as jobs, app.worker(queues=word, cron=False):
-        for path in (*PAGES, f"/jobs/{jobs.failed.id}", f"/schedules/{quote(word, safe='')}"):
+        named = [f"/{kind}/{quote(word, safe='')}" for kind in ("schedules", "tasks")]
+        for path in (
+            *PAGES,
+            f"/jobs/{jobs.failed.id}",
+            *named,
+            f"/limits/{quote(word, safe='')} rate",
+        ):
             page.goto(root + path)
             assert MARKUP in page.locator("main").text_content(), path
             assert page.locator(".injected").count() == 0, path

@@ -1,3 +1,4 @@
+import contextlib
 import re
 from types import SimpleNamespace
 from urllib.parse import quote
@@ -12,13 +13,15 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 import tarry
 import tarry.web
 from tarry._cli.main import cli
-from tarry._jobs.model import activity
+from tarry._jobs.model import activity, statistics
 from tarry._jobs.model.activity import Activity
+from tarry._jobs.model.statistics import Summary
 from tarry._worker.settings import WorkerSettings
 from tarry._worker.supervisor.heartbeat import Heartbeat
 from tarry.testing import Clock, drain
 from tarry.web import _search
-from tarry.web._rendering import _duration
+from tarry.web._rendering import duration
+from tests.support.jobs import totals
 from tests.support.waiting import until
 from tests.web.support import (
     MARKUP,
@@ -46,6 +49,9 @@ def test_markup_in_names_arguments_results_and_errors_stays_text(app, client):
             f"/jobs/{jobs.failed.id}",
             f"/jobs/{jobs.succeeded.id}",
             f"/schedules/{word}",
+            f"/tasks/{word}",
+            f"/limits/{word}%20rate",
+            f"/jobs?tag={word}&key={word}&waits_for={word}",
             f"/jobs?q={word}&queue={word}&task={word}&owner={word}",
             f"/jobs?cause={word}&before={word}",
             f"/?queue={word}",
@@ -97,17 +103,17 @@ def test_the_overview_shows_what_time_has_broken(app, client):
 
 
 @once
-def test_charts_sum_queues_but_leave_out_the_wait_of_a_paused_one(app, client):
-    activity.report(app._core.store, {"a": Activity(1200, 3, 2.5), "b": Activity(34, 1, 900)})
-    app.queue("b").pause()
+def test_charts_show_all_queues_or_one_and_the_counts_of_the_first_release(app, client):
+    store, by_queue = app._core.store, {"a": Activity(1200, 3, 2.5), "b": Activity(34, 1, 900)}
+    store.transact(lambda tx: activity.add(tx, by_queue, tx.now))
 
     def headlines(query=""):
-        return re.findall(r'minutes: ([^"]*)"', client.get(f"/?{query}").text)
+        return re.findall(r'minutes: ([^"]*)"', client.get(f"/?{query}").text)[:3]
 
-    assert headlines() == ["1,234 jobs", "4 attempts", "2.5 s"]
-    assert headlines("queue=b") == ["34 jobs", "1 attempt", "15 min"]
+    assert headlines() == ["1,234 jobs", "4 attempts", "15 min"]
+    assert headlines("queue=a") == ["1,200 jobs", "3 attempts", "2.5 s"]
     Clock(app).advance(1000)
-    assert headlines()[0] == "0 jobs"
+    assert headlines() == ["no data"] * 3
     assert headlines("minutes=60")[0] == "1,234 jobs"
 
 
@@ -203,7 +209,7 @@ def test_failures_are_grouped_by_cause(app, client, monkeypatch):
     drain(app)
 
     page = client.get("/failures")
-    assert re.findall(r'cause=\w+">(\d+)<', page.text) == ["3", "1", "1"]
+    assert re.findall(r'cause=[\w.-]+">(\d+)<', page.text) == ["4", "3", "1", "1"]
     assert text(client.get(link(page, "3"))).count("no invoice") == 3
 
 
@@ -216,9 +222,9 @@ def test_searching_and_grouping_say_when_they_stop_short(app, client, monkeypatc
     drain(app)
 
     search, groups = client.get("/jobs?q=oldest"), client.get("/failures")
-    assert "The search stopped after reading 2 jobs" in text(search)
+    assert "The search has read 2 jobs, and goes on" in text(search)
     assert "This groups the newest 2 of 3 failed jobs" in text(groups)
-    assert "ValueError oldest" in text(client.get(link(search, "Search older jobs")))
+    assert "ValueError oldest" in text(client.get(link(search, "Older")))
     assert "ValueError oldest" in text(client.get(link(groups, "Group older jobs")))
 
 
@@ -298,4 +304,66 @@ def test_it_mounts_in_flask(app):
     ],
 )
 def test_durations_are_rounded_to_what_reads_well(seconds, shown):
-    assert _duration(seconds) == shown
+    assert duration(seconds) == shown
+
+
+@pytest.mark.integration
+def test_the_numbers_on_the_pages_are_those_of_the_store(url, namespace, tmp_path):
+    app = tarry.App(url, namespace=namespace, cache_url=f"sqlite:///{tmp_path}/cache.db")
+    with contextlib.closing(app), client_of(app) as client:
+        app.cached(ttl=600, name="prices")(lambda: 1)()
+        fails, flaky = failing_task(app), app.task(lambda: 1 / 0, name="flaky", backoff=3600)
+        batch = app.batch(fails.using(tags=["t"]).prepare(f"HTTP {n}") for n in (401, 503, 503))
+        app.enqueue_many([flaky.prepare()] * 2 + [fails.using(delay=600).prepare("x")] * 101)
+        with app.worker():
+            until(lambda: batch.status().ended and totals(app) == {"failed": 3, "scheduled": 103})
+        app.close()  # which stores the cache's figures
+
+        for path, said in {
+            "/": "2 jobs of flaky have failed and wait to retry",
+            "/?queue=default&minutes=1440": "Failed 5 attempts",
+            "/tasks": "fails default 0 3",
+            "/tasks/flaky": "Failed 2 attempts",
+            "/failures": "HTTP 503 2",
+            "/failures?state=scheduled": "ZeroDivisionError division by zero flaky",
+            f"/batches/{batch.id}?state=failed": "0 succeeded, 3 failed",
+            "/jobs?tag=t&since=1h&q=401": "Matches argument message=HTTP 401",
+            "/cache": "prices",
+        }.items():
+            assert said in text(client.get(path)), path
+        for query, count in {
+            "tag=t": 3,
+            "state=scheduled": 103,
+            f"batch={batch.id}&q=503": 2,
+        }.items():
+            assert client.get(f"/api/jobs/count?{query}").json()["count"] == count
+
+
+@once
+def test_a_bulk_action_leaves_the_jobs_that_came_after_its_count(app, client):
+    app.send("task", tags=["t"])
+    above = client.get("/api/jobs/count?state=ready&tag=t").json()["above"]
+    app.send("task", tags=["t"])
+    assert client.post(f"/api/jobs/cancel?state=ready&tag=t&before={above}").json()["changed"] == 1
+
+
+@once
+def test_a_task_that_fails_often_needs_attention(app, client):
+    done = {("task", "sync"): Summary(succeeded=9, failed=6), ("task", "mail"): Summary(900, 6)}
+    statistics.report(app._core.store, done, app._core.store.now())
+    said = text(client.get("/"))
+    assert ("Task sync fails often: 6 of 15 attempts" in said, "Task mail" in said) == (True, False)
+
+
+@once
+def test_no_message_of_the_validator_reaches_a_user(client):
+    for answer in (
+        client.get("/schedules?page=x"),
+        client.get("/api/jobs?limit=0"),
+        client.post("/api/limits/a/set"),
+        *(
+            client.post("/api/jobs", json=body)
+            for body in ([], {}, {"task": 1}, {"task": "a", "x": 1}, {"task": "a", "tags": [1]})
+        ),
+    ):
+        assert not re.search("`|Expected|another value", text(answer, 400))

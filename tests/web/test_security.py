@@ -21,7 +21,11 @@ PAUSE = "/api/queues/mail/pause"
 def every_route(app):
     with with_sample_data(app, "secret-word") as jobs:
         names = {"id": jobs.failed.id, "name": "secret-word"}
-        found = [(route.method, route.path.format(**names)) for route in ROUTES]
+        others = {"batches": {"id": app.batch([]).id}, "limits": {"name": "secret-word rate"}}
+        found = [
+            (r.method, r.path.format(**next((v for k, v in others.items() if k in r.path), names)))
+            for r in ROUTES
+        ]
         yield [(m, path.replace("static/secret-word", "static/theme.css")) for m, path in found]
 
 

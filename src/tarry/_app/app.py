@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from tarry._app.broker import BrokerMethods
 from tarry._app.cache import CacheMethods
-from tarry._app.cron import CronMethods
 from tarry._app.guards import GuardMethods
 from tarry._app.hooks import HookMethods
 from tarry._app.jobs import JobMethods
+from tarry._app.operating import OperatingMethods
 from tarry._app.tasks import TaskMethods
 from tarry._core import checks
 from tarry._core.checks import Duration
@@ -27,7 +27,13 @@ from tarry._worker.settings import GRACE, LEASE, THREADS, WorkerSettings, queue_
 
 
 class App(
-    TaskMethods, HookMethods, JobMethods, CronMethods, GuardMethods, CacheMethods, BrokerMethods
+    TaskMethods,
+    HookMethods,
+    JobMethods,
+    OperatingMethods,
+    GuardMethods,
+    CacheMethods,
+    BrokerMethods,
 ):
     """Your tasks, and the store that holds their jobs. Making one opens no connection.
 

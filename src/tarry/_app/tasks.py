@@ -68,6 +68,7 @@ class TaskMethods(AppBase):
             keep: How long an ended job stays stored. Default 24 hours. A failed job stays at
                 least 30 days.
             ignore_result: Do not store what the function returns.
+            logs: False to not store what its jobs write through `logging`.
             on_failure: Called with the `JobStatus`, in a job of its own, after the last attempt
                 has failed.
             on_cancel: Like `on_failure`, for a job that is cancelled or expires.

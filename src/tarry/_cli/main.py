@@ -4,7 +4,18 @@ import sys
 
 import click
 
-from tarry._cli import cache, copying, cron, dashboard, jobs, overview, sharing, steps, worker
+from tarry._cli import (
+    cache,
+    copying,
+    cron,
+    dashboard,
+    jobs,
+    overview,
+    reports,
+    sharing,
+    steps,
+    worker,
+)
 from tarry._cli.options import app_option
 from tarry._cli.streams import use_utf8
 from tarry._core.checks import printable
@@ -31,6 +42,7 @@ for _command in (
     jobs.cancel,
     jobs.run_now,
     steps.signal,
+    *reports.COMMANDS,
     *sharing.COMMANDS,
     *cron.COMMANDS,
     *cache.COMMANDS,

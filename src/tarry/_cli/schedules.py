@@ -166,6 +166,7 @@ def _detail(tick: Tick, tz: str) -> str | None:
     parts = [
         tick.until and f"{tick.count:,} ticks, until {_time(tick.until, tz)}",
         tick.triggered and "by hand",
+        tick.late and f"{format_duration(tick.late)} late",
         tick.attempt > 1 and f"attempt {tick.attempt}",
         tick.reason,
     ]

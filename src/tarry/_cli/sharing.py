@@ -5,7 +5,7 @@ import click
 from tarry._app import App
 from tarry._cli.options import json_option, with_app
 from tarry._cli.output import plural, print_json, print_table
-from tarry._jobs.api import sharing
+from tarry._jobs.api import holders, sharing
 from tarry._jobs.api.limits import LimitStatus
 
 _limit_option = click.option(
@@ -19,22 +19,40 @@ def _count(status: LimitStatus) -> str:
     return f"{status.count:,}{period}" + f" (set at run time{declared})" * status.is_overridden
 
 
+def _show(app: App, name: str, as_json: bool) -> None:
+    keys = holders.limit_keys(app._engine, app.limits._known(name), 50)
+    if as_json:
+        print_json(keys)
+    elif keys:
+        rows = ((k.in_use, k.waiting, k.next_job_id, k.frees_at, " ".join(k.holders)) for k in keys)
+        print_table(("in use", "waiting", "next in line", "next start", "held by"), rows)
+    else:
+        click.echo("It is not in use.")
+
+
 @click.command()
 @with_app
-@click.argument("action", type=click.Choice(["set", "reset"], case_sensitive=False), required=False)
+@click.argument(
+    "action", type=click.Choice(["show", "set", "reset"], case_sensitive=False), required=False
+)
 @click.argument("name", required=False)
 @click.argument("count", type=int, required=False)
 @json_option
 def limits(
     app: App, action: str | None, name: str | None, count: int | None, as_json: bool
 ) -> None:
-    """List limits with their use and their waiting jobs, or set or reset the count of one."""
+    """List limits with their use and waiting jobs, show who holds one, or set or reset it."""
+    if action == "show" and name and count is None:
+        _show(app, name, as_json)
+        return
     if action == "set" and name and count is not None:
         app.limits.set(name, count)
     elif action == "reset" and name and count is None:
         app.limits.reset(name)
     elif action:
-        raise click.UsageError("write `limits set NAME COUNT` or `limits reset NAME`")
+        raise click.UsageError(
+            "write `limits show NAME`, `limits set NAME COUNT` or `limits reset NAME`"
+        )
     found = app.limits.all()
     if as_json:
         print_json(found)

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tarry._codec import Codec
@@ -40,6 +40,7 @@ class Core:
         self.carried = Carried(self.codec)
         self.cipher = Cipher(encryption_keys)
         self.offload = Offload()
+        self.current_job: Callable[[], str | None] = lambda: None  # the id of the calling job
         self.opened: Store | None = None
         self.test_store: Store | None = None  # a test's store, used instead of every other store
         self.after_fork()

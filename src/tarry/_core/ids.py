@@ -3,6 +3,7 @@
 import os
 import re
 import threading
+from bisect import bisect_left
 from collections.abc import Callable
 from time import time_ns
 
@@ -58,3 +59,10 @@ def lowest_at(timestamp: float) -> str:
     """An id that is below those made from this time on, and above all earlier ones."""
     ms = max(int(timestamp * 1000), 0)
     return f"{ms >> 16:08x}-{ms & 0xFFFF:04x}-7000-0000-000000000000"
+
+
+def highest(first: str, count: int, limit: int, before: str | None) -> list[str]:
+    """The highest ids below `before` in `series(first, count)`, the highest first."""
+    if before is not None:
+        count = bisect_left(range(count), before, key=lambda place: series(first, 1, place)[0])
+    return series(first, min(limit, count), max(count - limit, 0))[::-1]

@@ -24,6 +24,8 @@ from tarry._jobs.state.splitting import split_around_locks
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import FINAL, State, Store
 
+_OVERDUE_FOR_OPERATORS = 1.0  # a worker fires a tick within milliseconds
+
 
 class FireResult(NamedTuple):
     schedules: dict[str, StoredSchedule]  # as they are now
@@ -111,7 +113,7 @@ class ScheduleUpdate:
         else:
             stored.catching_up = False
         for tick in ticks:
-            outcome = self._enqueue(tick)
+            outcome = self._enqueue(tick, is_late=tick + rule.offset < late_before)
             if isinstance(outcome, Job):
                 job_id = outcome.id
                 stored.move_past(tick, fired=True)
@@ -122,11 +124,30 @@ class ScheduleUpdate:
             self.alert("; ".join(problems), job_id)
 
     def trigger(self) -> Job[Any]:
-        outcome = self._enqueue(self._tx.now, triggered=True)
+        """Enqueue a run now. If a tick is overdue, the run is that tick's, so it has no second."""
+        stored, now, tick = self._stored, self._tx.now, None
+        if stored.active and stored.due <= now - _OVERDUE_FOR_OPERATORS:
+            tick = stored.latest_due(now)
+            if stored.rule.catch_up == "all":
+                tick = plan_catch_up(stored.rule, stored.next_tick, now, now).run[0]
+            if tick > stored.next_tick:
+                self._miss_until(self._timing.before(tick), "no worker fired it in time")
+        outcome = self._enqueue(tick or now, triggered=True, is_late=tick is not None)
         if isinstance(outcome, str):
             name = public_name(self._tx, self._name, self._stored)
             raise InvalidState(f"schedule {name!r} was not triggered: {outcome}")
+        if tick is not None:
+            stored.move_past(tick, fired=True)
         return outcome
+
+    def miss_ticks_before_pause(self) -> None:
+        """The ticks that were overdue when the pause began are not part of the pause."""
+        stored, paused_at = self._stored, self._stored.paused_at or 0
+        if stored.undeclared_at is None and stored.due <= paused_at - _OVERDUE_FOR_OPERATORS:
+            self._miss_until(stored.latest_due(paused_at), "it was overdue when it was paused")
+
+    def _miss_until(self, last: float, why: str) -> None:
+        self.alert(f"missed {self.record_gap(self._stored.next_tick, last, 'missed', why)}: {why}")
 
     def rewind(self) -> None:
         """Continue after the store's clock has stepped back, and report it."""
@@ -153,9 +174,10 @@ class ScheduleUpdate:
         stored.move_past(last, fired=False)
         return self._describe(first, last, count)
 
-    def record_run(self, job_id: str, tick: float, triggered: bool) -> None:
+    def record_run(self, job_id: str, tick: float, triggered: bool, is_late: bool = False) -> None:
         stored, now = self._stored, self._tx.now
         entry = HistoryEntry(tick, State.READY.value, job=job_id, triggered=triggered, enqueued=now)
+        entry.late = now - tick - stored.rule.offset if is_late else None
         stored.unfinished[job_id] = stored.last_run = entry
         records.append_entry(self._tx, self._name, stored, entry)
         if len(stored.unfinished) > HISTORY:
@@ -172,7 +194,9 @@ class ScheduleUpdate:
         more = " or more" if self._timing.cron and count >= MAX_COUNT else ""
         return f"{count:,}{more} ticks from {text(first)} to {text(last)}"
 
-    def _enqueue(self, tick: float, triggered: bool = False) -> Job[Any] | str:
+    def _enqueue(
+        self, tick: float, triggered: bool = False, is_late: bool = False
+    ) -> Job[Any] | str:
         """Return the new job, or the reason why there is none."""
         tx, rule = self._tx, self._stored.rule
         if not rule.overlap and (reason := self._prevent_overlap(triggered)):
@@ -196,7 +220,7 @@ class ScheduleUpdate:
         job = add_job(self._engine, tx, blank, new_id(), fill_in)
         if job.duplicate:
             return f"its task is unique, and job {job.id} has not ended"
-        self.record_run(job.id, tick, triggered)
+        self.record_run(job.id, tick, triggered, is_late)
         return job
 
     def _unique_job_under_other_name(self, call: StoredCall) -> str | None:

@@ -60,6 +60,7 @@ class HistoryEntry(msgspec.Struct, omit_defaults=True):
     count: int = 1
     job: str | None = None
     triggered: bool = False
+    late: float | None = None  # the seconds by which its job was enqueued late
     attempt: int = 0
     worker: str | None = None
     enqueued: float | None = None

@@ -144,6 +144,8 @@ class Schedules:
     def pause(self, name: str) -> None:
         """Stop a schedule from firing until `resume`. Restarts and deploys keep the pause.
 
+        Ticks that are overdue at this moment are recorded as missed, and raise an alert.
+
         Raises:
             ScheduleNotFound: No schedule has this name.
         """
@@ -151,7 +153,7 @@ class Schedules:
         def decide(tx: JobTransaction, stored_name: str) -> None:
             stored = self._load(tx, name, stored_name)
             stored.paused_at = stored.paused_at or tx.now
-            tx.save_record(PREFIX + stored_name, stored)
+            ScheduleUpdate(self._engine, tx, stored_name, stored).miss_ticks_before_pause()
 
         self._update(name, decide)
 
@@ -170,6 +172,7 @@ class Schedules:
             stored = self._load(tx, name, stored_name)
             if stored.paused_at is not None:
                 update = ScheduleUpdate(self._engine, tx, stored_name, stored)
+                update.miss_ticks_before_pause()  # if the first release has paused it
                 stored.paused_at, stored.catching_up = None, False
                 if stored.due <= tx.now:
                     last = stored.latest_due(tx.now)
@@ -183,6 +186,8 @@ class Schedules:
 
     def trigger(self, name: str) -> Job[Any]:
         """Enqueue a run of the schedule now, even if it is paused, and return the job.
+
+        If a tick is overdue, this run is that tick's run.
 
         Raises:
             ScheduleNotFound: No schedule has this name.

@@ -33,6 +33,7 @@ class Tick:
         started_at: When its latest attempt started.
         finished_at: When the job ended.
         duration: The seconds that its last attempt took.
+        late: The seconds by which the job was enqueued late, or None if it was on time.
     """
 
     at: datetime
@@ -48,6 +49,7 @@ class Tick:
     started_at: datetime | None
     finished_at: datetime | None
     duration: float | None
+    late: float | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -125,6 +127,7 @@ def tick_of(entry: HistoryEntry) -> Tick:
         started_at=_moment(entry.started),
         finished_at=_moment(entry.finished),
         duration=entry.finished - entry.started if entry.finished and entry.started else None,
+        late=entry.late,
     )
 
 

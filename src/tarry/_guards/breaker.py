@@ -243,9 +243,9 @@ class Breaker:
             record = breakers.read(local)
             if call.ended or self._admit_from_copy(call):
                 return
-            probe = new_id()
+            probe, job = new_id(), self._breakers.core.current_job()
             record = breakers.transition(
-                local, lambda r, now: r.with_probe(now, self._settings, probe)
+                local, lambda r, now: r.with_probe(now, self._settings, probe, job)
             )
             call.seen = record.changed
             if record.probe == probe:

@@ -37,6 +37,7 @@ class BreakerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     successes: int = 0
     probe: str | None = None
     probe_until: float = 0.0
+    probe_job: str | None = None
     written_at: float = 0.0  # 0 if an older release wrote the record
 
     def clock_step(self, now: float) -> float:
@@ -66,13 +67,17 @@ class BreakerRecord(msgspec.Struct, frozen=True, omit_defaults=True):
         """The time until a call is certain to be admitted, or 0 if one would be now."""
         return max(self.retry_at - now, self.probe_until - now, 0.0)
 
-    def with_probe(self, now: float, settings: BreakerSettings, probe: str) -> "BreakerRecord":
+    def with_probe(
+        self, now: float, settings: BreakerSettings, probe: str, job: str | None = None
+    ) -> "BreakerRecord":
         if self.opened_at is None or self.blocked_for(now):
             return self
-        return replace(self, probe=probe, probe_until=now + settings.probe_timeout)
+        return replace(self, probe=probe, probe_until=now + settings.probe_timeout, probe_job=job)
 
     def without_probe(self, probe: str) -> "BreakerRecord":
-        return replace(self, probe=None, probe_until=0.0) if self.probe == probe else self
+        if self.probe != probe:
+            return self
+        return replace(self, probe=None, probe_until=0.0, probe_job=None)
 
     def after_failure(
         self, now: float, settings: BreakerSettings, seen: float, error: str

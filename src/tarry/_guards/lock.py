@@ -14,11 +14,13 @@ from tarry._core import checks
 from tarry._core.checks import Duration
 from tarry._core.ids import new_id
 from tarry._errors import InvalidArgument, LockTimeout, StoreUnavailable
-from tarry._guards import lock_record
+from tarry._guards import lock_record, waiter_record
 from tarry._guards.lease import Lease, release_in_store
 from tarry._guards.lock_record import PREFIX, LockHolder, LockRecord
 from tarry._guards.per_process import PerProcess
-from tarry._guards.waiters import LockWaiters
+from tarry._guards.waiter_record import WaitingCallers
+from tarry._guards.waiters import LockCaller, LockWaiters, WaiterQueue
+from tarry._stores.contract import Transaction
 
 log = logging.getLogger("tarry")
 
@@ -62,13 +64,13 @@ class Lock:
         """
         acquisition, woken = _Acquisition(self), threading.Event()
         try:
-            with acquisition.waiters.join_queue(self.name, woken.set) as queue:
+            with acquisition.waiters.join_queue(self.name, woken.set, acquisition.waiter) as queue:
                 while True:
                     woken.clear()
                     last = acquisition.is_overdue()
                     if queue.may_try(woken.set) or last:
                         try:
-                            if lease := acquisition.try_acquire(last):
+                            if lease := acquisition.try_acquire(queue, last):
                                 return lease
                         except StoreUnavailable as error:
                             acquisition.handle_outage(error)
@@ -89,13 +91,13 @@ class Lock:
                 loop.call_soon_threadsafe(woken.set)
 
         try:
-            with acquisition.waiters.join_queue(self.name, wake) as queue:
+            with acquisition.waiters.join_queue(self.name, wake, acquisition.waiter) as queue:
                 while True:
                     woken.clear()
                     last = acquisition.is_overdue()
                     if queue.may_try(wake) or last:
                         try:
-                            if lease := await offload(acquisition.try_acquire, last):
+                            if lease := await offload(acquisition.try_acquire, queue, last):
                                 return lease
                         except StoreUnavailable as error:
                             acquisition.handle_outage(error)
@@ -152,7 +154,9 @@ class _Acquisition:
         self._store, self._name = self.waiters.store, lock.name
         self._wait, self._length = lock._wait, lock._lease
         self._me = LockHolder(new_id(), socket.gethostname(), os.getpid())
+        self._me.job = lock._waiters.core.current_job()
         self._began, self._poll = monotonic(), _FIRST_POLL
+        self.waiter = LockCaller(self._me.id, self._me.job, self._began)
         self._mutex = threading.Lock()  # makes `cancel` wait for a request that is running
         self._lease: Lease | None = None
         self._in_store = self._cancelled = self._warned = False
@@ -160,15 +164,14 @@ class _Acquisition:
     def is_overdue(self) -> bool:
         return monotonic() >= self._began + self._wait
 
-    def try_acquire(self, last: bool) -> Lease | None:
+    def try_acquire(self, queue: WaiterQueue, last: bool) -> Lease | None:
         with self._mutex:
             if self._cancelled:
                 return None
-            requested_at, record = self._request(last)
+            requested_at, record = self._request(queue, last)
             if self._own_hold(record) and monotonic() - requested_at > self._length / 2:
-                requested_at, record = self._request(
-                    last
-                )  # a slow start has used up much of the lease
+                # A slow start has used up much of the lease.
+                requested_at, record = self._request(queue, last)
             if holder := self._own_hold(record):
                 renewer = self.waiters.renewer
                 self._lease = Lease(renewer, self._name, holder, self._length, requested_at)
@@ -181,17 +184,34 @@ class _Acquisition:
         self.waiters.listen()
         return None
 
-    def _request(self, last: bool) -> tuple[float, LockRecord]:
+    def _request(self, queue: WaiterQueue, last: bool) -> tuple[float, LockRecord]:
         name, requested_at = self._name, monotonic()
         waited = 0.0 if last else requested_at - self._began
         self._in_store = True  # assume so, in case the request is interrupted
+        listed = queue.listed
+        is_due = not listed or requested_at - listed[1] >= waiter_record.RENEW_AFTER
+        if is_due := is_due and waited >= waiter_record.LIST_AFTER:
+            listed = queue.listed = listed[0] if listed else self._me.id, requested_at
+
+        def decide(tx: Transaction) -> LockRecord:
+            record = lock_record.acquire(tx, name, self._me, self._length, waited)
+            leaves = last or self._own_hold(record) is not None
+            if listed and (is_due or leaves):
+                waiter_record.save(tx, listed[0], self._callers(queue, leaves))
+            return record
+
         record = self._store.transact(
-            lambda tx: lock_record.acquire(tx, name, self._me, self._length, waited),
-            records=[PREFIX + name, lock_record.counter_key(name)],
+            decide, records=[PREFIX + name, lock_record.counter_key(name)]
         )
         self._in_store = any(p and p.id == self._me.id for p in (record.holder, record.next_waiter))
         self._warned = False
         return requested_at, record
+
+    def _callers(self, queue: WaiterQueue, without_me: bool) -> WaitingCallers:
+        now, me = monotonic(), self._me
+        waiters = [w for w in list(queue.waiters.values()) if not (without_me and w.id == me.id)]
+        first = [(w.job, now - w.began) for w in waiters[: waiter_record.MOST_LISTED]]
+        return WaitingCallers(self._name, me.host, me.pid, len(waiters), first)
 
     def _own_hold(self, record: LockRecord) -> LockHolder | None:
         return record.holder if record.holder and record.holder.id == self._me.id else None

@@ -26,6 +26,7 @@ class LockHolder(msgspec.Struct):
     token: int = 0
     since: float = 0.0
     until: float = 0.0
+    job: str | None = None
 
 
 class NextWaiter(msgspec.Struct):
@@ -77,7 +78,7 @@ def acquire(
     if first is None or first.id == caller.id:
         token = _next_token(tx, name)
         record.holder = LockHolder(
-            caller.id, caller.host, caller.pid, token, tx.now, tx.now + lease
+            caller.id, caller.host, caller.pid, token, tx.now, tx.now + lease, caller.job
         )
         record.next_waiter = None if is_next else next_waiter
     elif next_waiter and is_next:

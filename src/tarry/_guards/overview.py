@@ -1,13 +1,23 @@
 """Locks and breakers as an operator sees them, from the store alone."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 
 from tarry._core import checks
 from tarry._core.core import Core
 from tarry._core.paging import records
-from tarry._guards import breaker_record, local_breakers, lock_record
+from tarry._guards import breaker_record, local_breakers, lock_record, waiter_record
 from tarry._guards.breaker_record import BreakerRecord, BreakerState
+from tarry._guards.waiter_record import WaitingCallers
+
+
+@dataclass(frozen=True)
+class LockWaiterStatus:
+    host: str
+    pid: int
+    job_id: str | None
+    since: datetime
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,9 @@ class LockStatus:
     pid: int
     acquired_at: datetime
     expires_at: datetime  # unless it is renewed
+    job_id: str | None  # of the holder, if that is a job
+    waiting: int
+    waiters: list[LockWaiterStatus]  # the first of each process, the longest wait first
 
 
 @dataclass(frozen=True)
@@ -29,23 +42,48 @@ class BreakerStatus:
     opened_at: datetime | None
     retry_at: datetime | None  # when a probe is, or was, first allowed
     probing: bool
+    probe_job_id: str | None = None
+
+
+def _waiting_callers(core: Core) -> dict[str, list[WaitingCallers]]:
+    by_lock: dict[str, list[WaitingCallers]] = {}
+    for record in records(core.store, waiter_record.PREFIX):
+        callers = waiter_record.decode(record.value)
+        by_lock.setdefault(callers.lock, []).append(callers)
+    return by_lock
+
+
+def _locks(
+    core: Core, stored: dict[str, bytes], waiting: dict[str, list[WaitingCallers]]
+) -> Iterator[LockStatus]:
+    now = core.store.now()
+    for key, data in stored.items():
+        if holder := lock_record.decode(data, now).holder:
+            name = key.removeprefix(lock_record.PREFIX)
+            waiters = [
+                LockWaiterStatus(callers.host, callers.pid, job_id, checks.moment(since))
+                for callers in waiting.get(name, ())
+                for job_id, since in callers.first
+            ]
+            yield LockStatus(
+                name, holder.token, holder.host, holder.pid, checks.moment(holder.since),
+                checks.moment(holder.until), holder.job,
+                sum(callers.count for callers in waiting.get(name, ())),
+                sorted(waiters, key=lambda waiter: waiter.since),
+            )  # fmt: skip
 
 
 def locks(core: Core) -> list[LockStatus]:
     """The locks that are held, by name."""
-    now = core.store.now()
-    return [
-        LockStatus(
-            record.key.removeprefix(lock_record.PREFIX),
-            holder.token,
-            holder.host,
-            holder.pid,
-            checks.moment(holder.since),
-            checks.moment(holder.until),
-        )
-        for record in records(core.store, lock_record.PREFIX)
-        if (holder := lock_record.decode(record.value, now).holder)
-    ]
+    stored = {record.key: record.value for record in records(core.store, lock_record.PREFIX)}
+    return list(_locks(core, stored, _waiting_callers(core)))
+
+
+def awaited_locks(core: Core) -> list[LockStatus]:
+    """The locks that are held, and for which someone waits."""
+    if not (waiting := _waiting_callers(core)):
+        return []
+    return list(_locks(core, core.store.read([lock_record.PREFIX + n for n in waiting]), waiting))
 
 
 def breakers(core: Core) -> list[BreakerStatus]:
@@ -55,6 +93,11 @@ def breakers(core: Core) -> list[BreakerStatus]:
         _status(r.key.removeprefix(breaker_record.PREFIX), breaker_record.decode(r.value), now)
         for r in records(core.store, breaker_record.PREFIX)
     ]
+
+
+def breaker(core: Core, name: str) -> BreakerStatus | None:
+    data = core.store.read([key := breaker_record.PREFIX + name]).get(key)
+    return None if data is None else _status(name, breaker_record.decode(data), core.store.now())
 
 
 def reset_breaker(core: Core, name: str) -> bool:
@@ -81,4 +124,5 @@ def _status(name: str, record: BreakerRecord, now: float) -> BreakerStatus:
         checks.moment(record.opened_at),
         checks.moment(record.retry_at),
         record.probe_until > now,
+        record.probe_job if record.probe_until > now else None,
     )

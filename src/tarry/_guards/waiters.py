@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
+from typing import NamedTuple
 
 from tarry._core.offload import Offload
 from tarry._guards.lease import LeaseRenewer
@@ -15,9 +16,18 @@ Wake = Callable[[], None]
 _STUCK_AFTER = 2.0  # the first waiter may be a task whose event loop is blocked
 
 
+class LockCaller(NamedTuple):
+    id: str
+    job: str | None
+    began: float
+
+
 class WaiterQueue:
     def __init__(self) -> None:
-        self.waiters: dict[Wake, None] = {}
+        self.waiters: dict[Wake, LockCaller] = {}
+        self.listed: tuple[str, float] | None = (
+            None  # the id of its record, and when it was written
+        )
         self.first: Wake | None = None
         self.requested_at = monotonic()
 
@@ -37,10 +47,10 @@ class LockWaiters:
         self._stop_listening: Callable[[], None] | None = None
 
     @contextmanager
-    def join_queue(self, name: str, wake: Wake) -> Iterator[WaiterQueue]:
+    def join_queue(self, name: str, wake: Wake, waiter: LockCaller) -> Iterator[WaiterQueue]:
         with self._mutex:
             queue = self._queues.setdefault(name, WaiterQueue())
-            queue.waiters[wake] = None
+            queue.waiters[wake] = waiter
             queue.first = queue.first or wake
         try:
             yield queue

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from tarry import _errors as errors
+from tarry._jobs.model.job_log import LogChunk
 from tarry._jobs.model.metadata import ProgressReport
 from tarry._jobs.model.requests import DONE, Answer, Request
 from tarry._jobs.runtime.outcome import Outcome, RunKey
@@ -55,6 +56,7 @@ class Report(_Message):
     progress: list[tuple[str, str, ProgressReport]]
     durations: list[tuple[str, float]] = []  # each job's task and seconds, from an isolated child
     retiring: bool = False  # an isolated child starts no more jobs, and must be replaced
+    logs: list[tuple[str, str, list[LogChunk]]] = []
 
 
 class Requests(_Message):
@@ -136,6 +138,7 @@ def merge(events: list[Event]) -> list[Event]:
             report.outcomes += event.outcomes
             report.progress += event.progress
             report.durations += event.durations
+            report.logs += event.logs
             report.retiring |= event.retiring
     if report is None:
         return events

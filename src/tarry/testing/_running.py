@@ -1,6 +1,7 @@
 """Running jobs in the test's own thread, through the same steps as a worker."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from tarry._jobs.features.workflows import waiting
 from tarry._jobs.features.workflows.log import WorkflowMetadata
 from tarry._jobs.model.control import Retry
 from tarry._jobs.model.metadata import ProgressReport
-from tarry._jobs.runtime import complete, group_outcomes
+from tarry._jobs.runtime import complete, group_outcomes, log_capture
 from tarry._jobs.runtime.admission import admit
 from tarry._jobs.runtime.execute import aexecute, execute
 from tarry._jobs.runtime.keyless_turns import KeylessTurns
@@ -99,6 +100,7 @@ def drain(
 
 def _drain(app: App, retry_now: bool, cron: bool, limit: int) -> list[JobStatus]:
     engine, store = app._engine, app._core.store
+    log_capture.install()
     _start_once(engine)
     maintenance_tasks = _maintenance.setdefault(store, {})
     if cron not in maintenance_tasks:
@@ -157,9 +159,15 @@ def _skip_backoffs(engine: Engine, rows: Iterable[JobRow]) -> None:
 def _run(engine: Engine, job: Claimed, token: str, retry_now: bool) -> list[JobStatus]:
     reached: dict[tuple[str, str], ProgressReport] = {}
     run = Run(engine, job, token, lambda _, progress: reached.update({(job.id, token): progress}))
+    buffer = log_capture.LogBuffer(engine.core.cipher, job.attempt)
+    run._on_log = lambda _, entry: buffer.add(entry)
     outcome = (
         _wait_for(lambda: aexecute(run)) if run._task.is_async else Context().run(execute, run)
     )
+    if chunks := buffer.take():
+        for chunk in chunks:
+            chunk.clock_offset = engine.core.store.now() - time.time()
+        complete.record_logs(engine, {(job.id, token): chunks})
     if reached:
         complete.record_progress(engine, reached)
     successes, outcomes = ([], [outcome]) if isinstance(outcome, Outcome) else ([outcome], [])

@@ -16,17 +16,19 @@ from tarry._core import checks
 from tarry._cron.status import ScheduleStatus, Tick
 from tarry._errors import DecryptionFailed, InvalidArgument, JobNotFound, TarryError, TooLarge
 from tarry._guards import overview as guards
-from tarry._jobs.api import timeline
+from tarry._jobs.api import holders, timeline
 from tarry._jobs.api.options import JobOptions, with_options
 from tarry._jobs.api.overview import QueueStatus, WorkerStatus, overview, worker_statuses
+from tarry._jobs.api.privacy import Privacy, hides_values
 from tarry._jobs.model.call_settings import CallSettings
-from tarry._jobs.state.status import JobStatus, plain_status, visible_arguments
+from tarry._jobs.state.status import JobStatus, plain_status
 from tarry._stores.contract import FINAL, State
 from tarry.web import _job_actions
 from tarry.web._http import HttpError
 from tarry.web._job_actions import Changed
+from tarry.web._query import JobQuery
 from tarry.web._routes import Routes
-from tarry.web._search import JobQuery, find
+from tarry.web._search import Counted, count, find
 
 ROUTES = Routes()
 
@@ -39,6 +41,7 @@ class JobListQuery(JobQuery, kw_only=True):
 
 class BulkQuery(JobQuery, kw_only=True):
     state: str  # required, so that a mistake cannot select every job
+    explain: bool = False
 
 
 class ExpectedState(Struct):
@@ -80,17 +83,25 @@ class Signalled(Struct):
 
 
 class Jobs(Struct):
-    """Pass `next` as `before` until it is null. A search can give a short page before the end."""
+    """Pass `next` as `before` until it is null. A search can give a short page before the end.
+
+    For a search, `matches` says by id where the words were found.
+    """
 
     jobs: list[JobStatus]
     next: str | None
+    matches: dict[str, list[str]]
 
 
-class Arguments(Struct):
-    """`hidden` names the arguments that their task hides, which are left out of `args`."""
+class Arguments(Struct, omit_defaults=True):
+    """`hidden` names the arguments that their task hides, which are left out of `args`.
+
+    `carried` has the carried values, with null for a hidden one.
+    """
 
     args: dict[str, Any]
     hidden: list[str]
+    carried: dict[str, Any] = {}
 
 
 class JobRequest(Struct, forbid_unknown_fields=True):
@@ -104,6 +115,7 @@ class JobRequest(Struct, forbid_unknown_fields=True):
     owner: str | int | None = None
     after: list[str] | None = None
     key: str | None = None
+    tags: list[str] | None = None
     timeout: float | None = None
     attempts: int | None = None
 
@@ -142,7 +154,10 @@ class History(Struct):
 
 
 class Breakers(Struct):
+    """`waiting` counts the jobs that wait, by their breaker and then by their task."""
+
     breakers: list[guards.BreakerStatus]
+    waiting: dict[str, dict[str, int]]
 
 
 class Locks(Struct):
@@ -166,7 +181,14 @@ def list_jobs(app: App, query: JobListQuery) -> Jobs:
     """List or search jobs, newest first."""
     found = find(app._engine, query, query.limit)
     statuses = [plain_status(app._engine, row) for row in found.rows]
-    return Jobs(cast(list[JobStatus], statuses), found.next)
+    matches = {row.id: found.matches[row.id] for row in found.rows if found.matches}
+    return Jobs(cast(list[JobStatus], statuses), found.next, matches)
+
+
+@ROUTES.get("/api/jobs/count")
+def count_jobs(app: App, query: JobQuery) -> Counted:
+    """Count the jobs that match, a part at a time."""
+    return count(app._engine, query)
 
 
 @ROUTES.post("/api/jobs")
@@ -201,13 +223,14 @@ def get_job(app: App, id: str) -> JobStatus:
 
 @ROUTES.get("/api/jobs/{id}/args")
 def get_arguments(app: App, id: str) -> Arguments:
-    """Show a job's arguments."""
+    """Show a job's arguments and carried values."""
+    row = app.job(id)._row()
     try:
-        stored = visible_arguments(app._engine, app.job(id)._row()).items()
+        arguments, carried = Privacy(app._engine, [row]).call(row)
     except DecryptionFailed as error:
         raise HttpError(409, str(error)) from None
-    shown = {name: value for name, value in stored if value is not None}
-    return Arguments(shown, [name for name, value in stored if value is None])
+    shown = {name: value for name, value in arguments.items() if value is not None}
+    return Arguments(shown, [name for name in arguments if name not in shown], carried)
 
 
 def _change_one(
@@ -231,7 +254,7 @@ def replay_job(app: App, id: str, query: ReplayQuery) -> JobStatus:
 def list_steps(app: App, id: str) -> Steps:
     """List a job's steps, in the order in which they began."""
     engine, row = app._engine, app.job(id)._row(payload=False)
-    return Steps(timeline.visible_steps(engine, row), timeline.hides_values(engine, row))
+    return Steps(timeline.visible_steps(engine, row), hides_values(engine, row))
 
 
 @ROUTES.post("/api/jobs/{id}/signal")
@@ -264,24 +287,31 @@ def run_job_now(app: App, id: str) -> JobStatus:
 
 
 def _change_many(
-    app: App, action: _job_actions.JobAction, wanted: BulkQuery, *, ended: bool
+    app: App, action: _job_actions.JobAction, wanted: BulkQuery, states: list[State]
 ) -> Changed:
-    states = [state for state in State if (state in FINAL) == ended]
     if wanted.where().state not in states:
         raise HttpError(400, f"state must be one of {', '.join(states)}", "state")
-    return _job_actions.in_bulk(app._engine, action, wanted)
+    return _job_actions.in_bulk(app._engine, action, wanted, wanted.explain)
 
 
 @ROUTES.post("/api/jobs/replay")
 def replay_jobs(app: App, query: BulkQuery) -> Changed:
     """Replay the jobs that match, a part at a time."""
-    return _change_many(app, _job_actions.replay, query, ended=True)
+    return _change_many(
+        app, _job_actions.replay, query, [state for state in State if state in FINAL]
+    )
 
 
 @ROUTES.post("/api/jobs/cancel")
 def cancel_jobs(app: App, query: BulkQuery) -> Changed:
     """Cancel the jobs that match, a part at a time."""
-    return _change_many(app, _job_actions.cancel, query, ended=False)
+    return _change_many(app, _job_actions.cancel, query, [s for s in State if s not in FINAL])
+
+
+@ROUTES.post("/api/jobs/run-now")
+def run_jobs_now(app: App, query: BulkQuery) -> Changed:
+    """End the delay of the scheduled jobs that match, a part at a time."""
+    return _change_many(app, _job_actions.run_now, query, [State.SCHEDULED])
 
 
 @ROUTES.get("/api/queues")
@@ -355,7 +385,7 @@ def resume_schedule(app: App, name: str) -> Paused:
 @ROUTES.get("/api/breakers")
 def list_breakers(app: App) -> Breakers:
     """List the breakers that have seen a failure lately."""
-    return Breakers(guards.breakers(app._core))
+    return Breakers(guards.breakers(app._core), holders.breaker_waiters(app._engine))
 
 
 @ROUTES.post("/api/breakers/{name:path}/reset")
@@ -368,7 +398,7 @@ def reset_breaker(app: App, name: str) -> Breakers:
 
 @ROUTES.get("/api/locks")
 def list_locks(app: App) -> Locks:
-    """List the locks that are held."""
+    """List the locks that are held, each with its holder and with those who wait."""
     return Locks(guards.locks(app._core))
 
 

@@ -14,15 +14,27 @@ from tarry._core.checks import printable
 from tarry._errors import ConfigError, TarryError
 from tarry.web import (
     _api,
+    _job_list,
+    _job_page,
     _metrics,
     _openapi,
     _pages,
     _rendering,
+    _reports,  # noqa: F401 (it adds its routes to those of _api)
     _schedule_pages,
     _sharing,  # noqa: F401 (it adds its routes to those of _api and _pages)
+    _task_pages,
 )
 from tarry.web._auth import Auth, TokenAuth, authenticator, refuse_cross_origin
-from tarry.web._http import HttpError, decode_body, json_response, read_body, read_query, root_of
+from tarry.web._http import (
+    NAME_IN_QUERY,
+    HttpError,
+    decode_body,
+    json_response,
+    read_body,
+    read_query,
+    root_of,
+)
 from tarry.web._rendering import Page
 from tarry.web._routes import EmptyQuery, Route, Routes
 from tarry.web._tokens import User
@@ -57,7 +69,15 @@ def static(app: App, name: str) -> Response:
     return _rendering.asset(name)
 
 
-ROUTES = [*_own, *_pages.ROUTES, *_schedule_pages.ROUTES, *_api.ROUTES]
+ROUTES = [
+    *_own,
+    *_pages.ROUTES,
+    *_job_list.ROUTES,
+    *_job_page.ROUTES,
+    *_task_pages.ROUTES,
+    *_schedule_pages.ROUTES,
+    *_api.ROUTES,
+]
 
 
 class WebApplication:
@@ -128,7 +148,11 @@ class WebApplication:
     async def _serve(
         self, request: Request, user: User, route: Route, variables: dict[str, Any]
     ) -> Response:
-        query = read_query(request, route.query, strict=route in _api.ROUTES)
+        params = request.query_params.multi_items()
+        if variables.get("name") == NAME_IN_QUERY and "name" in request.query_params:
+            variables["name"] = request.query_params["name"]
+            params.remove(("name", variables["name"]))
+        query = read_query(params, route.query, strict=route in _api.ROUTES)
         if route.query is not EmptyQuery:
             variables["query"] = query
         body = b""
@@ -161,7 +185,7 @@ class WebApplication:
             path=_own_path(request.scope),
             namespace=self._app._core.namespace,
             can_write=user.role == "write",
-            can_sign_out=isinstance(self._auth, TokenAuth),
+            has_tokens=isinstance(self._auth, TokenAuth),
         )
 
     def _error_response(self, request: Request, user: User | None, error: HttpError) -> Response:

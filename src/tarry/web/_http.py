@@ -1,7 +1,6 @@
 """Reading requests within limits, and the errors that name what is wrong with them."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 from urllib.parse import quote
 
@@ -10,6 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from tarry import _errors
+from tarry.web._validation import explain
 
 T = TypeVar("T")
 
@@ -21,7 +21,8 @@ _STATUSES: dict[type[Exception], int] = {
     _errors.FileGone: 400,
     LookupError: 404,
 }
-_FIELD = re.compile(r" field `(.*)`| - at `\$\.(\w+)")
+# Browsers and proxies drop a part of a path such as "..". This stands for the query's `name`.
+NAME_IN_QUERY = "-"
 
 
 class Problem(msgspec.Struct):
@@ -57,16 +58,11 @@ def root_of(request: Request) -> str:
     return quote(request.scope.get("root_path", "").rstrip("/"))
 
 
-def _invalid(error: msgspec.ValidationError) -> HttpError:
-    found = _FIELD.search(str(error))
-    return HttpError(400, str(error), found and (found[1] or found[2]))
-
-
-def read_query(request: Request, kind: type[T], *, strict: bool) -> T:
+def read_query(params: Iterable[tuple[str, str]], kind: type[T], *, strict: bool) -> T:
     """Parse the query. With `strict`, an empty or unknown field is an error; forms send those."""
     given: dict[str, str] = {}
     known = getattr(kind, "__struct_fields__", ())
-    for name, value in request.query_params.multi_items():
+    for name, value in params:
         if name in known and name not in given and value.strip():
             given[name] = value
         elif strict:
@@ -77,7 +73,7 @@ def read_query(request: Request, kind: type[T], *, strict: bool) -> T:
     try:
         return msgspec.convert(given, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise _invalid(error) from None
+        raise HttpError(400, *explain(error, kind)) from None
 
 
 async def read_body(request: Request, limit: int) -> bytes:
@@ -102,6 +98,6 @@ def decode_body(body: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(body.decode("utf-8-sig"), type=kind)
     except msgspec.ValidationError as error:
-        raise _invalid(error) from None
+        raise HttpError(400, *explain(error, kind)) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise HttpError(400, f"the body must be a JSON object in UTF-8: {error}") from None

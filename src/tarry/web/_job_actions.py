@@ -14,19 +14,24 @@ from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.status import not_found
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import State
-from tarry.web._search import JobQuery, find
+from tarry.web._query import JobQuery
+from tarry.web._search import find
 
 MAX_CHANGED = bulk.PAGE
 
 JobAction = Callable[[Engine, JobTransaction, LoadedJob], bool]
 
 
-class Changed(msgspec.Struct):
-    """`skipped` counts jobs that could not be changed. Pass `next` as `before` to continue."""
+class Changed(msgspec.Struct, omit_defaults=True):
+    """`skipped` counts jobs that could not be changed. Pass `next` as `before` to continue.
+
+    With `explain=true`, `refusal` says why the first of them could not.
+    """
 
     changed: int
     skipped: int
     next: str | None
+    refusal: str | None = None
 
 
 def replay(engine: Engine, tx: JobTransaction, job: LoadedJob, step: str | None = None) -> bool:
@@ -39,6 +44,10 @@ def cancel(engine: Engine, tx: JobTransaction, job: LoadedJob, kill: bool = Fals
     return True
 
 
+def run_now(engine: Engine, tx: JobTransaction, job: LoadedJob) -> bool:
+    return actions.run_now(tx, job)
+
+
 def _in_state(engine: Engine, action: JobAction, expected: State | None) -> bulk.Change:
     def change(tx: JobTransaction, job: LoadedJob) -> bool:
         if expected and job.row.state is not expected:
@@ -49,7 +58,7 @@ def _in_state(engine: Engine, action: JobAction, expected: State | None) -> bulk
 
 
 def _run_inline(engine: Engine, action: JobAction) -> None:
-    if engine.inline and getattr(action, "func", action) is replay:
+    if engine.inline and getattr(action, "func", action) is not cancel:
         engine.inline()
 
 
@@ -63,10 +72,11 @@ def on_one(engine: Engine, action: JobAction, job_id: str, expected: State | Non
     _run_inline(engine, action)
 
 
-def in_bulk(engine: Engine, action: JobAction, wanted: JobQuery) -> Changed:
+def in_bulk(engine: Engine, action: JobAction, wanted: JobQuery, explain: bool) -> Changed:
     """Act on matching jobs, from newer to older. So a job that fails again is not found twice."""
     found = find(engine, wanted, MAX_CHANGED)
     change = _in_state(engine, action, wanted.where().state)
-    changed = bulk.change_rows(engine, found.rows, change).changed
+    changed, refusals = bulk.change_rows(engine, found.rows, change)
     _run_inline(engine, action)
-    return Changed(changed, len(found.rows) - changed, found.next)
+    refusal = str(refusals[0]) if refusals and explain else None
+    return Changed(changed, len(found.rows) - changed, found.next, refusal)

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from tarry._app import App
+from tarry._cron.status import ScheduleStatus
 from tarry._guards.overview import breakers
 from tarry._jobs.api.overview import overview, worker_statuses
 from tarry._jobs.features import unknown_tasks
@@ -49,6 +50,10 @@ def _cluster(app: App) -> Iterator[Metric]:
     yield _metric("jobs", "Stored jobs.", ["queue", "state"], jobs)
     waits = {(q.name,): q.wait or 0 for q in summary.queues}
     yield _metric("queue_wait_seconds", "How long the next job has been ready.", ["queue"], waits)
+    schedules = app.schedules.all()
+    demand = {(queue,): n for queue, n in app._demand(summary, schedules).items()}
+    meaning = "Jobs that run, or could start if there were workers. For autoscalers."
+    yield _metric("demand_jobs", meaning, ["queue"], demand)
     paused = {(q.name,): q.paused for q in summary.queues}
     yield _metric("queue_paused", "1 while the queue is paused.", ["queue"], paused)
     if app._engine.broker:
@@ -63,11 +68,11 @@ def _cluster(app: App) -> Iterator[Metric]:
     yield _metric("workers", "Registered workers.", ["state"], workers)
     opened = {(one.name,): one.state != "closed" for one in breakers(app._core)}
     yield _metric("breaker_open", "1 while the breaker is open or half-open.", ["breaker"], opened)
-    yield from _schedules(app, summary.now)
+    yield from _schedules(schedules, summary.now)
 
 
-def _schedules(app: App, now: float) -> Iterator[Metric]:
-    schedules, labels = app.schedules.all(), ["schedule"]
+def _schedules(schedules: list[ScheduleStatus], now: float) -> Iterator[Metric]:
+    labels = ["schedule"]
     late = {(s.name,): max(now - s.next_run.timestamp(), 0) for s in schedules if s.next_run}
     yield _metric("schedule_late_seconds", "How long its next tick has been due.", labels, late)
     paused = {(s.name,): s.paused for s in schedules}

@@ -16,7 +16,7 @@ from starlette.responses import HTMLResponse, Response
 from tarry._core.checks import moment
 from tarry._jobs.api.overview import QueueStatus, WorkerStatus
 from tarry._stores.contract import FINAL, State
-from tarry.web._http import HttpError
+from tarry.web._http import NAME_IN_QUERY, HttpError
 
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -57,17 +57,17 @@ def asset(name: str) -> Response:
     return Response(_assets()[name], headers=headers, media_type=kind)
 
 
-def _number(value: float) -> str:
+def number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 or value == int(value) else f"{value:.3g}"
 
 
-def _plural(count: int, noun: str) -> str:
+def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 0.9995:
-        return f"{seconds * 1000:.0f} ms" if seconds > 0 else "0 s"
+        return f"{max(seconds * 1000, 1):.0f} ms" if seconds > 0 else "0 s"
     if seconds < 10:
         return f"{seconds:.2g} s"
     whole = round(seconds)
@@ -93,7 +93,7 @@ def _ago(context: jinja2.runtime.Context, value: datetime | float | None) -> Mar
     if value is None:
         return _time(None, "")
     gone = context["now"] - (value.timestamp() if isinstance(value, datetime) else value)
-    span = _duration(max(round(abs(gone)), 1))
+    span = duration(max(round(abs(gone)), 1))
     if gone > 0 or 600 < -gone < 3600:
         span = " ".join(span.split()[:2])
     return _time(
@@ -104,6 +104,8 @@ def _ago(context: jinja2.runtime.Context, value: datetime | float | None) -> Mar
 @jinja2.pass_context
 def _link(context: jinja2.runtime.Context, path: str, *names: str, **query: object) -> str:
     """`names` fill the {} of `path`."""
+    if names and not {"", ".", ".."}.isdisjoint(names[0].split("/")):
+        names, query["name"] = (NAME_IN_QUERY,), names[0]
     given = urlencode({key: value for key, value in query.items() if value is not None})
     path = path.format(*(quote(name, safe="") for name in names))
     return f"{context['root']}{path}{given and '?'}{given}"
@@ -123,7 +125,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.filters.update(number=_number, plural=_plural, duration=_duration, ago=_ago)
+    environment.filters.update(number=number, plural=plural, duration=duration, ago=_ago)
     environment.filters["time"] = lambda value, form="full": _time(value, form)
     environment.filters["key"] = lambda text: hashlib.sha256(text.encode()).hexdigest()[:12]
     environment.tests["unserved"] = _unserved

@@ -5,11 +5,13 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from tarry._app import App
-from tarry._jobs.api import sharing
+from tarry._jobs.api import holders, sharing
 from tarry._jobs.api.limits import LimitStatus
+from tarry._jobs.features import catalog
 from tarry._jobs.state.status import JobStatus
 from tarry.web import _api, _pages
 from tarry.web._api import LimitQuery
+from tarry.web._http import HttpError
 from tarry.web._rendering import Page
 
 _LISTED = 25
@@ -17,6 +19,10 @@ _LISTED = 25
 
 class LimitList(Struct):
     limits: list[LimitStatus]
+
+
+class LimitKeys(Struct):
+    keys: list[holders.LimitKeyStatus]
 
 
 class CountQuery(Struct):
@@ -35,6 +41,18 @@ class BlockedKeys(Struct):
 def list_limits(app: App) -> LimitList:
     """List concurrency and rate limits, with their use and their waiting jobs."""
     return LimitList(app.limits.all())
+
+
+@_api.ROUTES.get("/api/limits/{name:path}/keys")
+def list_limit_keys(app: App, name: str, query: LimitQuery) -> LimitKeys:
+    """List the busiest keys of a limit, with the jobs that hold each and the next that waits."""
+    if all(limit.name != name for limit in app.limits.all()):
+        raise _no_limit(name)
+    return LimitKeys(holders.limit_keys(app._engine, name, query.limit))
+
+
+def _no_limit(name: str) -> HttpError:
+    return HttpError(404, f"no limit named {name!r} is declared or in use", "name")
 
 
 @_api.ROUTES.post("/api/limits/{name:path}/set")
@@ -75,8 +93,26 @@ def limits(app: App) -> Page:
     engine = app._engine
     return Page(
         "limits",
+        now=app._core.store.now(),
         limits=app.limits.all(),
         backlogs=sharing.backlogs(engine, _LISTED),
         blocked=sharing.blocked_keys(engine, _LISTED),
         most=_pages.MAX_LISTED,
     )
+
+
+@_pages.ROUTES.get("/limits/{name:path}")
+def limit(app: App, name: str) -> Page:
+    engine, store = app._engine, app._core.store
+    tasks = sorted({f.name for f in catalog.read_all(engine).values() if name in f.limits})
+    # Without the app's code, a limit that is not in use has no status.
+    status = next((limit for limit in app.limits.all() if limit.name == name), None)
+    if not (status or tasks):
+        raise _no_limit(name)
+    keys = holders.limit_keys(engine, name, _LISTED + 1)
+    ids = [i for key in keys for i in (*key.holders, key.next_job_id) if i]
+    rows = store.get(ids, payloads=False) if ids else {}
+    return Page(
+        "limit", now=store.now(), name=name, limit=status, tasks=tasks, keys=keys, rows=rows,
+        most=_LISTED,
+    )  # fmt: skip

@@ -32,6 +32,7 @@ CHECKS = {
     "an enqueue stores all its jobs or none": jobs.atomic,
     "a job ends as its runs did": jobs.ended,
     "a success keeps its last progress": jobs.progress_kept,
+    "a success keeps its tags and its log": jobs.tags_and_logs_kept,
     "a job runs again only for a reason": jobs.rerun,
     "a delayed job doesn't start early": jobs.on_time,
     "a stale result is refused": partial(fencing.refused, "result"),

@@ -60,6 +60,16 @@ def progress_kept(history):
             yield stored["progress"] != stored["result"] and f"job {job} lost its last progress"
 
 
+def tags_and_logs_kept(history):
+    logs = {e["job"]: e["log"] for e in history.events["tagged"]}
+    for job, stored in history.stored.items():
+        if stored["task"] == "rated" and stored["state"] == "succeeded":
+            log = logs.get(job)
+            yield log is None and f"job {job} is not found by its tag"
+            is_whole = log is None or (log[-1:] == [stored["result"]] and len(set(log)) == len(log))
+            yield not is_whole and f"job {job} has the log {log}"
+
+
 def rerun(history):
     killed = grouped(history.events["exit_expected"], lambda e: e["process"])
     for job, runs in history.runs_of.items():

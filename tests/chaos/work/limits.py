@@ -1,5 +1,6 @@
 """Jobs under concurrency limits, rate limits and unique keys."""
 
+import logging
 import time
 
 import tarry
@@ -24,6 +25,7 @@ def limited(tenant: str, ending: str = "succeed", gate: str = "") -> str:
 def rated(tenant: str) -> str:
     with running(tenant=tenant) as name:
         tarry.current().progress(1, 1, name)
+        logging.getLogger("chaos").info(name)
         return name
 
 
@@ -52,7 +54,7 @@ def request_limited(random):
 
 def request_rated(random):
     request = Request("rated", RATE + 2)
-    request.enqueue([request.call(rated, random.choice(TENANTS))] * (RATE + 2))
+    request.enqueue([request.call(rated, random.choice(TENANTS), tags=["rated"])] * (RATE + 2))
 
 
 def request_unique(random):

@@ -7,6 +7,8 @@ from typing import Any, Generic, TypeVar
 from tarry._core import checks
 from tarry._core.checks import Duration
 from tarry._errors import JobCancelled, JobFailed, ResultTimeout
+from tarry._jobs.api.blockers import Blocker, blockers_of
+from tarry._jobs.api.log_lines import LogLine, lines_of
 from tarry._jobs.api.timeline import StepStatus, steps_of
 from tarry._jobs.features import file_refs, ordered
 from tarry._jobs.features.workflows import signals, values, waiting
@@ -156,7 +158,8 @@ class Job(Generic[R]):
 
         Raises:
             InvalidState: The job has not ended, its undos have not ended, another job holds its
-                unique key, or one of the jobs that it comes after has failed.
+                unique key, one of the jobs that it comes after has failed, or it is a callback
+                that its batch has not called for.
             InvalidArgument: The job has no step with the name `from_step`.
         """
         self._make_ready(lambda tx: replay_from(self._engine, tx, self._load(tx), from_step))
@@ -175,6 +178,34 @@ class Job(Generic[R]):
     async def asteps(self) -> list[StepStatus]:
         """The async form of `steps`."""
         return await self._engine.core.offload(self.steps)
+
+    def logs(self) -> list[LogLine]:
+        """Read what the job has written through `logging`, in all its attempts, oldest first.
+
+        A line is stored within about half a second. The log is complete once the job has ended.
+        Of a log over 256 KiB only the end is kept, after a line that says so.
+
+        Raises:
+            DecryptionFailed: The lines are encrypted with a key that this app lacks.
+        """
+        return lines_of(self._engine, self._row(payload=False))
+
+    async def alogs(self) -> list[LogLine]:
+        """The async form of `logs`."""
+        return await self._engine.core.offload(self.logs)
+
+    def blockers(self) -> list[Blocker]:
+        """Read what the job waits for, by name. The list is empty if nothing holds it up.
+
+        Example:
+            for blocker in job.blockers():
+                print(blocker.description, blocker.job_ids)
+        """
+        return blockers_of(self._engine, self._row(payload=False))
+
+    async def ablockers(self) -> list[Blocker]:
+        """The async form of `blockers`."""
+        return await self._engine.core.offload(self.blockers)
 
     def signal(
         self, name: str, value: object = None, *, id: str | None = None, connection: object = None

@@ -42,6 +42,7 @@ class TaskOptions(TypedDict, total=False):
     soft_timeout: Duration | None
     on_crash: Literal["retry", "fail"]
     ignore_result: bool
+    logs: bool
     expires: Duration | None
     isolate: bool
     keep: Duration

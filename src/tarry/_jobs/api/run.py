@@ -94,7 +94,8 @@ class Run(WorkflowMethods):
     @property
     def cancelled(self) -> bool:
         """Whether this run should stop, because the job was cancelled or another worker has it."""
-        return self._cancelled
+        self._saw_cancel = self._cancelled
+        return self._saw_cancel
 
     @property
     def tick(self) -> datetime | None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tarry._errors import InvalidState
 from tarry._jobs.model.definition import Definition
+from tarry._jobs.model.job_log import Entry
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.model.requests import Link
 from tarry._jobs.state.engine import Engine
@@ -23,6 +24,7 @@ class RunState:
 
     # Set on the instance when they change, which keeps the start of a tiny job cheap.
     _cancelled = False
+    _saw_cancel = False  # its code has read `cancelled`, and that was true
     _completed = False
     _worker_stops = False
     _last_in_process = False  # its isolated child is replaced after it
@@ -32,6 +34,7 @@ class RunState:
     _job_loop: Callable[[], Any] | None = None  # returns the loop of its worker child
     _error: BaseException | None = None  # what ended the attempt
     _link: Link | None = None  # to its worker's supervisor
+    _on_log: Callable[[Any, Entry], None] | None = None  # takes the run, and a line that it logged
     _thread: int | None = None  # on which the job's function was called
     _root: "asyncio.Task[Any] | None" = None  # in which an async job's function was called
 

@@ -1,4 +1,4 @@
-"""Listing jobs by their columns, tag, key, batch and time, each through an index."""
+"""Listing jobs by their columns, tag, key, batch, parent and time, each through an index."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,10 +10,12 @@ import msgspec
 from tarry._core import checks, ids
 from tarry._errors import InvalidArgument, JobNotFound
 from tarry._jobs.features import batches, keys, tags
+from tarry._jobs.features.workflows import log
+from tarry._jobs.features.workflows.children import ChildMetadata
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.queues import find_jobs, job_filter
-from tarry._stores.contract import JobFilter, JobRow
+from tarry._stores.contract import JobFilter, JobRow, Store
 
 _SMALLEST_FILTERED_PAGE = 200
 _MONTH = 30 * 86400
@@ -24,6 +26,7 @@ class JobSearch(msgspec.Struct, frozen=True):
     tag: str | None = None
     key: str | None = None
     batch: str | None = None
+    parent: str | None = None
     since: float | None = None
     until: float | None = None  # the first time that is left out
 
@@ -37,6 +40,7 @@ class JobSearch(msgspec.Struct, frozen=True):
         tag: str | None = None,
         key: str | None = None,
         batch: str | None = None,
+        parent: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> "JobSearch":
@@ -50,6 +54,7 @@ class JobSearch(msgspec.Struct, frozen=True):
             None if tag is None else checks.name(tag, "tag"),
             None if key is None else checks.name(key, "key"),
             None if batch is None else checks.name(batch, "batch").strip().lower(),
+            None if parent is None else checks.name(parent, "parent").strip().lower(),
             first,
             end,
         )
@@ -110,11 +115,24 @@ def _listed_ids(
         return []
     if search.batch is not None:
         return batches.member_ids(store, search.batch, limit, before)
+    if search.parent is not None:
+        return _child_ids(store, search.parent, limit, before)
     return None if search.tag is None else tags.job_ids(store, search.tag, limit, before)
 
 
+def _child_ids(store: Store, parent_id: str, limit: int, before: str | None) -> list[str]:
+    found: set[str] = set()
+    for parent in store.get([parent_id], payloads=False).values():
+        for entry in log.read(store, parent).values():
+            if children := entry.children:
+                # A duplicate leaves its own id unused, which is then not found in the store.
+                found.update(ids.highest(children.first, children.count, limit, before))
+                found.update(i for i in children.duplicates.values() if not before or i < before)
+    return sorted(found, reverse=True)[:limit]
+
+
 def _matches(engine: Engine, search: JobSearch, row: JobRow) -> bool:
-    if (search.tag or search.key or search.batch) is None:
+    if (search.tag or search.key or search.batch or search.parent) is None:
         return True  # the store has applied `where`
     where, metadata = search.where, JobMetadata.load(row.metadata)
     task = engine.tasks.get(row.task)
@@ -125,6 +143,8 @@ def _matches(engine: Engine, search: JobSearch, row: JobRow) -> bool:
         and where.task in (None, *(task.names if task else [row.task]))
         and search.tag in (None, *metadata.tags)
         and search.batch in (None, metadata.of(batches.BatchMetadata).member_of)
+        and search.parent
+        in (None, *(job_id for job_id, _ in metadata.of(ChildMetadata).counted_by))
     )
 
 

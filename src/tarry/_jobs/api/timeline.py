@@ -11,6 +11,7 @@ import msgspec
 from tarry._codec import without_mark
 from tarry._core.checks import moment
 from tarry._errors import TarryError
+from tarry._jobs.api.privacy import hides_values
 from tarry._jobs.features.workflows import log
 from tarry._jobs.features.workflows.log import WorkflowMetadata
 from tarry._jobs.model.metadata import JobMetadata
@@ -67,12 +68,6 @@ def steps_of(engine: Engine, row: JobRow) -> list[StepStatus]:
     return _statuses(engine, row, decode)
 
 
-def hides_values(engine: Engine, row: JobRow) -> bool:
-    """A step's value or a signal may repeat any argument, so one hidden argument hides them all."""
-    task = engine.tasks.get(row.task)
-    return bool(JobMetadata.load(row.metadata).hidden or (task and task.policy.hidden))
-
-
 def visible_steps(engine: Engine, row: JobRow) -> list[StepStatus]:
     """The steps as an operator may see them, with each value as JSON."""
 
@@ -80,13 +75,16 @@ def visible_steps(engine: Engine, row: JobRow) -> list[StepStatus]:
         return msgspec.Raw(without_mark(engine.core.cipher.open(stored)))
 
     steps = _statuses(engine, row, decode)
-    return [replace(step, value=None) for step in steps] if hides_values(engine, row) else steps
+    return (
+        [replace(step, value=None) for step in steps]
+        if steps and hides_values(engine, row)
+        else steps
+    )
 
 
 def _statuses(engine: Engine, row: JobRow, decode: _Decode) -> list[StepStatus]:
     store, own = engine.core.store, JobMetadata.load(row.metadata).of(WorkflowMetadata)
-    keys = log.keys(row.id, own)
-    entries = log.entries(row.id, own, (store.read(keys) if keys else {}).get)
+    entries = log.read(store, row)
     pending = [e.undo.job.id for e in entries.values() if e.undo and e.undo.state is State.READY]
     undo_jobs = store.get(pending, payloads=False) if pending else {}
     awaited = {wait.number for wait in own.waits}

@@ -7,6 +7,7 @@ from tarry._jobs.features import (
     batches,
     breakers,
     callbacks,
+    catalog,
     deferred_hooks,
     early_pruning,
     fair,
@@ -14,6 +15,7 @@ from tarry._jobs.features import (
     groups,
     keys,
     limits,
+    logs,
     ordered,
     tags,
     unique,
@@ -34,6 +36,7 @@ FEATURES: list[Callable[[Engine], Feature]] = [
     file_refs.FileReferences,
     keys.JobKeys,
     tags.JobTags,
+    logs.JobLogs,
     batches.Batches,
     upstream.UpstreamJobs,
     ordered.OrderedJobs,
@@ -47,6 +50,7 @@ FEATURES: list[Callable[[Engine], Feature]] = [
     callbacks.Callbacks,
     deferred_hooks.DeferredHooks,
     early_pruning.EarlyPruning,
+    catalog.TaskCatalog,
 ]
 
 # A job takes a fair turn only once its order lets it run.

@@ -3,12 +3,12 @@
 Callbacks are stored with the batch, as waiting jobs, so each exists exactly once.
 """
 
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 
 import msgspec
 
-from tarry._core.ids import series
+from tarry._core.ids import highest, series
+from tarry._errors import InvalidState
 from tarry._jobs.model.metadata import FeatureMetadata, JobMetadata
 from tarry._jobs.model.policy import KEEP_FAILED
 from tarry._jobs.state import lifecycle
@@ -19,6 +19,13 @@ from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import JobRow, State, Store
 
 WAIT_QUEUE = "batch"
+
+_NOT_NEEDED = "no member of its batch failed"
+_CONDITIONS = {
+    "then": "every member has succeeded",
+    "catch": "a member has failed",
+    "always": "every member has ended",
+}
 
 
 class BatchMetadata(FeatureMetadata):
@@ -44,12 +51,8 @@ def read(store: Store, batch_id: str) -> BatchRecord | None:
 
 def member_ids(store: Store, batch_id: str, limit: int, before: str | None) -> list[str]:
     """The highest ids below `before` among a batch's members."""
-    if (batch := read(store, batch_id)) is None:
-        return []
-    end = batch.total
-    if before is not None:
-        end = bisect_left(range(end), before, key=lambda place: series(batch.first, 1, place)[0])
-    return series(batch.first, min(limit, end), max(end - limit, 0))[::-1]
+    batch = read(store, batch_id)
+    return highest(batch.first, batch.total, limit, before) if batch else []
 
 
 def update(engine: Engine, tx: JobTransaction, batch_id: str, batch: BatchRecord) -> None:
@@ -72,7 +75,7 @@ def update(engine: Engine, tx: JobTransaction, batch_id: str, batch: BatchRecord
         return
     start(take_callback("always"))
     if unneeded := take_callback("catch"):
-        lifecycle.cancel(engine, tx, unneeded, "no member of its batch failed")
+        lifecycle.cancel(engine, tx, unneeded, _NOT_NEEDED)
         unneeded.row.delete_at = tx.now
     if batch.ended.get(State.SUCCEEDED, 0) == batch.total:
         start(take_callback("then"))
@@ -81,7 +84,25 @@ def update(engine: Engine, tx: JobTransaction, batch_id: str, batch: BatchRecord
         lifecycle.cancel(engine, tx, job, "not every member of its batch succeeded")
 
 
-def _possible_callbacks(batch: BatchRecord) -> list[str]:
+def _refuse_early_callback(tx: JobTransaction, batch_id: str, was: JobRow) -> None:
+    """A callback may be replayed only if its batch has called for it."""
+    batch, metadata = (
+        tx.load_record(record_key(batch_id), BatchRecord),
+        JobMetadata.load(was.metadata),
+    )
+    refusal = f"job {was.id} is a callback of batch {batch_id}"
+    if metadata.reason == _NOT_NEEDED:
+        raise InvalidState(f"{refusal} for a failure, and {_NOT_NEEDED}")
+    if batch is None and metadata.revivable:
+        raise InvalidState(f"{refusal}, which did not succeed and has been pruned")
+    for name, job_id in batch.callbacks.items() if batch else ():
+        if batch and job_id == was.id:
+            counts = f"{batch.ended.get(State.SUCCEEDED, 0):,} of {batch.total:,} have succeeded"
+            advice = ". Replay the others, and it runs by itself" * metadata.revivable
+            raise InvalidState(f"{refusal} that runs when {_CONDITIONS[name]}. {counts}{advice}")
+
+
+def possible_callbacks(batch: BatchRecord) -> list[str]:
     """A batch's callbacks have the ids just before its first member."""
     return series(batch.first, 3, start=-3)
 
@@ -103,6 +124,8 @@ class Batches(JobFeature):
         self._count(tx, job, job.row.state, +1)
 
     def on_replay(self, tx: JobTransaction, job: LoadedJob, was: JobRow) -> None:
+        if batch_id := job.metadata.of(BatchMetadata).callback_of:
+            _refuse_early_callback(tx, batch_id, was)
         self._count(tx, job, was.state, -1)
 
     def _count(self, tx: JobTransaction, job: LoadedJob, state: State, step: int) -> None:
@@ -119,7 +142,7 @@ class Batches(JobFeature):
             return set()
         stored = store.read(set(map(record_key, members.values()))).values()
         batches = [msgspec.json.decode(data, type=BatchRecord) for data in stored]
-        rows = store.get([job_id for batch in batches for job_id in _possible_callbacks(batch)])
+        rows = store.get([job_id for batch in batches for job_id in possible_callbacks(batch)])
         callbacks = filter(_may_still_run, map(LoadedJob, rows.values()))
         needed = {job.metadata.of(BatchMetadata).callback_of for job in callbacks}
         return {job_id for job_id, batch_id in members.items() if batch_id in needed}

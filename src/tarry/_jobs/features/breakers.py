@@ -17,6 +17,7 @@ from tarry._jobs.state import lifecycle
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
+from tarry._stores.contract import Store
 
 _PREFIX = "refused/"  # by task, so that a deploy which removes a task's breaker frees its jobs
 _POLL = 1.0
@@ -33,6 +34,11 @@ def block(
         lifecycle.requeue(engine, tx, job, delay)
     else:
         counted_waits.block(engine, tx, job, _PREFIX)
+
+
+def waiting(store: Store) -> dict[str, int]:
+    """Return how many jobs wait, by the name of their task."""
+    return counted_waits.waiting(store, _PREFIX)
 
 
 def count_timeout(engine: Engine, tx: JobTransaction, job: LoadedJob) -> None:

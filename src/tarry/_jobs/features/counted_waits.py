@@ -5,11 +5,13 @@ The record and the wait queue have one name: the feature's prefix and the task's
 
 import msgspec
 
+from tarry._core.paging import records
 from tarry._jobs.model.definition import Definition
 from tarry._jobs.state import lifecycle
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.feature import JobFeature
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
+from tarry._stores.contract import Store
 
 UNBLOCK_AT_ONCE = 5000
 
@@ -27,6 +29,13 @@ def block(engine: Engine, tx: JobTransaction, job: LoadedJob, prefix: str) -> No
     blocked.jobs += 1
     tx.save_record(key, blocked)
     lifecycle.block(tx, job, key)
+
+
+def waiting(store: Store, prefix: str) -> dict[str, int]:
+    return {
+        record.key.removeprefix(prefix): msgspec.json.decode(record.value, type=BlockedJobs).jobs
+        for record in records(store, prefix)
+    }
 
 
 class CountedWaits(JobFeature):

@@ -3,11 +3,8 @@
 import logging
 from collections.abc import Mapping
 
-import msgspec
-
-from tarry._core.paging import records
 from tarry._jobs.features import counted_waits
-from tarry._jobs.features.counted_waits import UNBLOCK_AT_ONCE, BlockedJobs, CountedWaits
+from tarry._jobs.features.counted_waits import UNBLOCK_AT_ONCE, CountedWaits
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.maintenance import MaintenanceTask, WorkerInfo
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
@@ -24,10 +21,7 @@ def block(engine: Engine, tx: JobTransaction, job: LoadedJob) -> None:
 
 def waiting(store: Store) -> dict[str, int]:
     """Return how many jobs wait, by the name of their task."""
-    return {
-        record.key.removeprefix(_PREFIX): msgspec.json.decode(record.value, type=BlockedJobs).jobs
-        for record in records(store, _PREFIX)
-    }
+    return counted_waits.waiting(store, _PREFIX)
 
 
 class UnknownTasks(CountedWaits):

@@ -21,6 +21,8 @@ from tarry._jobs.state.timers import set_timer
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import FINAL, JobRow, RecordLocked, State
 
+REMEMBERED_DEPENDANTS = 25
+
 _TIMER = "upstream"
 _WAIT_QUEUE = "after"
 _EDGES_AT_ONCE = 500
@@ -35,6 +37,8 @@ class UpstreamMetadata(FeatureMetadata):
     dependants: int = msgspec.field(name="followers", default=0)  # how many it has ever had
     # The first of them. It is absent if the first release has rewritten the job.
     first_dependant: str | None = None
+    # The next few, for operators. Their edges are deleted when they succeed.
+    more_dependants: list[str] = msgspec.field(default_factory=list)
 
     @property
     def ids(self) -> list[str]:
@@ -68,7 +72,9 @@ def _delete_left_over_edges(tx: JobTransaction, edges: Sequence[str]) -> None:
 
 class UpstreamJobs(JobFeature):
     wait_reasons: Mapping[str, str] = {_WAIT_QUEUE: "the jobs that it comes after"}
-    batched_fields = frozenset({"after", "order_only", "followers", "first_dependant"})
+    batched_fields = frozenset(
+        {"after", "order_only", "followers", "first_dependant", "more_dependants"}
+    )
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
@@ -94,6 +100,8 @@ class UpstreamJobs(JobFeature):
                 )
             theirs = upstream.metadata.of(UpstreamMetadata)
             theirs.first_dependant = theirs.first_dependant if theirs.dependants else job.row.id
+            if 0 < theirs.dependants < REMEMBERED_DEPENDANTS:
+                theirs.more_dependants.append(job.row.id)
             theirs.dependants += 1
             tx.save(upstream)
         self._wait_for_upstream(tx, job)

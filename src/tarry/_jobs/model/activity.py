@@ -1,4 +1,4 @@
-"""What workers have done recently, in short buckets of time, for charts."""
+"""Each queue's counts of the last hour. The check for stalls and the first release read them."""
 
 import msgspec
 
@@ -24,17 +24,21 @@ class Activity(msgspec.Struct, array_like=True):
 _decode = msgspec.json.Decoder(dict[str, Activity]).decode
 
 
-def report(store: Store, by_queue: dict[str, Activity]) -> None:
-    start = int(store.now()) // BUCKET * BUCKET
-    key = f"{_PREFIX}{start:012d}"
+def key_at(time: float) -> str:
+    return f"{_PREFIX}{int(time) // BUCKET * BUCKET:012d}"
 
-    def decide(tx: Transaction) -> None:
-        bucket = _decode(tx.records.get(key, b"{}"))
-        for queue, activity in by_queue.items():
-            bucket.setdefault(queue, Activity()).add(activity)
-        tx.put(key, msgspec.json.encode(bucket), start + KEPT_FOR)
 
-    store.transact(decide, records=[key])
+def add(tx: Transaction, by_queue: dict[str, Activity], now: float) -> None:
+    """The transaction must have read `key_at(now)`."""
+    bucket = _decode(tx.records.get(key_at(now), b"{}"))
+    for queue, activity in by_queue.items():
+        bucket.setdefault(queue, Activity()).add(activity)
+    tx.put(key_at(now), msgspec.json.encode(bucket), now // BUCKET * BUCKET + KEPT_FOR)
+
+
+def read(store: Store, starts: list[int]) -> dict[int, dict[str, Activity]]:
+    stored = store.read(list(map(key_at, starts))) if starts else {}
+    return {int(key.removeprefix(_PREFIX)): _decode(data) for key, data in stored.items()}
 
 
 def recent(store: Store) -> dict[int, dict[str, Activity]]:

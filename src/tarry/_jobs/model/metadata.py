@@ -13,6 +13,7 @@ from msgspec import field
 
 from tarry._core.unknown_fields import unknown_fields
 from tarry._jobs.model.failure import Failure
+from tarry._jobs.model.job_log import StoredLog
 from tarry._stores.contract import JobRow, State
 
 ProgressReport = tuple[float, float | None, str]  # done, total, message
@@ -47,7 +48,9 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
     hidden: list[str] = []  # the parameters that the dashboard and the CLI never show
     errors: list[Failure] = []
     progress: ProgressReport | None = None
+    log: StoredLog | None = None
     reason: str | None = None  # why it was cancelled, or will be when its run ends
+    finished_anyway: bool = False  # it was cancelled while it ran, and its code went on to the end
     # It was cancelled because another job failed. A replay of that job replays this one too.
     revivable: bool = field(name="blocked", default=False)
     # The key of the record that counts it as blocked. It stays set until the next admission.
@@ -97,7 +100,7 @@ class JobMetadata(msgspec.Struct, omit_defaults=True, dict=True):
     @property
     def has_records(self) -> bool:
         """Whether the engine's own fields name records, which must be deleted with the job."""
-        return bool(self.key or self.tags)
+        return bool(self.key or self.tags or (self.log and self.log.page_sizes))
 
     @property
     def changes_at_success(self) -> bool:

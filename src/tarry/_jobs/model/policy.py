@@ -21,7 +21,7 @@ KEEP_FAILED = 30 * 24 * 3600.0
 OPTIONS = frozenset({
     "name", "aliases", "queue", "priority", "attempts", "backoff", "retry_on", "timeout", "expires",
     "isolate", "keep", "breaker", "middleware", "missing", "via", "hide_args", "soft_timeout",
-    "ignore_result",
+    "ignore_result", "logs",
 })  # fmt: skip
 
 
@@ -36,6 +36,7 @@ class Policy:
         self.timeout = _optional(options.get("timeout"), "timeout")
         self.soft_timeout = _optional(options.get("soft_timeout"), "soft_timeout")
         self.ignore_result = bool(options.get("ignore_result"))
+        self.logs = bool(options.get("logs", True))
         self.expires = _optional(options.get("expires"), "expires")
         self.isolate = bool(options.get("isolate"))
         self.keep = checks.seconds(options.get("keep", KEEP), "keep")

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from tarry._errors import FileGone
-from tarry._jobs.features import breakers, file_refs
+from tarry._jobs.features import breakers, file_refs, logs
 from tarry._jobs.features.workflows import log, replay, storage, undo, waiting
 from tarry._jobs.model.failure import Failure
+from tarry._jobs.model.job_log import LogChunk
 from tarry._jobs.model.metadata import ProgressReport
 from tarry._jobs.runtime.outcome import MAX_CRASHES, ROLLED_BACK, Outcome, OutcomeKind, RunKey
 from tarry._jobs.runtime.outcome_log import log_if_cancelled
@@ -13,6 +14,8 @@ from tarry._jobs.state import lifecycle
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import JobRow, State, Success
+
+Logs = Mapping[RunKey, Sequence[LogChunk]]
 
 _STOPPED = Failure("Crashed", "its worker was stopped while it ran")
 
@@ -31,7 +34,10 @@ def as_outcomes(successes: Sequence[Success]) -> list[Outcome]:
 
 
 def record(
-    engine: Engine, outcomes: Sequence[Outcome], records: Sequence[str] = ()
+    engine: Engine,
+    outcomes: Sequence[Outcome],
+    records: Sequence[str] = (),
+    lines: Logs | None = None,
 ) -> list[Outcome]:
     """Store outcomes. Return those to try again, because a user's transaction holds their job.
 
@@ -42,6 +48,8 @@ def record(
         applied, absent = [], []
         for outcome in outcomes:
             job = tx.job(outcome.id)
+            if job and lines and (chunks := lines.get((outcome.id, outcome.token))):
+                _append_if_ours(tx, job, outcome.token, chunks)
             if job is None:
                 absent.append(outcome)
             elif job.held_by(outcome.token):
@@ -94,6 +102,7 @@ def _apply(engine: Engine, tx: JobTransaction, job: LoadedJob, outcome: Outcome)
                 job.row.result = engine.core.cipher.seal(b"null")
                 job.metadata.result_error = f"its result was not stored: {error}"
             if job.metadata.reason:
+                job.metadata.finished_anyway = not outcome.saw_cancel
                 undo.keep_result(tx, job, job.row.result)
             lifecycle.finalize(engine, tx, job, State.SUCCEEDED)
         case OutcomeKind.FAILED | OutcomeKind.TIMED_OUT | OutcomeKind.COMPLETED:
@@ -141,3 +150,25 @@ def record_progress(engine: Engine, reached: Mapping[RunKey, ProgressReport]) ->
                 tx.save(job)
 
     engine.transact(decide, [job_id for job_id, _ in reached], skip_locked=True, payloads=False)
+
+
+def record_logs(engine: Engine, lines: Logs) -> set[RunKey]:
+    """Store lines of running jobs. Return the runs whose job a user's transaction holds."""
+
+    def decide(tx: JobTransaction) -> set[RunKey]:
+        for (job_id, token), chunks in lines.items():
+            if job := tx.job(job_id):
+                _append_if_ours(tx, job, token, chunks)
+        return {run for run in lines if tx.job(run[0]) is None}
+
+    absent = engine.transact(decide, [i for i, _ in lines], skip_locked=True, payloads=False)
+    stored = engine.core.store.get([i for i, _ in absent], payloads=False) if absent else {}
+    return {run for run in absent if run[0] in stored}
+
+
+def _append_if_ours(
+    tx: JobTransaction, job: LoadedJob, token: str, chunks: Sequence[LogChunk]
+) -> None:
+    # After `complete()` the job has succeeded, while its code still runs.
+    if job.row.token == token and job.row.state in (State.RUNNING, State.SUCCEEDED):
+        logs.append(tx, job, token, chunks)

@@ -206,9 +206,10 @@ def _returned(run: Run, value: object) -> Success | Outcome:
         return _suspended(run, run._steps)
     data, problem = run._encode_result(value)
     sealed = run._engine.core.cipher.seal(data)
-    if problem or file_refs.MARKER in data:
-        files, kind = file_refs.mentioned(data), OutcomeKind.SUCCEEDED
-        return Outcome(job_id, token, kind, result=sealed, files=files, result_error=problem)
+    if problem or file_refs.MARKER in data or run._saw_cancel:
+        outcome = Outcome(job_id, token, OutcomeKind.SUCCEEDED, result=sealed, result_error=problem)
+        outcome.files, outcome.saw_cancel = file_refs.mentioned(data), run._saw_cancel
+        return outcome
     return Success(job_id, token, sealed, max(task.policy.keep, run._metadata.min_keep))
 
 

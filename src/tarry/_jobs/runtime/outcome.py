@@ -51,6 +51,7 @@ class Outcome(msgspec.Struct, array_like=True):
     item_successes: list[Success] = []  # of a bulk task's run
     item_outcomes: "list[Outcome]" = []
     uncaught: list[int] = []  # the steps whose stored errors failed it
+    saw_cancel: bool = False  # it returned after it had read that it was cancelled
 
     @property
     def ran_out_of_time(self) -> bool:

@@ -11,8 +11,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tarry._errors import StoreUnavailable
+from tarry._jobs.features import logs
 from tarry._jobs.model.metadata import JobMetadata, ProgressReport, feature_field_names
 from tarry._jobs.runtime import handoff
+from tarry._jobs.runtime.complete import Logs
 from tarry._jobs.runtime.handoff import Handoff
 from tarry._jobs.runtime.outcome import RunKey
 from tarry._jobs.state.engine import Engine
@@ -37,7 +39,8 @@ class _Plan(NamedTuple):
 class SuccessBatch:
     """Sorts successes by the way in which they can be stored.
 
-    `claimed` has the jobs with metadata, by id. A report in `progress` is stored with its success.
+    `claimed` has the jobs with metadata, by id. A report in `progress` is stored with its success,
+    and so are a few `lines` of its log.
     """
 
     def __init__(
@@ -46,8 +49,9 @@ class SuccessBatch:
         successes: Sequence[Success],
         claimed: Mapping[str, Claimed],
         progress: Mapping[RunKey, ProgressReport],
+        lines: Logs | None = None,
     ) -> None:
-        self._engine = engine
+        self._engine, self._lines = engine, lines or {}
         self.plain: list[Success] = []  # for `Store.finish`
         self.general: list[Success] = []  # for `complete.record`
         self.batched: dict[str, Success] = {}  # for `store`
@@ -57,7 +61,7 @@ class SuccessBatch:
         self._plans: dict[bytes, _Plan | None] = {}
         self._features: dict[tuple[str, ...], list[Feature] | None] = {}
         self._with_progress: dict[tuple[bytes, ProgressReport], bytes] = {}
-        if not (claimed or progress or any(success.attachment for success in successes)):
+        if not (claimed or progress or lines or any(success.attachment for success in successes)):
             self.plain += successes
             return
         for success in successes:
@@ -68,10 +72,14 @@ class SuccessBatch:
         if stored not in self._plans:
             self._plans[stored] = self._plan(stored)
         plan = self._plans[stored]
+        changed = self._metadata_with(stored, report) if report else None
+        if chunks := self._lines and self._lines.get((success.id, success.token)):
+            metadata = JobMetadata.load(changed or stored)
+            plan = plan if logs.add_to_tail(metadata, success.token, chunks) else None
+            changed = plan and metadata.dump()
         if plan is None or success.id in self.batched or (success.attachment and not job):
             self.general.append(success)
-        elif plan.features or plan.metadata.has_records or report or success.attachment:
-            changed = self._metadata_with(stored, report) if report else None
+        elif plan.features or plan.metadata.has_records or changed or success.attachment:
             self.batched[success.id] = success
             self._endings.append(
                 Ending(success.id, success.token, success.result, success.keep, stored, changed)

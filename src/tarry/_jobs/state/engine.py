@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from tarry._core.core import Core
 from tarry._core.monotonic import MonotonicClock
+from tarry._jobs.model.current import current_job
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.metadata import JobMetadata
 from tarry._jobs.state.broker_port import BrokerPort
@@ -24,7 +25,7 @@ Item = TypeVar("Item")
 
 class Engine:
     def __init__(self, core: Core, max_finished: int) -> None:
-        self.core = core
+        self.core, core.current_job = core, current_job
         self.max_finished = max_finished
         self.clock = MonotonicClock()
         self.features: list[Feature] = []

@@ -244,7 +244,7 @@ def replay(engine: Engine, tx: JobTransaction, job: LoadedJob) -> None:
     row.token = row.started_at = row.finished_at = row.result = None
     metadata.progress = metadata.result_error = metadata.reason = metadata.expires_in = None
     metadata.expires_at = NEVER  # someone wants it now, so the task's `expires` no longer applies
-    metadata.revivable = False
+    metadata.revivable = metadata.finished_anyway = False
     _forget_crashes(job)
     move(tx, job, State.READY)
     for feature in engine.features:

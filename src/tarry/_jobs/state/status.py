@@ -15,7 +15,6 @@ from tarry._core.checks import moment
 from tarry._errors import DecryptionFailed, InvalidState, JobNotFound, ResultNotStored, TarryError
 from tarry._jobs.model import payload
 from tarry._jobs.model.metadata import JobMetadata
-from tarry._jobs.model.policy import ALL_ARGUMENTS
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.hooks import Feature
 from tarry._jobs.state.lifecycle import worker_of
@@ -90,6 +89,8 @@ class JobStatus(_HasArguments):
         reason: What it waits for, why it was cancelled, or why its result was not stored.
         key: The name that the caller gave it with `using(key=)`.
         tags: Those of the job that enqueued it, and then those from `using(tags=)`.
+        finished_anyway: It was cancelled while it ran, but its code did not stop and went on to
+            its end. So its work was done, although the job is cancelled.
     """
 
     id: str
@@ -110,6 +111,7 @@ class JobStatus(_HasArguments):
     reason: str | None
     key: str | None = None
     tags: list[str] = field(default_factory=list)
+    finished_anyway: bool = False
 
     @property
     def ended(self) -> bool:
@@ -174,6 +176,7 @@ def status_of(engine: Engine, row: JobRow) -> JobStatus:
         reason=reason,
         key=metadata.key,
         tags=metadata.tags,
+        finished_anyway=metadata.finished_anyway,
     )
     object.__setattr__(status, "_load_args", cache(partial(_read_arguments, engine, row)))
     return status
@@ -212,17 +215,6 @@ def plain_status(engine: Engine, row: JobRow) -> dict[str, Any]:
             without_mark(engine.core.cipher.open(row.result))
         )
     return data
-
-
-def visible_arguments(engine: Engine, row: JobRow) -> dict[str, msgspec.Raw | None]:
-    """The stored arguments, as an operator may see them. Those that the task hides are None."""
-    task = engine.tasks.get(row.task)
-    hidden = {*JobMetadata.load(row.metadata).hidden, *(task.policy.hidden if task else ())}
-    args = without_mark(bytes(payload.unpack(engine.core, row.payload).args))
-    return {
-        name: None if hidden & {name, ALL_ARGUMENTS} else value
-        for name, value in msgspec.json.decode(args, type=dict[str, msgspec.Raw]).items()
-    }
 
 
 def problem_of(row: JobRow) -> str | None:

@@ -46,4 +46,6 @@ class IsolatedRunner(MainThreadRunner):
         with self._sending:
             if self._progress:
                 report.progress = self._take_progress()
+            if self._logs.unsent:
+                report.logs = self._logs.take()
             self._send(report)

@@ -18,13 +18,16 @@ from time import monotonic, sleep
 from typing import Any, TypeVar
 
 from tarry._jobs.api.run import Run
+from tarry._jobs.model.job_log import Entry
 from tarry._jobs.model.metadata import ProgressReport
+from tarry._jobs.runtime import log_capture
 from tarry._jobs.runtime.execute import aexecute, execute, unexpected
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind, RunKey
 from tarry._jobs.state.engine import Engine
 from tarry._stores.contract import Claimed, Success
 from tarry._worker.child.event_loop import JobLoop, start_job_loop
 from tarry._worker.child.link import SupervisorLink
+from tarry._worker.child.log_outbox import LogOutbox
 from tarry._worker.protocol import Command, Event, Ready, Replies, Report, Start, Started
 
 log = logging.getLogger("tarry")
@@ -62,11 +65,13 @@ class Runner:
         self._outcomes: deque[Outcome] = deque()
         self._progress: dict[RunKey, ProgressReport] = {}
         self._progress_due = 0.0
+        self._logs = LogOutbox()
         self._busy = threading.Event()
         self._stopping = self._closed = False
         self._link = SupervisorLink(engine, self._send_in_turn)
 
     def start(self) -> None:
+        log_capture.install()
         for hook in self._engine.on_start:
             self._call_hook(hook)
         threading.Thread(target=self._report_regularly, name="tarry reports", daemon=True).start()
@@ -158,7 +163,7 @@ class Runner:
                     self._flush()
                 return None
         run = self._runs[job.id, token] = Run(self._engine, job, token, self._note_progress)
-        run._job_loop, run._link = self._running_loop, self._link
+        run._job_loop, run._link, run._on_log = self._running_loop, self._link, self._note_log
         if run._task.policy.timeout or run._metadata.timeout or self.runs_alone:
             run._on_main_thread = self.runs_alone
             # Now, since the job may never let another thread run.
@@ -256,14 +261,28 @@ class Runner:
         elif not self._busy.is_set():
             self._busy.set()
 
+    def _note_log(self, run: Run, entry: Entry) -> None:
+        if self._closed:
+            return
+        # It never waits for the lock, which its own thread may hold if a finalizer logs.
+        if self._logs.add(run, entry) and self._sending.acquire(blocking=False):
+            try:
+                with contextlib.suppress(OSError):  # the supervisor is gone
+                    self._send(Report([], [], [], logs=self._logs.take()))
+            finally:
+                self._sending.release()
+        elif not self._busy.is_set():
+            self._busy.set()
+
     def _flush(self) -> None:
         with self._sending:
             successes, outcomes = _drain(self._successes), _drain(self._outcomes)
             progress = []
             if self._progress and (successes or outcomes or monotonic() >= self._progress_due):
                 progress = self._take_progress()
-            if successes or outcomes or progress:
-                self._send(Report(successes, outcomes, progress))
+            logs = self._logs.take() if self._logs.unsent else []  # last, to have all of theirs
+            if successes or outcomes or progress or logs:
+                self._send(Report(successes, outcomes, progress, logs=logs))
 
     def _take_progress(self) -> list[tuple[str, str, ProgressReport]]:
         self._progress_due = monotonic() + _PROGRESS_EVERY

@@ -117,6 +117,8 @@ class Claimer:
                     self.wake()
                 yield offer
                 if offer and offer.taken:
+                    for taken in offer.taken:
+                        self._meter.started(taken.row)
                     admitted = offer.admitted(self._engine)
                     jobs, now = admitted.shared + admitted.isolated, self._engine.clock.now()
                     self._pool.place(claims_of(jobs, offer.token, now), admitted)
@@ -142,8 +144,7 @@ class Claimer:
         except Exception:
             self._ready |= unconfirmed
             raise
-        for queue in served:
-            self._meter.waited(queue, polled.now - polled.ready[queue])
+        self._meter.polled({queue: polled.now - due for queue, due in polled.ready.items()})
         self._poll_gap = min(len(polled.ready) * _POLL_GAP_PER_QUEUE, slowest)
         if polled.next_due is not None:
             wait = max(polled.next_due - polled.now, 0.001)
@@ -198,6 +199,7 @@ class Claimer:
         admitted = admit(self._engine, jobs, token, may_quarantine=not self._pool.has_quarantined())
         if admitted.locked:
             self._completer.add_locked(_released(admitted.locked, token))
+        self._meter.admitted(admitted.shared + admitted.isolated)
         return admitted
 
 

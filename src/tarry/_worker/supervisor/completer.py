@@ -18,6 +18,7 @@ from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.hooks import Phase
 from tarry._jobs.state.splitting import split_around_locks
 from tarry._stores.contract import Claimed, RecordLocked, Success
+from tarry._worker.supervisor.pending_logs import PendingLogs
 
 log = logging.getLogger("tarry")
 
@@ -42,6 +43,7 @@ class Completer:
         self._outcomes: list[Outcome] = []
         self._locked: deque[list[Outcome]] = deque()
         self._progress: dict[RunKey, ProgressReport] = {}
+        self.logs = PendingLogs(engine)
         self._progress_due = self._next_write = 0.0
         self._claimed: dict[str, Claimed] = {}
         self._gathering: tuple[Handoff, float] | None = None  # and until when to wait for it
@@ -86,7 +88,7 @@ class Completer:
             self._progress.update(((job_id, token), r) for job_id, token, r in progress)
             self._backlog += len(successes) + len(others)
             self._bytes += sum([len(s.result) + len(s.attachment) for s in successes])
-            if not (self._backlog or self._progress):
+            if not (self._backlog or self._progress or self.logs):
                 return
         self.has_work()
 
@@ -111,7 +113,9 @@ class Completer:
             self._backlog -= len(others) - len(again)
             more = self._backlog > len(again)
         self.has_capacity()
-        return 0 if more else 0.05 if again or self._progress else 1
+        if self.logs:
+            self.logs.store_due()
+        return 0 if more else 0.05 if again or self._progress or self.logs else 1
 
     def _time_to_gather(self, successes: list[Success]) -> float:
         """How long to wait for more successes, so that they share a write."""
@@ -129,7 +133,8 @@ class Completer:
         return 0
 
     def _finish(self, successes: list[Success], progress: dict[RunKey, ProgressReport]) -> None:
-        batch = SuccessBatch(self._engine, successes, self._claimed, progress)
+        lines = self.logs.of((success.id, success.token) for success in successes)
+        batch = SuccessBatch(self._engine, successes, self._claimed, progress, lines)
         self._next_write = 0 if batch.next_queues else self._engine.clock.now() + _GATHER_AT_MOST
         refused = complete.finish(self._engine, batch.plain) if batch.plain else []
         if batch.batched:
@@ -140,6 +145,7 @@ class Completer:
                 end = self._engine.clock.now()
                 self._gathering = offer, end + min((end - start) / 2, _GATHER_AT_MOST)
         refused += complete.as_outcomes(batch.general)
+        self.logs.forget(lines, but=((outcome.id, outcome.token) for outcome in refused))
         with self._lock:
             del self._successes[: len(successes)]
             self._outcomes += refused
@@ -192,8 +198,9 @@ class Completer:
         known = {job.metadata for o in batch if (job := self._claimed.pop(o.id, None))}
         read = self._engine.records_read
         expected = {key for data in known for key in read(JobMetadata.load(data), Phase.FINISH)}
+        lines = self.logs.of((outcome.id, outcome.token) for outcome in batch)
         try:
-            return complete.record(self._engine, batch, list(expected))
+            again = complete.record(self._engine, batch, list(expected), lines)
         except StoreUnavailable:
             raise
         except Exception:
@@ -201,3 +208,5 @@ class Completer:
                 return [again for outcome in batch for again in self._record([outcome])]
             log.exception("Could not store the outcome of job %s", batch[0].id)
             return batch
+        self.logs.forget(lines, but=((outcome.id, outcome.token) for outcome in again))
+        return again

@@ -185,6 +185,8 @@ class ChildPool:
     def _take_report(self, child: Child, report: Report) -> None:
         if child not in self._children:  # threads that outlived their worker
             return
+        if report.logs:
+            self._completer.logs.add(report.logs)
         done = [child.jobs.pop((s.id, s.token)) for s in report.successes]
         succeeded = [job for job, _ in done]
         self._completer.expect(succeeded)

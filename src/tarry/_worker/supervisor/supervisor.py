@@ -67,7 +67,7 @@ class Supervisor:
             spawn = partial(ChildProcess, self._launcher)
         self._heartbeat = heartbeat = Heartbeat(store, settings, self._clock)
         self._completer = completer = Completer(engine)
-        self.meter = meter = Meter(store)
+        self.meter = meter = Meter(engine)
         self._pool = pool = ChildPool(
             engine,
             settings,

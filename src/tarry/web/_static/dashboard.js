@@ -3,9 +3,9 @@
 const live = document.getElementById("live");
 const stale = document.getElementById("stale");
 const pulse = document.getElementById("pulse");
-const toast = document.getElementById("toast");
 
-if (location.hash.startsWith("#token=")) history.replaceState(null, "", location.pathname + location.search);
+const number = (count) => count.toLocaleString("en");
+const noun = (count) => (count === 1 ? "job" : "jobs");
 
 // Times arrive in UTC, and are shown in the viewer's zone.
 
@@ -13,6 +13,8 @@ const clock = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 const forms = {
   clock: new Intl.DateTimeFormat(undefined, clock),
   seconds: new Intl.DateTimeFormat(undefined, { ...clock, second: "2-digit" }),
+  day: new Intl.DateTimeFormat(undefined, { day: "numeric", month: "short" }),
+  dayAndClock: new Intl.DateTimeFormat(undefined, { ...clock, day: "numeric", month: "short" }),
   full: new Intl.DateTimeFormat(undefined, { ...clock, second: "2-digit", day: "numeric", month: "short", year: "numeric" }),
   title: new Intl.DateTimeFormat(undefined, { dateStyle: "full", timeStyle: "long" }),
 };
@@ -30,6 +32,9 @@ function prepare(root) {
   }
 }
 prepare(document);
+
+const zone = document.querySelector("[name=tz]");
+if (zone) zone.value ||= forms.full.resolvedOptions().timeZone;
 
 // Updates are morphed into the page, which keeps the focus and what the viewer has unfolded.
 
@@ -55,16 +60,19 @@ function tick() {
 
 let latest = 0;
 
+async function load(address) {
+  try {
+    const answer = await fetch(address, { signal: AbortSignal.timeout(60000) });
+    return { answer, fresh: new DOMParser().parseFromString(await answer.text(), "text/html").getElementById("live") };
+  } catch {
+    return {};
+  }
+}
+
 async function refresh() {
   clearTimeout(timer);
   const mine = ++latest, started = performance.now();
-  let answer, fresh;
-  try {
-    answer = await fetch(location.href, { signal: AbortSignal.timeout(60000) });
-    fresh = new DOMParser().parseFromString(await answer.text(), "text/html").getElementById("live");
-  } catch {
-    answer = null;
-  }
+  const { answer, fresh } = await load(location.href);
   if (mine !== latest) return;
   const failing = "error" in live.dataset;
   if (answer?.status === 401 || (answer?.ok && failing)) return location.reload();
@@ -74,6 +82,7 @@ async function refresh() {
     prepare(fresh);
     Idiomorph.morph(live, [...fresh.childNodes], { morphStyle: "innerHTML", callbacks });
     htmx.process(live); // morphing may have given an old button a new address
+    searchOn();
   } else {
     const why = fresh?.querySelector(".empty strong")?.textContent ?? "The dashboard is not answering";
     stale.textContent = `This page is out of date. ${why}.`;
@@ -82,103 +91,44 @@ async function refresh() {
 }
 plan(SOONEST);
 
+// One request searches only so many jobs. The page asks for the next ones until it is full.
+
+const PAGE_SIZE = 50;
+
+async function searchOn() {
+  const note = document.getElementById("searching"), mine = latest;
+  if (!note) return;
+  const text = note.querySelector("span"), stop = note.querySelector("button"), older = live.querySelector("[rel=next]");
+  let read = Number(note.dataset.read), next = note.dataset.next;
+  const total = Number(note.dataset.total);
+  const end = (why) => {
+    text.textContent = `The search ${why} after ${number(read)} ${noun(read)}. Older goes on from there.`;
+    stop.hidden = note.querySelector("progress").hidden = true;
+  };
+  stop.onclick = () => end("was stopped");
+  live.dataset.still = true;
+  while (next && live.querySelectorAll("#results tbody tr").length < PAGE_SIZE) {
+    text.textContent = `Searching: ${number(read)}${total ? ` of ${number(Math.max(total, read))}` : ""} jobs read.`;
+    if (total) note.querySelector("progress").value = read / total;
+    const { answer, fresh } = await load(next);
+    if (mine !== latest || stop.hidden) return;
+    if (!(answer?.ok && fresh)) return end("got no answer");
+    prepare(fresh);
+    const rows = live.querySelector("#results tbody"), more = fresh.querySelector("#searching");
+    if (rows) rows.append(...fresh.querySelectorAll("#results tbody tr"));
+    else live.querySelector("#results").replaceWith(fresh.querySelector("#results"));
+    ({ href: older.href, hidden: older.hidden } = fresh.querySelector("[rel=next]"));
+    read += Number(more?.dataset.read ?? 0);
+    next = more?.dataset.next;
+  }
+  note.remove();
+}
+searchOn();
+
 pulse.hidden = "still" in live.dataset;
 pulse.addEventListener("click", () => {
   pulse.ariaPressed = String(pulse.ariaPressed === "false");
   if (pulse.ariaPressed === "true") refresh();
-});
-
-// Buttons post to the API.
-
-let toastTimer;
-
-function say(text, bad = false) {
-  toast.textContent = text;
-  toast.className = bad ? "bad" : "";
-  clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => (toast.textContent = ""), bad ? 15000 : 6000);
-}
-
-function parse(text) {
-  try {
-    return JSON.parse(text);
-  } catch {
-    return { error: "no usable answer came, so it may or may not have been done" };
-  }
-}
-
-// A bulk action takes several requests. Each response says where the next one continues.
-async function finish(address, done, answer) {
-  let changed = 0, skipped = 0;
-  while (!answer.error) {
-    changed += answer.changed;
-    skipped += answer.skipped;
-    const jobs = `${changed.toLocaleString("en")} job${changed === 1 ? "" : "s"}`;
-    const summary = done.replace("{n}", jobs) + (skipped ? `, and skipped ${skipped}` : "");
-    say(summary + (answer.next ? " so far; keep this page open…" : "."));
-    if (!answer.next) return;
-    const url = new URL(address, location.href);
-    url.searchParams.set("before", answer.next);
-    answer = parse(await fetch(url, { method: "POST" }).then((r) => r.text(), () => ""));
-  }
-  say(`Stopped after ${changed}: ${answer.error}.`, true);
-}
-
-// Read a button's action when it is pressed. An update may change it before the response comes.
-document.addEventListener("htmx:beforeRequest", ({ detail: { elt, xhr, requestConfig } }) => {
-  const { done, reload } = elt.dataset;
-  xhr.addEventListener("loadend", async () => {
-    if (reload !== undefined) return location.reload();
-    const answer = parse(xhr.responseText);
-    if (answer.error) say(`Not done: ${answer.error}.`, true);
-    else if ("changed" in answer) await finish(requestConfig.path, done, answer);
-    else say(`${done}.`);
-    refresh();
-  });
-});
-
-// A signal's value is read as `tarry signal` reads it. JSON is passed on as text, so no digit is lost.
-
-function asJson(text) {
-  const word = text.trim().toLowerCase();
-  if (word === "" || word === "none") return "null";
-  if (["true", "false", "null"].includes(word)) return word;
-  try {
-    JSON.parse(text);
-    return text;
-  } catch {
-    return /^[{["]/.test(word) ? null : JSON.stringify(text);
-  }
-}
-
-document.addEventListener("submit", async (event) => {
-  const form = event.target;
-  if (!form.dataset.signal) return;
-  event.preventDefault();
-  const name = form.elements.signal.value.trim(), value = asJson(form.elements.value.value);
-  if (value === null) return say("Not sent: the value looks like JSON, but is not.", true);
-  if ("sending" in form) return;
-  form.sending = true; // or a double click would send two
-  const body = `{"name":${JSON.stringify(name)},"value":${value}}`;
-  const sent = fetch(form.dataset.signal, { method: "POST", headers: { "content-type": "application/json" }, body });
-  const answer = parse(await sent.then((r) => r.text(), () => ""));
-  delete form.sending;
-  if (answer.error) return say(`Not sent: ${answer.error}.`, true);
-  say(`Sent ${name}.`);
-  form.elements.signal.value = form.elements.value.value = "";
-  refresh();
-});
-
-document.addEventListener("submit", async (event) => {
-  const form = event.target;
-  if (!form.dataset.count) return;
-  event.preventDefault();
-  const count = form.elements.count.valueAsNumber;
-  const sent = fetch(`${form.dataset.count}?count=${count}`, { method: "POST" });
-  const answer = parse(await sent.then((r) => r.text(), () => ""));
-  say(answer.error ? `Not done: ${answer.error}.` : `Set to ${count}.`, Boolean(answer.error));
-  form.reset();
-  refresh();
 });
 
 // A chart names the bar under the pointer.
@@ -186,12 +136,12 @@ document.addEventListener("submit", async (event) => {
 function point(event) {
   const svg = event.target.closest?.(".chart svg");
   if (!svg) return;
-  const chart = svg.closest(".chart"), values = svg.dataset.values.split("|").slice(0, -1);
+  const chart = svg.closest(".chart"), values = svg.dataset.values.split("|");
   const box = svg.getBoundingClientRect();
   const bar = Math.floor(((event.clientX - box.left) / box.width) * values.length);
   const at = new Date(1000 * (Number(chart.dataset.start) + bar * chart.dataset.step));
   const inside = event.type === "pointermove" && bar in values;
-  chart.querySelector(".readout").textContent = inside ? `${forms.seconds.format(at)} · ${values[bar]}` : "";
+  chart.querySelector(".readout").textContent = inside ? `${(chart.dataset.step > 60 ? forms.dayAndClock : forms.seconds).format(at)} · ${values[bar]}` : "";
 }
 document.addEventListener("pointermove", point);
 document.addEventListener("pointerout", point);

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 import msgspec
 from msgspec import field
 
-from tarry._jobs.model.metadata import FeatureMetadata
+from tarry._jobs.model.metadata import FeatureMetadata, JobMetadata
 from tarry._jobs.model.steps import StepEntry, Wait
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
-from tarry._stores.contract import State
+from tarry._stores.contract import JobRow, State, Store
 
 PREFIX = "steplog/"
 UNWINDING_PREFIX = "unwind/"
@@ -112,6 +112,13 @@ def write(job_id: str, own: WorkflowMetadata, number: int, entry: StepEntry) -> 
         value_key(job_id, entry.name): entry.value,
         entry_key(job_id, number): _encode(msgspec.structs.replace(entry, value=None)),
     }
+
+
+def read(store: Store, row: JobRow) -> dict[int, StepEntry]:
+    """`entries`, outside a transaction."""
+    own = JobMetadata.load(row.metadata).of(WorkflowMetadata)
+    wanted = keys(row.id, own)
+    return entries(row.id, own, (store.read(wanted) if wanted else {}).get)
 
 
 def load(tx: JobTransaction, job_id: str, number: int) -> StepEntry | None:

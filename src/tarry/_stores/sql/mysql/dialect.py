@@ -74,11 +74,13 @@ class MySQLDialect(Dialect):
     separators = (
         "children0",
         "edge0",
+        "history0",
         "log0",
         "signal0",
         "step0",
         "steplog0",
         "tag0",
+        "task0",
         "timer0",
         "unwind0",
     )
