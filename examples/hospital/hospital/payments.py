@@ -22,10 +22,9 @@ def pay(wait: timedelta) -> None:
     file_id = run.step(tarry.Step("make the file", undo=withdraw), _make_file, wait)
     if file_id is None:
         return
-    due = run.step("set the deadline", _deadline, file_id)
     # Not a step, because each resume must look again. The signal only says that there is news.
     while _count(file_id)["sent"]:
-        run.receive("results", timeout=due)  # a timeout fails the job, which runs the undo
+        run.receive("results", timeout=_deadline(file_id))  # a timeout fails the job: undo runs
     run.step("report", _report, file_id)
 
 

@@ -5,7 +5,7 @@ import office from "./office.js";
 import { $, button, warn } from "./ui.js";
 
 const screens = { ...clinic, ...office };
-const HOW = " To sign in, open a link that `make serve` printed.";
+const HOW = ' To sign in, open a link that "make serve" printed.';
 let timer;
 let queue = Promise.resolve();
 
