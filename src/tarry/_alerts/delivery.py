@@ -21,6 +21,7 @@ from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.maintenance import WorkerInfo
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import NewJob
+from tarry._stores.partial_outage import partial_lists
 
 log = logging.getLogger("tarry")
 
@@ -44,7 +45,8 @@ class AlertDelivery:
         self._failed = True
         if self._handlers:
             self._presence.publish(msgspec.json.encode(self._own_handlers(paused=set())))
-        keys = [record.key for record in self._store.scan(PREFIX, _BATCH_SIZE, values=False)]
+        with partial_lists():
+            keys = [record.key for record in self._store.scan(PREFIX, _BATCH_SIZE, values=False)]
         if keys or self._has_due_group():
             decide = partial(self._decide, keys, self._all_handlers())
             for alert in self._engine.transact(decide, records=[grouping.KEY, *keys]):

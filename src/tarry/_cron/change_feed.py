@@ -7,6 +7,7 @@ import msgspec
 from tarry._cron import records
 from tarry._cron.records import CHANGES, ChangeLog, StoredSchedule
 from tarry._stores.contract import Store
+from tarry._stores.partial_outage import partial_lists
 
 
 class ChangeFeed:
@@ -29,6 +30,10 @@ class ChangeFeed:
             names = {name for _, name in entries[entries.index(self._last_entry) + 1 :]}
             found = records.read(self._store, names)
         else:
-            names, found = set(known), records.read_all(self._store)
+            with partial_lists() as left_out:
+                names, found = set(known), records.read_all(self._store)
+            if left_out:  # so the others are not deleted, and the next call reads all again
+                self.reset()
+                return dict(found)
         self._last_data, self._last_entry = data, entries[-1] if entries else None
         return {**dict.fromkeys(names), **found}

@@ -339,6 +339,10 @@ class Store(ABC):
         True means that the same request has published the jobs' queue on JOBS_CHANNEL.
         """
 
+    def partition_of(self, job_id: str) -> int:
+        """An `insert` is cheapest if all its jobs are in one partition."""
+        return 0
+
     def id_filter(self, count: int) -> Callable[[str], bool] | None:
         """For a store that places jobs by their ids: which ids it wants for `count` new jobs."""
         return None

@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
+from tarry._errors import StoreUnavailable
 from tarry._stores.contract import RecordLocked
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _skipping: ContextVar[bool] = ContextVar("tarry_skipping", default=False)
+_left_out: ContextVar[list[StoreUnavailable] | None] = ContextVar("tarry_left_out", default=None)
 
 
 class PartDown(RecordLocked):
@@ -27,12 +29,30 @@ def is_skipping() -> bool:
 
 @contextlib.contextmanager
 def skipping_outages() -> Iterator[None]:
-    """Inside, lists leave out a part that is down, and a call that needs it fails at once."""
+    """Inside, a call that needs a part that is down fails at once."""
     token = _skipping.set(True)
     try:
         yield
     finally:
         _skipping.reset(token)
+
+
+@contextlib.contextmanager
+def partial_lists() -> Iterator[list[StoreUnavailable]]:
+    """Under `skipping_outages`, let lists leave out what is down. It gives the errors of those."""
+    outer = _left_out.get()
+    token = _left_out.set(errors := [] if outer is None else outer)
+    try:
+        yield errors
+    finally:
+        _left_out.reset(token)
+
+
+def leave_out(error: StoreUnavailable) -> None:
+    """For a store: go on without a part, or raise its error if the caller needs the whole."""
+    if not is_skipping() or (errors := _left_out.get()) is None:
+        raise error
+    errors.append(error)
 
 
 def skipping(method: Callable[P, T]) -> Callable[P, T]:

@@ -1,7 +1,10 @@
 """What only a namespace with partitions does. The contract and the features run on it too."""
 
+import asyncio
 import contextlib
 import re
+import signal
+import time
 from collections import Counter
 from unittest import mock
 
@@ -9,7 +12,9 @@ import pytest
 
 import tarry
 from tarry import ConfigError, StoreUnavailable
-from tarry._stores.contract import Checkpoint, RecordChange
+from tarry._cron.change_feed import ChangeFeed
+from tarry._cron.records import CHANGES
+from tarry._stores.contract import Checkpoint, JobFilter, RecordChange, State
 from tarry._stores.partial_outage import skipping_outages
 from tarry._stores.redis import scripts
 from tarry._stores.redis.client import RedisClient
@@ -101,7 +106,7 @@ def test_an_idle_worker_asks_no_more_of_more_partitions(url, connect, namespace)
             store.count()
         return counted.count
 
-    assert requests(6) == requests(64) == 18
+    assert requests(6) == requests(64) == 21
 
 
 def test_transfers_between_partitions_are_atomic_for_every_reader(store):
@@ -153,7 +158,7 @@ def change_everything(store):
     store.transact(decide, jobs=[job_id(number) for number in range(4)], records=KEYS)
 
 
-@pytest.mark.parametrize("found_by", ["a reader", "the purge"])
+@pytest.mark.parametrize("found_by", ["a reader", "the purge", "a copy"])
 @pytest.mark.parametrize("is_decided", [False, True])
 def test_a_transaction_whose_process_dies_is_applied_whole_or_not_at_all(
     store, backend, namespace, monkeypatch, is_decided, found_by
@@ -169,6 +174,8 @@ def test_a_transaction_whose_process_dies_is_applied_whole_or_not_at_all(
     assert locks()
     if found_by == "the purge":
         until(lambda: store.purge(9, 9) and not locks())
+    if found_by == "a copy":
+        until(lambda: store.find(JobFilter(), 1) and not locks())
     assert store.read(KEYS) == (dict.fromkeys(KEYS, b"changed") if is_decided else {})
     assert {get(store, number).metadata for number in range(4)} == {b"changed" * is_decided}
     assert bool(get(store, 9)) == is_decided
@@ -225,6 +232,64 @@ def test_values_on_other_primaries_stay_cached_while_one_is_down(app, backend):
     until(lambda: 10 < loads_of_a_pass() < 40)
 
 
+@pytest.mark.private_server
+def test_what_a_worker_missed_on_a_primary_is_made_up_for(backend, app):
+    store, task = app._core.store, app.task(name="task")(lambda: None)
+    add(store, *(row(number, State.WAITING, wait_queue=f"w{number}") for number in range(30)))
+    for number in range(12):
+        app.schedules.add(f"s{number}", task.prepare(), every=3600)
+    feed, owners = ChangeFeed(store), store._partitions.nodes.owners
+    home = store._partitions.all[layout.of_record(CHANGES, 16)].client.prefix
+    node = next(node for node in backend.nodes if node.port != owners[home][1])
+    node.kill()
+    with skipping_outages():
+        store.poll()
+        store.transact(lambda tx: [tx.unblock(f"w{number}", 1) for number in range(30)])
+        seen = feed.poll([f"s{number}" for number in range(12)])
+        assert 0 < len(seen) < 12
+        assert None not in seen.values()
+        with pytest.raises(StoreUnavailable):
+            store.find(JobFilter(State.READY), 99)
+    node.start()
+    until(lambda: not store._partitions.nodes.down)
+    store.purge(9, 9)
+    assert (claim(store), len(feed.poll([]))) == (list(range(30)), 12)
+
+
+@pytest.mark.private_server
+def test_a_process_starts_while_any_one_primary_is_silent(backend, store, url, connect):
+    put(store, {"worker/1": b"here"})
+    for node in backend.nodes:
+        node.process.send_signal(signal.SIGSTOP)
+        assert connect(url, timeout=4).read(["worker/1"]) == {"worker/1": b"here"}
+        node.process.send_signal(signal.SIGCONT)
+
+
+def test_a_slow_transaction_that_starts_again_is_no_outage(url, connect, store):
+    hasty, calls = connect(url, timeout=1), []
+
+    def decide(tx):
+        calls.append(1)
+        if len(calls) == 1:
+            put(store, {KEYS[0]: b"other"})
+            time.sleep(1.1)
+        tx.put(KEYS[1], tx.records.get(KEYS[0], b""))
+
+    hasty.transact(decide, records=KEYS)
+    assert store.read([KEYS[1]]) == {KEYS[1]: b"other"}
+
+
+def test_concurrent_enqueues_need_no_transaction(app, monkeypatch):
+    task = app.task(name="task")(lambda: None)
+    monkeypatch.setattr(app._core.store, "transact", None)
+
+    async def enqueue():
+        return await asyncio.gather(*(task.aenqueue() for _ in range(500)))
+
+    assert len({layout.of_job(job.id, 16) for job in asyncio.run(enqueue())}) > 1
+    assert totals(app) == {"ready": 500}
+
+
 def declare(app):
     @app.task(name="child", concurrency=tarry.Limit(2, per="number"))
     def child(number: int) -> int:
@@ -241,21 +306,22 @@ def declare(app):
 
 @pytest.mark.crash
 @pytest.mark.private_server
-def test_work_goes_on_while_any_one_primary_is_down(backend, url, namespace):
+@pytest.mark.parametrize("place", [0, *(pytest.param(n, marks=pytest.mark.soak) for n in (1, 2))])
+def test_work_goes_on_while_any_one_primary_is_down(backend, url, namespace, place):
+    node = backend.nodes[place]
     with contextlib.closing(tarry.App(url, namespace=namespace, timeout=3)) as app:
         plain, parent = declare(app)
         with app.worker():
-            for node in backend.nodes:
-                workflows = [parent.enqueue() for _ in range(10)]
-                node.kill()
-                with pytest.raises(StoreUnavailable):
-                    app.counts()  # a part of the answer would be a wrong one
-                with tarry.App(url, namespace=namespace).worker(queues="none"):
-                    jobs = [plain.enqueue() for _ in range(30)]
-                    assert [job.result(30) for job in jobs] == [4] * 30
-                node.start()
-                backend.wait_until_ready()
-                assert [job.result(90) for job in workflows] == [4] * 10
+            workflows = [parent.enqueue() for _ in range(10)]
+            node.kill()
+            with pytest.raises(StoreUnavailable):
+                app.counts()  # a part of the answer would be a wrong one
+            with tarry.App(url, namespace=namespace).worker(queues="none"):
+                jobs = [plain.enqueue() for _ in range(30)]
+                assert [job.result(30) for job in jobs] == [4] * 30
+            node.start()
+            backend.wait_until_ready()
+            assert [job.result(90) for job in workflows] == [4] * 10
 
 
 @pytest.mark.crash

@@ -25,6 +25,7 @@ from tarry._jobs.state.maintenance import WorkerInfo
 from tarry._jobs.state.timers import set_timer, timer_key
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import FINAL, Claimed, Finishing, JobRow, State
+from tarry._stores.partial_outage import partial_lists
 
 PREFIX = "group/"
 OPTION = "_bulk"  # `App.bulk` passes its own options under this name
@@ -115,7 +116,8 @@ def gather(engine: Engine, leader: Claimed, token: str) -> None:
     def decide(tx: JobTransaction) -> list[JobRow]:
         members, rest = tx.raw.waiters[: size - 1], tx.raw.waiters[size - 1 :]
         if group := tx.load_record(key, Gathering):
-            group.waiting = max(group.waiting - len(members), len(rest)) if rest else 0
+            has_more = rest or left_out  # items may be in a part of the store that is down
+            group.waiting = max(group.waiting - len(members), len(rest)) if has_more else 0
             group.oldest = rest[0].queued_at if rest else tx.now
             group.gathering_until = 0
             _forget_leader(group, leader.id)
@@ -124,7 +126,8 @@ def gather(engine: Engine, leader: Claimed, token: str) -> None:
         return [row for row in members if _claim(engine, tx, row, token, row.metadata in expiring)]
 
     finishing = Finishing([], waiters={key: size})
-    rows = engine.transact(decide, records=[key], skip_locked=True, finishing=finishing)
+    with partial_lists() as left_out:
+        rows = engine.transact(decide, records=[key], skip_locked=True, finishing=finishing)
     leader.members = [
         msgspec.structs.replace(leader),
         *(Claimed(r.id, r.task, r.attempt, r.payload, r.metadata, r.queue) for r in rows),

@@ -9,6 +9,7 @@ from tarry._errors import StoreUnavailable
 from tarry._jobs.state.splitting import split_around_locks
 from tarry._jobs.state.transaction import JobTransaction
 from tarry._stores.contract import Transaction
+from tarry._stores.partial_outage import partial_lists
 
 log = logging.getLogger("tarry")
 
@@ -64,6 +65,7 @@ class Timers:
         finally:
             _follow_ups.reset(reset)
 
+    @partial_lists()
     def run_due(self, follow_ups_too: bool = False) -> float:
         """Fire due timers, and return the time until it is worth looking again."""
         store = self._core.store

@@ -15,6 +15,12 @@ from tarry._stores.redis.connection import time_left
 from tarry._stores.redis.errors import is_permanent
 
 
+class _SlotMap(RedisCluster):
+    def command(self, **_: Any) -> dict[str, Any]:
+        """redis-py asks the first primary for its commands, and fails if that one is silent."""
+        return {}
+
+
 class Discovery:
     """Each call makes new redis-py clients, because a client's timeouts cannot be changed."""
 
@@ -96,7 +102,7 @@ class Discovery:
         options["url"] = f"redis://[{host}]:{port}" if ":" in host else f"redis://{host}:{port}"
         options["startup_nodes"] = [ClusterNode(*n) for n in others]  # type: ignore[no-untyped-call]
         try:
-            with RedisCluster(require_full_coverage=False, **options) as cluster:
+            with _SlotMap(require_full_coverage=False, **options) as cluster:
                 known = [(node.host, node.port) for node in cluster.get_nodes()]
                 self._nodes = list(dict.fromkeys(self._nodes + known))
                 primaries = [cluster.get_node_from_key(key) for key in keys]

@@ -190,6 +190,9 @@ class Completer:
         with self._lock:
             self._locked.remove(batch)
             self._locked.extend([outcome] for outcome in again)
+            if len(batch) == 1 and not again:  # what held this one may have held many
+                singles = [self._locked.popleft() for _ in range(min(len(self._locked), _AT_ONCE))]
+                self._locked.extend([[o for some in singles for o in some]] if singles else [])
         return 0.05 if len(again) == len(batch) else 0
 
     def _record(self, batch: list[Outcome]) -> list[Outcome]:

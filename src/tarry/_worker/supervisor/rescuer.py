@@ -16,6 +16,7 @@ from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.repair import report_repairs
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import FORMAT, JobFilter, RecordLocked, State
+from tarry._stores.partial_outage import partial_lists
 from tarry._worker.supervisor.heartbeat import Heartbeat
 
 log = logging.getLogger("tarry")
@@ -33,6 +34,7 @@ class Rescuer:
         self._engine, self._heartbeat, self._holds = engine, heartbeat, holds
         self._sweep_at = 0.0
 
+    @partial_lists()
     def step(self) -> float:
         store, heartbeat = self._engine.core.store, self._heartbeat
         known = {worker.id: worker for worker in worker_record.registered(store)}

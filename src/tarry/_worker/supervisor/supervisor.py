@@ -18,6 +18,7 @@ from tarry._jobs.state.pruning import prune
 from tarry._jobs.state.repair import Repairer
 from tarry._jobs.state.transaction import INTERRUPT
 from tarry._stores.contract import JOBS_CHANNEL, State
+from tarry._stores.partial_outage import partial_lists
 from tarry._worker.settings import WorkerSettings
 from tarry._worker.supervisor.child_process import ChildProcess, Launcher
 from tarry._worker.supervisor.children import ChildThreads, Spawn
@@ -167,6 +168,7 @@ class Supervisor:
         self._launcher.starter.check()
         return self._pool.supervise()
 
+    @partial_lists()
     def _interrupt(self) -> float:
         if self._pool.held:
             prefix, done = lifecycle.interrupts(self.id), []

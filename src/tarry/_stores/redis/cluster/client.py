@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+from tarry._errors import StoreUnavailable
 from tarry._stores.partial_outage import PartDown, is_skipping
 from tarry._stores.redis.client import RedisClient
 from tarry._stores.redis.cluster.nodes import Nodes, SlotRoute
 from tarry._stores.redis.errors import Locked
 from tarry._stores.redis.scripts import Argument, Script, counted
-from tarry._stores.timeouts import call_timeout, with_timeout
+from tarry._stores.timeouts import call_timeout, until, with_timeout
 
 
 class _Survey:
@@ -34,6 +35,18 @@ def together(prefixes: Sequence[bytes]) -> Iterator[None]:
         yield
     finally:
         _survey.reset(token)
+
+
+class AnyNodeClient(RedisClient):
+    """For a command that every primary can answer. If one is silent, it asks another."""
+
+    def execute(self, *command: Argument) -> Any:
+        timeout = call_timeout(self.timeout)
+        deadline = time.monotonic() + timeout
+        with contextlib.suppress(StoreUnavailable), until(deadline - timeout / 2):
+            return super().execute(*command)
+        with until(deadline):
+            return super().execute(*command)
 
 
 class PartitionClient(RedisClient):

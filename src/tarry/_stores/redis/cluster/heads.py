@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tarry._stores.common.marked_queues import claimable_names
 from tarry._stores.contract import ClaimRequest
+from tarry._stores.partial_outage import partial_lists
 from tarry._stores.redis import scripts
 from tarry._stores.redis.cluster.partitions import Partitions
 from tarry._stores.redis.scripts import Argument, counted
@@ -36,7 +37,8 @@ def _read(
     for keys, count in lines:
         arguments += *counted(keys), min(count, _MAX_INT)
     found: list[list[Iterator[Head]]] = [[] for _ in lines]
-    replies = partitions.ask_all(lambda one: one.client.run_script(scripts.HEADS, *arguments))
+    with partial_lists():
+        replies = partitions.ask_all(lambda one: one.client.run_script(scripts.HEADS, *arguments))
     for partition, reply in replies.items():
         for line, flat, size, step in reply:
             found[line].append(_decode(partition, flat, size, step))

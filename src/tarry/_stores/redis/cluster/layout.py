@@ -7,8 +7,8 @@ from zlib import crc32
 
 _SLOTS = 16384
 COPIES = 3
-# A worker needs these whichever primary is down: leases, pauses and changed limits.
-REPLICATED = ("limit/", "paused/", "worker/")
+# A worker needs these whichever primary is down: pauses, changed limits, and signs of life.
+REPLICATED = ("alert-handlers/", "limit/", "paused/", "schedule-release/", "worker/")
 
 _ID = re.compile(r"[0-9a-f]{8}-(?:[0-9a-f]{4}-){3}")  # the start of a UUID
 _DIGEST_LENGTH = 32

@@ -9,11 +9,10 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from tarry._errors import ConfigError, StoreUnavailable
-from tarry._stores.partial_outage import is_skipping, skipping_outages
+from tarry._stores.partial_outage import leave_out, skipping_outages
 from tarry._stores.redis import scripts
-from tarry._stores.redis.client import RedisClient
 from tarry._stores.redis.cluster import layout
-from tarry._stores.redis.cluster.client import PartitionClient, together
+from tarry._stores.redis.cluster.client import AnyNodeClient, PartitionClient, together
 from tarry._stores.redis.cluster.nodes import Nodes, SlotRoute
 from tarry._stores.redis.config import RedisConfig
 from tarry._stores.redis.connector import PARTITIONED, Connector
@@ -47,7 +46,7 @@ class Partitions:
         self.count, self._migrate, self._is_open = config.partitions, migrate, False
         base, prefixes = namespace_prefix(namespace), layout.prefixes(namespace, self.count)
         self.nodes = Nodes(config, Connector(config, base, migrate), [*prefixes, base])
-        self.any_node = RedisClient(config, b"", timeout, SlotRoute(self.nodes, prefixes))
+        self.any_node = AnyNodeClient(config, b"", timeout, SlotRoute(self.nodes, prefixes))
         self.notifier = RedisNotifier(self.any_node, channel_of(namespace, config.db))
         *stores, self._base = (
             Partition(PartitionClient(self.nodes, prefix, timeout, self.recover), self.notifier)
@@ -125,15 +124,14 @@ class Partitions:
         return groups
 
     def ask_all(self, ask: Callable[[Partition], T]) -> dict[int, T]:
-        """Ask each partition the same. Under `skipping_outages`, some answers may be missing."""
+        """Ask each partition the same. Under `partial_lists`, some answers may be missing."""
         answers, error = {}, None
         with together([partition.client.prefix for partition in self.all]):
             for index, partition in enumerate(self._all):
                 try:
                     answers[index] = ask(partition)
                 except StoreUnavailable as failure:
-                    if not is_skipping():
-                        raise
+                    leave_out(failure)
                     error = error or failure
         if error and not answers:
             raise error

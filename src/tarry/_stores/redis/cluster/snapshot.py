@@ -13,9 +13,11 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+import msgspec
+
 from tarry._errors import StoreUnavailable
-from tarry._stores.contract import ClaimRequest, JobRow, State, Transaction
-from tarry._stores.partial_outage import PartDown, skipping_outages
+from tarry._stores.contract import ClaimRequest, JobRow, State, Store, Transaction
+from tarry._stores.partial_outage import PartDown, partial_lists, skipping_outages
 from tarry._stores.redis import memory, scripts
 from tarry._stores.redis.cluster import heads, layout
 from tarry._stores.redis.cluster.client import PartitionClient
@@ -30,6 +32,7 @@ from tarry._stores.redis.transaction import Attempt, Reads
 # After this long, another process may abort a transaction that has been prepared.
 _PATIENCE = 1.0
 _PATIENCE_PER_ARGUMENT = 60e-6
+_LATE = "late-unblock/"
 _START_AGAIN = [b"stale", b""]
 
 
@@ -66,8 +69,7 @@ class SpanningSnapshot:
         jobs, records = self._partitions.by_job(ids, str), self._partitions.by_record(keys)
         # The first key is read last, and so only once. For a cache it has the value.
         for index, part in [(i, self._part(i)) for i in reversed({**records, **jobs})]:
-            reads = Reads(jobs.get(index, []), records.get(index, []), self._reads.payloads)
-            part.add(reads._replace(since=self._reads.since))
+            part.add(Reads(jobs.get(index, []), records.get(index, []), self._reads.payloads))
             self._requests += 1
             self._parts[index] = self._parts.pop(index)  # so that the last one read is last
 
@@ -125,9 +127,9 @@ class SpanningSnapshot:
         """Turn `tx.unblocks` into writes of jobs. Return False if one of those has just changed."""
         tx.jobs |= tx.saved
         left = Counter(self._waited_in.values())  # we have a newer view of these
-        lines = heads.of_wait_queues(
-            self._partitions, {q: n + left[q] for q, n in tx.unblocks.items()}
-        )
+        counts = {name: count + left[name] for name, count in tx.unblocks.items()}
+        with partial_lists() as left_out:
+            lines = heads.of_wait_queues(self._partitions, counts)
         own = defaultdict[str | None, list[Head]](list)
         for job in tx.jobs.values() if lines else ():
             own[job.wait_queue].append(Head(-job.priority, job.due, job.id))
@@ -138,6 +140,8 @@ class SpanningSnapshot:
                 heapq.merge(sorted(own[name], key=lambda h: h[:2]), others), tx.unblocks[name]
             )
             chosen |= {head.id: name for head in first}
+        if left_out and (missing := Counter(tx.unblocks) - Counter(chosen.values())):
+            self._unblock_later(tx, missing)
         unread = [job_id for job_id in chosen if job_id not in tx.jobs]
         if any(job_id in part.headers for part in self._parts.values() for job_id in unread):
             return False
@@ -151,6 +155,13 @@ class SpanningSnapshot:
             tx.jobs[job_id] = found
             tx.save(found)
         return True
+
+    def _unblock_later(self, tx: Transaction, counts: Counter[str]) -> None:
+        """The jobs may be in a partition that is down. See `unblock_late`."""
+        keys = (_LATE + os.urandom(8).hex() for _ in range(1000))
+        places = ((key, layout.of_record(key, self._partitions.count)) for key in keys)
+        key = next((key for key, index in places if not self._partitions.is_down(index)), _LATE)
+        tx.put(key, msgspec.json.encode(dict(counts)))
 
     def _index(self, job_id: str) -> int:
         return layout.of_job(job_id, self._partitions.count)
@@ -219,6 +230,21 @@ class SpanningSnapshot:
                     left -= 1
             if outcome == "commit" and not left:
                 decider.execute(b"DEL", decider.prefix + b"outcome:" + name.encode())
+
+
+def unblock_late(store: Store) -> None:
+    """Do the unblocking that had to wait for a partition. It may make too many jobs ready."""
+
+    def decide(tx: Transaction) -> None:
+        for key, value in list(tx.records.items()):
+            tx.delete(key)
+            for name, count in msgspec.json.decode(value).items():
+                tx.unblock(name, count)
+
+    for _ in range(100):
+        if not (page := store.scan(_LATE, 50, values=False)):
+            return
+        store.transact(decide, records=[record.key for record in page])
 
 
 def read(partitions: Partitions, replicated: Replicated, keys: list[str]) -> dict[str, bytes]:

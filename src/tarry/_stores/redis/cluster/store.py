@@ -8,6 +8,7 @@ from functools import partial
 from itertools import accumulate, pairwise
 from operator import attrgetter
 
+from tarry._forking import reset_after_fork
 from tarry._stores.contract import (
     Checkpoint,
     Claimed,
@@ -31,6 +32,7 @@ from tarry._stores.contract import (
     T,
     Transaction,
 )
+from tarry._stores.partial_outage import partial_lists
 from tarry._stores.redis import scripts
 from tarry._stores.redis.cluster import claims, layout, snapshot
 from tarry._stores.redis.cluster.partitions import Partition, Partitions
@@ -51,8 +53,15 @@ class PartitionedStore(Store):
         self._replicated = Replicated(partitions)
         load = partial(SpanningSnapshot, partitions, self._replicated)
         self._transactor = Transactor(partitions.any_node, load)
-        self._given = [0] * partitions.count
-        self._first = random.randrange(partitions.count)  # so that processes do not all start at 0
+        self.after_fork()
+        reset_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._given = [0] * self._partitions.count
+        self._first = random.randrange(len(self._given))  # so that processes do not all start at 0
+
+    def partition_of(self, job_id: str) -> int:
+        return layout.of_job(job_id, self._partitions.count)
 
     def id_filter(self, count: int) -> Callable[[str], bool] | None:
         partitions, size = self._partitions, self._partitions.count
@@ -62,6 +71,8 @@ class PartitionedStore(Store):
         wanted = [index for index in order if not partitions.is_down(index)] or order
         if count >= _MANY_JOBS:
             wanted = [min(wanted, key=self._given.__getitem__)]
+            least = self._given[wanted[0]]  # one that was down need not make up for that
+            self._given = [max(given, least) for given in self._given]
             self._given[wanted[0]] += count
         return lambda job_id: layout.of_job(job_id, size) in wanted
 
@@ -89,7 +100,8 @@ class PartitionedStore(Store):
         return self._partitions.all[index].insert_if(job, changes)
 
     def poll(self) -> PollResult:
-        found = self._partitions.ask_all(Partition.poll_fronts).values()
+        with partial_lists():
+            found = self._partitions.ask_all(Partition.poll_fronts).values()
         firsts: dict[str, tuple[float, float]] = {}
         for _, fronts, _ in found:
             for queue, first in fronts.items():
@@ -108,7 +120,8 @@ class PartitionedStore(Store):
         return claims.claim(self._partitions, served, token)
 
     def fronts(self, lines: Sequence[Line]) -> list[Front | None]:
-        found = self._partitions.ask_all(lambda partition: partition.fronts(lines)).values()
+        with partial_lists():
+            found = self._partitions.ask_all(lambda partition: partition.fronts(lines)).values()
         return [
             min(filter(None, some), key=lambda it: (-it.priority, it.due, it.id), default=None)
             for some in zip(*found, strict=True)
@@ -153,6 +166,8 @@ class PartitionedStore(Store):
         def page(partition: Partition, size: int, last: JobRow | None) -> list[JobRow]:
             return partition.find(where, size, last.id if last else before)
 
+        if before is None and where == JobFilter():  # a copy begins so, and no worker may run
+            self._partitions.recover_overdue()
         return self._partitions.merge(page, limit, _id, reverse=True)
 
     def count(self) -> dict[str, dict[State, int]]:
@@ -181,9 +196,16 @@ class PartitionedStore(Store):
         return sorted(found, key=attrgetter("key"))[:limit]
 
     def purge(self, limit: int, at_most: int) -> Purged:
+        """It also completes the transactions that a crash or an outage has interrupted."""
+        with partial_lists() as left_out:
+            self._partitions.recover_overdue()
+            if not left_out:
+                snapshot.unblock_late(self)
+            return self._purge(limit, at_most)
+
+    def _purge(self, limit: int, at_most: int) -> Purged:
         """In a state with too many jobs, each partition gives up the same share of its own."""
         partitions = self._partitions
-        partitions.recover_overdue()
         sizes = {
             index: [sum(own.get(state, 0) for own in counts.values()) for state in _FINAL_STATES]
             for index, counts in partitions.ask_all(Partition.count).items()

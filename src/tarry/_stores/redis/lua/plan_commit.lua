@@ -150,8 +150,14 @@ local function plan_commit()
       write_records(keys, values, expiries)
     end
     flush()
+    local unblocked = {}
     for i, name in ipairs(wait_queues) do
-      make_ready(WAITING, pop(P .. 'gate:' .. name, tonumber(counts[i])))
+      for _, id in ipairs(pop(P .. 'gate:' .. name, tonumber(counts[i]))) do
+        unblocked[#unblocked + 1] = id
+      end
+    end
+    if #unblocked > 0 then
+      make_ready(WAITING, unblocked)
     end
   end
 
