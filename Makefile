@@ -7,7 +7,7 @@ SEED ?= 1
 # Or each of the many processes that tests and benchmarks start would compile everything again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo serve test quick lint docs reference screenshot chaos simulate soak bench test-newest test-lowest test-wine pin
+.PHONY: demo serve test quick lint docs reference screenshot celery-suite chaos simulate soak bench test-newest test-lowest test-wine pin
 
 demo: .venv/example
 	$(BIN)/python -m hospital.demo
@@ -41,6 +41,11 @@ screenshot: .venv/dev
 chaos: .venv/dev
 	for store in $(STORES); do \
 	    $(BIN)/python -m tests.chaos --store $$store --jobs 100000 --seed $(SEED) || exit 1; done
+
+# Downloads Celery's integration tests, and runs them against `tarry worker`.
+celery-suite: .venv/dev
+	for store in postgres redis; do \
+	    $(BIN)/python -m tests.contrib.celery.suite --store $$store || exit 1; done
 
 SEEDS ?= 5000
 simulate: .venv/dev

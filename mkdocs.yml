@@ -47,6 +47,7 @@ nav:
       - stores/backup.md
       - stores/performance.md
   - Frameworks:
+      - frameworks/celery.md
       - frameworks/django.md
       - frameworks/fastapi.md
       - frameworks/flask.md

@@ -36,6 +36,15 @@ TARGETS = [
         "Plain, over Huey, PgQueuer, Taskiq and Celery", ["queues.tarry.ratio"],
         {"sqlite": 12, "postgres": 2, "redis": 5, "mysql": 35}, "{:.1f}x",
     ),
+    *(
+        Target(f"{title}, over Celery", [f"celery_projects.{name}.ratio"], {"redis": least}, "{:.2f}x")
+        for title, name, least in (
+            ("Drain of Celery tasks with acks_late", "drain_late", 6),
+            ("Drain of Celery tasks by default", "drain", 2),
+            ("Chord of 1,000 with acks_late", "chord_late", 3),
+            ("Calls of delay()", "delay", 1 / 1.1),
+        )
+    ),
     _share("Progress", 0.5, "loads.progress"),
     _share("Unique", 0.4, "loads.unique"),
     _share("Rate", 0.4, "loads.rate"),

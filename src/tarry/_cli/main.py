@@ -6,6 +6,7 @@ import click
 
 from tarry._cli import (
     cache,
+    celery,
     copying,
     cron,
     dashboard,
@@ -48,6 +49,7 @@ for _command in (
     *cache.COMMANDS,
     *copying.COMMANDS,
     *dashboard.COMMANDS,
+    celery.celery,
 ):
     cli.add_command(_command)
 

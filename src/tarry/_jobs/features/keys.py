@@ -19,6 +19,15 @@ from tarry._stores.contract import Store
 _PREFIX = "key/"
 
 
+def record_key(key: str) -> str:
+    return _PREFIX + key
+
+
+def holder(job_id: str, task: str) -> bytes:
+    """The value of a key's record."""
+    return f"{job_id} {task}".encode()
+
+
 def _parse(record: bytes) -> tuple[str, str]:
     job_id, _, task = record.decode().partition(" ")
     return job_id, task
@@ -50,15 +59,15 @@ class JobKeys(JobFeature):
         if (key := job.metadata.key) is None:
             return None
         if (record := tx.record(_PREFIX + key)) is None:
-            tx.put(_PREFIX + key, f"{job.row.id} {job.row.task}".encode())
+            tx.put(_PREFIX + key, holder(job.row.id, job.row.task))
             return None
-        holder, its_task = _parse(record)
+        holder_id, its_task = _parse(record)
         if its_task not in (task.names if task else [job.row.task]):
             raise InvalidArgument(
-                f"the key {key!r} belongs to job {holder} of {its_task}, "
+                f"the key {key!r} belongs to job {holder_id} of {its_task}, "
                 f"so a job of {job.row.task} cannot have it"
             )
-        return holder
+        return holder_id
 
     def pinned(self, jobs: Sequence[LoadedJob]) -> set[str]:
         """Users rely on the key for the whole of `keep`, even when the store wants room sooner."""

@@ -22,7 +22,9 @@ _STOPPED = Failure("Crashed", "its worker was stopped while it ran")
 
 def finish(engine: Engine, successes: Sequence[Success]) -> list[Outcome]:
     """Store plain successes by the fast path. Return those that need `record` after all."""
-    refused = set(engine.core.store.finish(successes))
+    refused = {success.id for success in successes if success.attachment}
+    plain = [s for s in successes if not s.attachment] if refused else successes
+    refused.update(engine.core.store.finish(plain) if plain else ())
     return as_outcomes([s for s in successes if s.id in refused]) if refused else []
 
 

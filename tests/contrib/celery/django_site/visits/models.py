@@ -1,0 +1,5 @@
+from django.db import models
+
+
+class Visit(models.Model):
+    fee = models.IntegerField()
