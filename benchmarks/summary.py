@@ -37,7 +37,8 @@ TARGETS = [
         {"sqlite": 12, "postgres": 2, "redis": 5, "mysql": 35}, "{:.1f}x",
     ),
     *(
-        Target(f"{title}, over Celery", [f"celery_projects.{name}.ratio"], {"redis": least}, "{:.2f}x")
+        Target(f"{title}, over Celery", [f"celery_projects.{name}.ratio"], {"redis": least},
+               "{:.2f}x")
         for title, name, least in (
             ("Drain of Celery tasks with acks_late", "drain_late", 6),
             ("Drain of Celery tasks by default", "drain", 2),
