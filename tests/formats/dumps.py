@@ -3,9 +3,14 @@
 import contextlib
 import sqlite3
 
+from redis.crc import key_slot
+
+from tests.support.redis_servers import SLOTS
+
 NAMESPACE = "kept"
 TABLES = [f"tarry_{NAMESPACE}_{table}" for table in ("jobs", "records", "tallies")]
 MADE_BY_SERVER = {"seq", "rest", "place", "rest_due", "gate_due"}
+REDIS_KINDS = ("redis", "partitions")
 REDIS_TYPES = {
     b"string": (["GET"], "SET"),
     b"hash": (["HGETALL"], "HSET"),
@@ -34,8 +39,8 @@ def _cursor(kind, backend):
 
 
 def dump(kind, backend, schema):
-    if kind == "redis":
-        return {"commands": list(_redis_commands(backend))}
+    if kind in REDIS_KINDS:
+        return {"commands": [it for node in _nodes(backend) for it in _redis_commands(node)]}
     tables = {}
     with _cursor(kind, backend) as cursor:
         for table in TABLES:
@@ -48,8 +53,12 @@ def dump(kind, backend, schema):
     return {"schema": [part for part in schema.split(";\n") if part.strip()], "tables": tables}
 
 
+def _nodes(backend):
+    return getattr(backend, "nodes", [backend])
+
+
 def _redis_commands(backend):
-    for key in sorted(backend.ask("KEYS", f"tarry:{{{NAMESPACE}}}:*")):
+    for key in sorted(backend.ask("KEYS", f"tarry:{{{NAMESPACE}*")):
         (read, *options), write = REDIS_TYPES[backend.ask("TYPE", key)]
         values = backend.ask(read, key, *options)
         values = values if isinstance(values, list) else [values]
@@ -59,9 +68,10 @@ def _redis_commands(backend):
 
 
 def restore(kind, backend, data):
-    if kind == "redis":
+    if kind in REDIS_KINDS:
+        nodes = _nodes(backend)
         for command in data["commands"]:
-            backend.ask(*command)
+            nodes[key_slot(command[1]) * len(nodes) // SLOTS].ask(*command)
         return
     mark = "?" if kind == "sqlite" else "%s"
     with _cursor(kind, backend) as cursor:

@@ -17,12 +17,12 @@ from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import tarry
-from tarry._jobs.model import metadata
-from tests.formats import dumps
+from tarry._jobs.model import failure
+from tests.formats import dumps, second
 from tests.support.backends import backend
 from tests.support.jobs import reaches
 
-KINDS = ["sqlite", "postgres", "mysql", "redis"]
+KINDS = ["sqlite", "postgres", "mysql", "redis", "partitions"]
 CENTURY = 100 * 365 * 86400
 KEY = "c2FtcGxlIGtleSBmb3IgdGhlIGZvcm1hdCB0ZXN0cyE="
 tenant: ContextVar[str] = ContextVar("tenant")
@@ -84,13 +84,14 @@ def application(url, writing, keys=()):
     def cached(ward: str) -> str:
         return author()
 
+    later = second.declare(app, writing)
     return SimpleNamespace(**locals())
 
 
 def write(kind, server):
     sample = application(server.url, writing=True)
     app, echo = sample.app, sample.echo
-    schema = "" if kind == "redis" else app._core.store.migration_sql()
+    schema = "" if kind in dumps.REDIS_KINDS else app._core.store.migration_sql()
     tenant.set("north")
     with app.worker(queues="default", lease=2, grace=0):
         jobs = {
@@ -119,6 +120,7 @@ def write(kind, server):
         sample.cached("north")
         with app.lock("payroll") as lease:
             token = lease.token
+        jobs |= second.write(app, sample.later)
         data = dumps.dump(kind, server, schema)
     sample.release.set()
     app.close()
@@ -132,7 +134,7 @@ if __name__ == "__main__":
     folder.mkdir()
     # Nothing of the writer's machine may get into the fixtures.
     socket.gethostname = lambda: "sample-host"
-    metadata.traceback = SimpleNamespace(format_exception=traceback.format_exception_only)
+    failure.traceback = SimpleNamespace(format_exception=traceback.format_exception_only)
     for kind in KINDS:
         with backend(kind) as server:
             text = pprint.pformat(write(kind, server), 1, 200, compact=True, sort_dicts=False)

@@ -7,18 +7,16 @@ from pathlib import Path
 import pytest
 
 import tarry
-from tests.formats import dumps, sample
+from tests.formats import dumps, sample, second
 from tests.formats.sample import VISIT
 from tests.support import backends
 from tests.support.jobs import reaches
 from tests.support.waiting import until
 
-VERSIONS = sorted(Path(__file__).parent.glob("v*"))
 
-
-@pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
-def kept(request, kind):
-    data = ast.literal_eval((request.param / f"{kind}.txt").read_text("utf-8"))
+@contextlib.contextmanager
+def restored(version, kind):
+    data = ast.literal_eval((Path(__file__).parent / version / f"{kind}.txt").read_text("utf-8"))
     with backends.backend(kind) as fresh:
         dumps.restore(kind, fresh, data)
         opened = sample.application(fresh.url, writing=False, keys=[sample.KEY])
@@ -27,9 +25,23 @@ def kept(request, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.stores("sqlite", "postgres", "mysql", "redis")
+def test_version_1_opens_and_its_jobs_run(kind):
+    with restored("v1", kind) as (old, data):
+        check_first_version(old, data)
+
+
+@pytest.mark.slow
 @pytest.mark.stores(*sample.KINDS)
-def test_an_old_store_opens_and_its_jobs_run(kept):
-    old, data = kept
+def test_version_2_opens_and_its_jobs_run(kind):
+    with restored("v2", kind) as (old, data):
+        check_first_version(old, data)
+        with old.app.worker(), contextlib.ExitStack() as stack:
+            stack.callback(sample.tenant.reset, sample.tenant.set("north"))
+            second.check(old.app, old.later, {n: old.app.job(i) for n, i in data["jobs"].items()})
+
+
+def check_first_version(old, data):
     app = old.app
     jobs = {name: app.job(job_id) for name, job_id in data["jobs"].items()}
     for state in tarry.State:
