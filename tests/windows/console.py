@@ -12,7 +12,7 @@ _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 
 def press(process, key):
     if key == CTRL_BREAK and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version"):
-        for each in process.family():
+        for each in reversed(process.family()):  # children first, while all still exist
             if "conhost" not in each.cmdline()[0]:
                 _deliver(each.pid, key)
     else:
