@@ -34,13 +34,13 @@ def everything(app):
     }
 
 
-def whenever(activity, action, times=None):
-    """A progress callback that acts each time an activity begins."""
+def whenever(activity, action, times=None, at_end=False):
+    """A progress callback that acts each time an activity begins, or else when it ends."""
     last, calls = None, 0
 
-    def progress(now, *_):
+    def progress(now, done, total):
         nonlocal last, calls
-        if now == activity != last and calls != times:
+        if now == activity and (done == total if at_end else now != last) and calls != times:
             calls += 1
             action()
         last = now

@@ -112,10 +112,10 @@ def test_a_backup_leaves_its_store_in_use_and_can_be_restored_twice(app, other, 
 
 def test_an_interrupted_export_keeps_the_older_file_and_an_import_resumes(app, other, file):
     def interrupt(activity, done, total):
-        if activity in ("Exporting jobs", "Importing") and done > 1200:
+        if activity in ("Exporting jobs", "Importing") and done > 2200:
             raise KeyboardInterrupt
 
-    app.enqueue_many([app.task(print).prepare()] * 1500)
+    app.enqueue_many([app.task(print).prepare()] * 2500)
     export(app, file)
     older = file.read_bytes()
     with pytest.raises(KeyboardInterrupt):

@@ -207,7 +207,7 @@ def test_a_target_that_loses_something_is_not_opened(app, other, lost):
 
     def act():
         store_of(other).transact(evict, jobs=[job.id])
-        other.send("task")  # so that the number of jobs is right
+        other.send("task"), other.send("task")  # so that it does not have too few jobs
 
     with pytest.raises(tarry.InvalidState, match=f"lacks {lost}"):
         copy(app, other, whenever("Counting", act))

@@ -64,6 +64,25 @@ def test_what_changes_during_the_copy_is_copied_too(app, other, ran):
     assert (ran, other.job(waits.id).result(0)) == (["late"], "yes")
 
 
+@pytest.mark.parametrize("change", ["a debounced call", "a signal", "a pause", "run_now"])
+def test_a_change_that_keeps_the_counts_is_noticed(app, other, ran, change):
+    debounced = app.task(
+        lambda text: None, name="debounced", debounce=tarry.Debounce(60, by=[], max_wait=60)
+    )
+    debounced.enqueue("first")
+    waits, later = app.send("waits"), note(app, "later", delay=60)
+    action = {
+        "a debounced call": lambda: debounced.enqueue("second"),
+        "a signal": lambda: waits.signal("approval", "yes"),
+        "a pause": app.queue("default").pause,
+        "run_now": later.run_now,
+    }[change]
+    before = everything(app)
+
+    assert copy(app, other, whenever("Copying jobs", action, times=1, at_end=True))[0].is_open
+    assert everything(other) == everything(app) != before
+
+
 def test_an_enqueue_during_the_last_reading_is_noticed(app, other, ran):
     note(app, "first")
     copy(app, other, whenever("Checking jobs", lambda: note(app, "late"), times=1))

@@ -71,10 +71,9 @@ class ArchiveWriter:
         self._hash.update(line)
         self._lines.write(line)
 
-    def writing(self, items: Iterable[Item]) -> Iterator[Item]:
+    def write(self, items: Iterable[Item]) -> None:
         for item in items:
             self._write(_ExportLine(item) if isinstance(item, Record) else _ExportLine(job=item))
-            yield item
 
     def finish(self, tally: Tally, awaits_more: bool) -> None:
         self._write(_ExportLine(end=ExportEnd(tally, self._hash.hexdigest(), awaits_more)))

@@ -3,7 +3,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
+from itertools import accumulate, islice, pairwise
 
 import msgspec
 
@@ -66,6 +66,23 @@ def _is_copied(record: Record) -> bool:
     return not record.key.startswith(LEFT_BEHIND)
 
 
+def listed_jobs(store: Store) -> Iterator[list[JobRow]]:
+    """Pages of jobs without their payloads, newest first."""
+    before, limit = None, 1
+    while page := store.find(JobFilter(), limit, before):
+        yield page
+        before, limit = page[-1].id, _next_limit(limit, page)
+
+
+def whole_jobs(store: Store, ids: Iterable[str]) -> Iterator[list[JobRow]]:
+    """Pages of those that still exist, in the order of `ids`."""
+    left, limit = iter(ids), 1
+    while some := list(islice(left, limit)):
+        found = store.get(some)
+        yield (page := [found[job_id] for job_id in some if job_id in found])
+        limit = _next_limit(limit, page)
+
+
 def read_all(
     store: Store, progress: OnProgress, activity: str, on_listed: Callable[[set[str]], None]
 ) -> Iterator[Item]:
@@ -78,11 +95,10 @@ def read_all(
     """
     with tempfile.TemporaryFile() as ids:
         ends, queues, total = [0], set[str](), 0
-        before, limit = None, 1
-        while page := store.find(JobFilter(), limit, before):
+        for page in listed_jobs(store):
             ends.append(ends[-1] + ids.write(msgspec.msgpack.encode([job.id for job in page])))
             queues.update([job.queue for job in page])
-            before, limit, total = page[-1].id, _next_limit(limit, page), total + len(page)
+            total += len(page)
             progress("Listing jobs", total, None)
         on_listed(queues)
 
@@ -90,18 +106,15 @@ def read_all(
             yield record
             progress(f"{activity} records", done, None)
 
-        done, limit = 0, 1
-        while len(ends) > 1:
-            end = ends.pop()
-            ids.seek(ends[-1])
-            left = msgspec.msgpack.decode(ids.read(end - ends[-1]), type=list[str])[::-1]
-            while some := left[:limit]:
-                del left[:limit]
-                found = store.get(some)
-                page = [found[job_id] for job_id in some if job_id in found]
-                yield from page
-                done, limit = done + len(some), _next_limit(limit, page)
-                progress(f"{activity} jobs", done, total)
+        def oldest_first() -> Iterator[str]:
+            for end, start in pairwise(reversed(ends)):
+                ids.seek(start)
+                yield from reversed(msgspec.msgpack.decode(ids.read(end - start), type=list[str]))
+
+        done = 0
+        for page in whole_jobs(store, oldest_first()):
+            yield from page
+            progress(f"{activity} jobs", done := done + len(page), total)
 
 
 class Tally(msgspec.Struct):

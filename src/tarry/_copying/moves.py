@@ -5,25 +5,23 @@ again after it has been copied. The copy is done only when such a reading finds 
 """
 
 import contextlib
-import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
 
-from tarry._copying import archive, contents, ledger, marks
+from tarry._copying import archive, contents, marks
 from tarry._copying.archive import ArchiveReader, ArchiveWriter, ExportHeader
 from tarry._copying.contents import Item, OnProgress, Tally
+from tarry._copying.fingerprint import Fingerprint
 from tarry._copying.marks import SourceMark
 from tarry._copying.receiver import OnConflict, Receiver, check_target
 from tarry._core.ids import new_id
 from tarry._errors import InvalidArgument, InvalidState
-from tarry._stores.contract import JobRow, Store, Transaction
+from tarry._stores.contract import Store, Transaction
 
 CLOCK_TOLERANCE = 5.0
-_READINGS = (
-    4  # at most. A change may be noticed in one, copied in the next, and checked in a third.
-)
+_READINGS = 3  # at most, of a source that keeps changing
 
 
 class MoveResult(msgspec.Struct):
@@ -62,17 +60,17 @@ def copy(
     _set_mark(source, mark)
     with contextlib.closing(Receiver(target, on_conflict)) as receiver:
         receiver.begin(mark.move, source.description, source.now())
-        for reading in range(_READINGS):
-            tally, activity = Tally(), "Checking" if reading else "Copying"
-            differed = receiver.receive(tally.counting(_read(source, progress, activity, True)))
-            if not (differed := differed or not tally.has_jobs(source.count())):
+        for _ in range(_READINGS):
+            reading = _Reading(source, progress, pauses=True)
+            receiver.receive(reading.items("Copying"))
+            if is_quiet := reading.is_current():
                 break
         progress("Counting", 0, None)
-        counted = receiver.compare(tally)
-        if not differed:
+        counted = receiver.compare(reading.tally)
+        if is_quiet:
             _set_mark(source, SourceMark(mark.move, mark.target, done=True), replaces=mark)
-        receiver.finish(done=not differed)
-        return _result(receiver, tally, counted, not differed)
+        receiver.finish(done=is_quiet)
+        return _result(receiver, reading.tally, counted, is_quiet)
 
 
 def export(source: Store, path: Path, progress: OnProgress, *, move: bool) -> tuple[Tally, bool]:
@@ -82,23 +80,21 @@ def export(source: Store, path: Path, progress: OnProgress, *, move: bool) -> tu
     if move:
         mark = mark or SourceMark(new_id(), f"the file {path.name}")
     move_id = mark.move if move and mark else new_id()
-    for attempt in (1, 2):
+    for attempt in range(1, _READINGS + 1):
         header = ExportHeader(
             "tarry export", archive.VERSION, move_id, source.description, source.now()
         )
         with contextlib.closing(ArchiveWriter(path, header)) as writer:
             if move and mark:  # only now, because the path may be wrong
                 _set_mark(source, mark)
-            tally, items = Tally(), _read(source, progress, "Exporting", move)
-            written = _fingerprint(tally.counting(writer.writing(items)))
-            is_quiet = written == _fingerprint(_read(source, progress, "Checking", move))
-            is_quiet = is_quiet and tally.has_jobs(source.count())
-            if is_quiet or attempt == 2:
+            reading = _Reading(source, progress, pauses=move)
+            writer.write(reading.items("Exporting"))
+            if (is_quiet := reading.is_current()) or attempt == _READINGS:
                 if move and mark:
                     _set_mark(source, SourceMark(move_id, mark.target, done=True), replaces=mark)
-                writer.finish(tally, awaits_more=move and not is_quiet)
+                writer.finish(reading.tally, awaits_more=move and not is_quiet)
                 break
-    return tally, is_quiet
+    return reading.tally, is_quiet
 
 
 def import_(
@@ -160,15 +156,32 @@ def _set_mark(source: Store, mark: SourceMark, replaces: SourceMark | None = Non
     source.transact(decide, records=[marks.SOURCE])
 
 
-def _read(source: Store, progress: OnProgress, activity: str, pauses: bool) -> Iterator[Item]:
-    def on_listed(queues: set[str]) -> None:
-        # A worker sends a heartbeat before it claims. So it is seen here, or it finds the pauses.
-        if pauses:
-            marks.pause(source, queues, marks.SOURCE_PAUSE)
-        marks.check_no_workers(source)
+class _Reading:
+    def __init__(self, source: Store, progress: OnProgress, pauses: bool) -> None:
+        self._source, self._progress, self._pauses = source, progress, pauses
+        self.tally, self._fingerprint = Tally(), Fingerprint()
 
-    yield from contents.read_all(source, progress, activity, on_listed)
-    marks.check_no_workers(source)
+    def items(self, activity: str) -> Iterator[Item]:
+        items = contents.read_all(self._source, self._progress, activity, self._on_listed)
+        return self.tally.counting(self._fingerprint.adding(items))
+
+    def _on_listed(self, queues: set[str]) -> None:
+        # A worker sends a heartbeat before it claims. So it is seen here, or it finds the pauses.
+        if self._pauses:
+            marks.pause(self._source, queues, marks.SOURCE_PAUSE)
+        marks.check_no_workers(self._source)
+
+    def is_current(self) -> bool:
+        """After `items` has ended: whether the source still holds just those."""
+        source, tally = self._source, self.tally
+        # Counting is quick. At the end it finds a job that came while the others were compared.
+        is_same = (
+            tally.has_jobs(source.count())
+            and self._fingerprint.matches(source, self._progress, tally.by_state().total())
+            and tally.has_jobs(source.count())
+        )
+        marks.check_no_workers(source)
+        return is_same
 
 
 def _check_clock(ahead: float, target: Store, source: str) -> None:
@@ -180,14 +193,6 @@ def _check_clock(ahead: float, target: Store, source: str) -> None:
             f"so delays and sleeps would end that much too {effect}. Correct the wrong clock, or "
             "accept that with --ignore-clocks"
         )
-
-
-def _fingerprint(items: Iterable[Item]) -> bytes:
-    digest = hashlib.sha256()
-    for item in items:
-        if isinstance(item, JobRow) or item.expires is None:
-            digest.update(ledger.name_of(item).encode() + ledger.digest_of(item))
-    return digest.digest()
 
 
 def _reporting(

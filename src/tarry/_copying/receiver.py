@@ -7,6 +7,7 @@ Each page is safe to repeat, also if the target has applied only a part of it.
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 
@@ -22,7 +23,7 @@ from tarry._errors import InvalidState
 from tarry._jobs.state.queues import PAUSED
 from tarry._stores.contract import JobRow, Record, Store, Transaction
 
-_ITEMS_AT_ONCE = 1000
+_ITEMS_AT_ONCE = 2000
 _TOKEN_COUNTERS = "fence/"  # of locks. Tokens must only grow, so the higher counter stays.
 
 OnConflict = Callable[[str], None]
@@ -90,17 +91,20 @@ class Receiver:
     def _taken_over(self) -> InvalidState:
         return InvalidState(f"another command has begun to write to {self._store.description}")
 
-    def receive(self, items: Iterable[Item]) -> bool:
-        """Apply a whole reading of the source. Return whether it differed from the one before."""
-        differed = False
-        for page in _pages(self._ledger.differences(items)):
-            self._write(page)
-            differed = differed or not all(map(_may_have_expired, page))
+    def receive(self, items: Iterable[Item]) -> None:
+        """Apply a whole reading of the source. A page is written while the next one is read."""
+        with ThreadPoolExecutor(1, "tarry copy") as writer:
+            writing: Future[LedgerPage] | None = None
+            for page in _pages(self._ledger.differences(items)):
+                if writing:
+                    self._ledger.add(writing.result())
+                writing = writer.submit(self._write, page)
+            if writing:
+                self._ledger.add(writing.result())
         if self.stage != "done":
             marks.check_no_workers(self._store)
-        return differed
 
-    def _write(self, page: list[Difference]) -> None:
+    def _write(self, page: list[Difference]) -> LedgerPage:
         if self.stage != "done":
             queues = {it.item.queue for it in page if isinstance(it.item, JobRow)} - self._paused
             marks.pause(self._store, queues, marks.TARGET_PAUSE)
@@ -120,10 +124,10 @@ class Receiver:
             self._on_conflict(f"job {name[1:]}" if name[0] == JOB else f"record {name[1:]!r}")
         entry.written = True
         self._save(entry)
-        self._ledger.add(entry)
         self._pages += 1
         self.written += len(page) - len(conflicts)
         self.conflicts += len(conflicts)
+        return entry
 
     def _own_mark(self, tx: Transaction) -> TargetMark:
         mark = marks.decode(tx.records.get(marks.TARGET), TargetMark)
@@ -185,7 +189,8 @@ class Receiver:
         target = Tally.of(self._store)
         if self.stage != "copying":
             return target
-        jobs = self._missing_jobs()  # by id, since a producer may have come early and added some
+        # The numbers may differ because a producer came early. Then each job is looked up.
+        jobs = 0 if source.has_jobs(target.jobs) else self._missing_jobs()
         records = max(source.records - target.records, 0)
         if jobs or records:
             raise InvalidState(
@@ -251,7 +256,3 @@ def _pages(differences: Iterable[Difference]) -> Iterator[list[Difference]]:
             page, size = [], 0
     if page:
         yield page
-
-
-def _may_have_expired(change: Difference) -> bool:
-    return change.item is None and len(change.copied[0]) > DIGEST_BYTES
