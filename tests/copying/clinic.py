@@ -134,6 +134,7 @@ class Clinic:
         jobs = {name: app.job(ids[name]) for name in ids.keys() - {"batch", "token"}}
         assert [status.result for status in app.jobs(owner="user-7")] == ["done"]
         assert [status.id for status in app.jobs(tag="ward:3")] == [ids["succeeded"]]
+        assert [line.message for line in jobs["succeeded"].logs()] == ["noted done"]
         assert "not yet" in jobs["failed"].status().errors[0].message
         assert self.unique.enqueue(1).id == jobs["unique"].id
         assert self.order.using(key="order:1").enqueue(1).id == jobs["approved"].id

@@ -67,7 +67,7 @@ def test_what_changes_during_the_copy_is_copied_too(app, other, ran):
 @pytest.mark.parametrize("change", ["a debounced call", "a signal", "a pause", "run_now"])
 def test_a_change_that_keeps_the_counts_is_noticed(app, other, ran, change):
     debounced = app.task(
-        lambda text: None, name="debounced", debounce=tarry.Debounce(60, by=[], max_wait=60)
+        lambda text: None, name="debounced", debounce=tarry.Debounce(60, max_wait=60)
     )
     debounced.enqueue("first")
     waits, later = app.send("waits"), note(app, "later", delay=60)
@@ -150,7 +150,7 @@ def test_what_both_stores_have_changed_is_named_once_and_the_target_keeps_its_ow
 
 
 @pytest.mark.repairs
-@pytest.mark.slow
+@pytest.mark.soak
 @pytest.mark.stores("sqlite")
 def test_ordered_and_limited_jobs_from_both_stores_all_run(app, other, ran):
     def produce(to, name):

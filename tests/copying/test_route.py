@@ -47,8 +47,9 @@ def test_waiting_workflows_go_through_every_store_and_finish_in_the_last(clinic_
     later[-1].finish(ids)
 
 
+@pytest.mark.stores("memory", "redis", soak="all")
 def test_an_export_of_any_store_is_imported_whole(clinic_on, kind, tmp_path):
-    source, target = clinic_on(kind), clinic_on(kind)
+    source, target = clinic_on(kind), clinic_on("sqlite")
     ids = source.begin()
 
     moves.export(store_of(source.app), tmp_path / "backup", quiet, move=False)

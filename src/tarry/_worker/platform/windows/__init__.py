@@ -50,6 +50,7 @@ class WindowsSystem(System):
                 signal.signal(number, lambda *_: callback())
             return
         _ignore_console()  # the parent gets the same events, and passes them on
+        signal.signal(signal.SIGTERM, lambda *_: callback())  # only this process can raise it
         (requests,) = inherit(handle)
 
         def read() -> None:
