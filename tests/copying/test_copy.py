@@ -99,6 +99,7 @@ def test_a_target_with_other_data_is_refused_and_neither_store_changes(app, othe
 @pytest.mark.parametrize("side", [0, 1], ids=["source", "target"])
 def test_live_workers_are_refused_by_name(app, other, side):
     app.send("task", queue="unserved")
+    other.task(print)
     with (app, other)[side].worker(queues="none"):
         with pytest.raises(tarry.InvalidState, match=r"live workers: process \d+ on .*Stop them"):
             copy(app, other)

@@ -25,6 +25,8 @@ from tarry._stores.contract import JobRow, Record, Store, Transaction
 
 _ITEMS_AT_ONCE = 2000
 _TOKEN_COUNTERS = "fence/"  # of locks. Tokens must only grow, so the higher counter stays.
+# What a worker leaves even if it runs no job. A target may hold these, and they are overwritten.
+_TRACES = ("activity/", "history/", "task/")
 
 OnConflict = Callable[[str], None]
 
@@ -39,7 +41,7 @@ def check_target(store: Store, move: str | None) -> None:
     marks.check_no_workers(store)
     if jobs := sum(sum(states.values()) for states in store.count().values()):
         held = f"{jobs:,} job{'s' * (jobs > 1)}"
-    elif record := next(read_records(store), None):
+    elif record := next((r for r in read_records(store) if not r.key.startswith(_TRACES)), None):
         held = f"records, such as {record.key!r}"
     elif as_source or mark:
         held = "a part of another move"
@@ -166,7 +168,9 @@ class Receiver:
             value = None
         digests = [change.digest, *(change.copied or [ABSENT])]
         expires = any(len(digest) > DIGEST_BYTES for digest in digests)
-        if value is None:
+        if key.startswith(_TRACES) and self.stage != "done":
+            is_unchanged = True
+        elif value is None:
             is_unchanged = expires or ABSENT in digests
         elif new and key.startswith(_TOKEN_COUNTERS):
             if msgspec.json.decode(value)["token"] >= msgspec.json.decode(new.value)["token"]:
