@@ -19,11 +19,11 @@ COMMANDS = {
     "celery": f"celery -A {PROJECT} worker -c 2 -l WARNING --without-gossip --without-mingle",
     "tarry": f"tarry worker {PROJECT}:app -p 2 --log-level warning",
 }
-# How many tasks give each worker a drain of a second or two, by `acks_late`.
+# How many tasks give each worker a drain of about three seconds, by `acks_late`.
 TASKS = {
     ("celery", True): 2000,
     ("celery", False): 2000,
-    ("tarry", True): 8000,
+    ("tarry", True): 16000,
     ("tarry", False): 5000,
 }
 MEMBERS = 1000

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import pickle
 import secrets
 from datetime import UTC, datetime, timedelta
@@ -14,7 +15,7 @@ from celery.exceptions import OperationalError
 from celery.schedules import crontab, schedule
 from kombu import Exchange, Queue
 from kombu.common import Broadcast
-from kombu.exceptions import ContentDisallowed
+from kombu.exceptions import ContentDisallowed, EncodeError
 
 import tarry
 from tarry.contrib.celery import _beat, app_of
@@ -119,6 +120,28 @@ def test_a_success_is_stored_as_celery_would_store_it(make):
     stored = celery.backend.get_task_meta("t")
     assert stored.pop("date_done")[-6:] == expected.pop("date_done")[-6:] == "+05:45"
     assert stored == json.loads(json.dumps(expected))
+
+
+def test_a_chord_that_could_not_be_sent_leaves_nothing_for_the_next_to_send(make):
+    celery, app = make()
+    add, total = celery.tasks["add"], celery.tasks["total"]
+    with pytest.raises(EncodeError):
+        chord([add.s(1, 1), add.s(object(), 1), add.s(3, 3)])(total.s())
+
+    chord([add.s(4, 4), add.s(5, 5)])(total.s())
+
+    assert sorted(status.args["args"] for status in app.jobs()) == ["(4, 4)", "(5, 5)"]
+
+
+def test_the_workers_defaults_are_celerys(make):
+    def defaults(**settings):
+        return make(**settings)[1]._engine.features[-1].worker_defaults()
+
+    usual = defaults(worker_concurrency=7, worker_max_memory_per_child=300_000)
+
+    assert (usual["processes"], usual["max_memory"]) == (7, 293)
+    assert usual["queues"] == ("celery", "reports", "wards")
+    assert defaults(worker_concurrency=1000, worker_pool="gevent")["processes"] == os.cpu_count()
 
 
 def test_protocol_1_works(make):

@@ -3,7 +3,6 @@ own scheduler: django-celery-beat's, or one for entries such as `solar`.
 """
 
 import contextlib
-import sys
 from datetime import datetime
 from typing import Any
 
@@ -13,6 +12,7 @@ from tarry._app import App
 from tarry._errors import LockTimeout, TarryError
 from tarry._guards.lease import Lease
 from tarry._stores.contract import Store, Transaction
+from tarry.contrib.celery._lifecycle import close_django_connections
 from tarry.contrib.celery._message import key_of
 
 LOCK = "celery.beat"
@@ -65,7 +65,7 @@ class BeatLeader:
             return max(min(float(self._scheduler.tick() or 0), _LONGEST_PAUSE), 0)
         except Exception:
             self._scheduler = None
-            _close_django_connections()
+            close_django_connections()
             raise
 
     def _start(self) -> Any:
@@ -82,12 +82,7 @@ class BeatLeader:
             if scheduler:
                 scheduler.close()
         finally:
-            _close_django_connections()
+            close_django_connections()
             with contextlib.suppress(TarryError):
                 if lease:
                     lease.release()
-
-
-def _close_django_connections() -> None:
-    if db := sys.modules.get("django.db"):
-        db.connections.close_all()

@@ -150,15 +150,20 @@ def _urls(celery: Any) -> Iterator[Finding]:
         yield Finding("queue_order_strategy", "A worker's queues take turns.", advice)
 
 
+def has_pool_of_processes(celery: Any) -> bool:
+    pool = celery.conf.worker_pool
+    return "prefork" in str(pool) or pool in ("solo", "processes")
+
+
 def _settings(celery: Any) -> Iterator[Finding]:
     for name, details in _SETTINGS.items():
         if (value := celery.conf.get(name)) and value != DEFAULTS.get(name):
             yield Finding(name, *details)
-    if "prefork" not in str(pool := celery.conf.worker_pool) and pool not in ("solo", "processes"):
+    if not has_pool_of_processes(celery):
         yield Finding(
             "worker_pool",
             "Each Celery task has a process to itself. There are no threads or greenlets.",
-            "Lower worker_concurrency to a number of processes, or port such tasks to async def.",
+            "worker_concurrency is ignored: give --processes, or port such tasks to async def.",
             True,
         )
 

@@ -21,6 +21,7 @@ from tarry._jobs.state.lifecycle import worker_of
 from tarry._stores.contract import JobFilter, JobRow, State
 from tarry.contrib.celery import _mailbox, _revocation
 from tarry.contrib.celery._feature import is_celery_job, task_key
+from tarry.contrib.celery._lifecycle import close_django_connections
 from tarry.contrib.celery._message import TaskMessage, key_of
 from tarry.contrib.celery._node import CeleryNode, live_nodes
 
@@ -198,6 +199,7 @@ class ControlResponder:
                 self._handle(letters[key].load(self._accept))
             except Exception:
                 log.exception("Could not handle a control command")
+            close_django_connections()
         return 1.0 if self._core.store.pushes else 0.2
 
     def _handle(self, command: dict[str, Any]) -> None:

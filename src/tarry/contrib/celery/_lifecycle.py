@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from typing import Any
 
 from celery import signals
@@ -14,6 +15,12 @@ from tarry.contrib.celery import _internals
 def node_name() -> str:
     name: str = host_format(default_nodename(os.environ.get("TARRY_CELERY_NODE")))
     return name
+
+
+def close_django_connections() -> None:
+    """For the supervisor's threads. Nothing else would replace a connection that has broken."""
+    if db := sys.modules.get("django.db"):
+        db.connections.close_all()
 
 
 class WorkerSignals:

@@ -62,6 +62,7 @@ class _WithMessage(msgspec.Struct, gc=False):
     message: _Packed | None = None
 
 
+_dump_json = json.JSONEncoder(separators=(",", ":")).encode
 _decode = msgspec.json.Decoder(_WithMessage).decode
 
 
@@ -101,7 +102,7 @@ class TaskMessage(msgspec.Struct):
         return cls(headers, properties, content_type, encoding, body)
 
     def pack(self, core: Core, shown: dict[str, Any]) -> bytes:
-        head = json.dumps([self.headers, self.properties, self.content_type, self.content_encoding])
+        head = _dump_json([self.headers, self.properties, self.content_type, self.content_encoding])
         if isinstance(self.body, str) and self.body.isascii():
             packed = _Packed(head, self.body)
         else:

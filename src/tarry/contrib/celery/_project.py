@@ -12,7 +12,6 @@ from celery.utils.nodenames import worker_direct
 from celery.utils.time import rate
 
 from tarry._app import App
-from tarry._core.checks import MAX_SECONDS
 from tarry._errors import StoreUnavailable
 from tarry._jobs.api.call import Call
 from tarry._jobs.api.run import CURRENT
@@ -38,6 +37,7 @@ from tarry.contrib.celery._writes import JOIN_TASK
 log = logging.getLogger("tarry")
 
 _OWN_ATTEMPTS = 10
+_GRACE = 7 * 86400.0  # Celery waits without a limit
 _SHORTEST_RATE_PERIOD = 0.1
 _COUNT_WORKERS_EVERY = 2.0
 
@@ -192,12 +192,14 @@ class Project(Feature):
         }
         native |= {declared.rule.queue for declared in self.app._declared.by_name.values()
                    if declared.rule.task != _beat.TICK_TASK}  # fmt: skip
+        # A number of greenlets would be far too many processes.
+        concurrency = _check.has_pool_of_processes(self.celery) and conf.worker_concurrency
         return {
             "queues": tuple(dict.fromkeys([*queues.consume_from, *sorted(native)])),
-            "processes": int(conf.worker_concurrency or os.cpu_count() or 1),
+            "processes": int(concurrency or os.cpu_count() or 1),
             "threads": 1,
             "prefork": True,
-            "grace": MAX_SECONDS,
+            "grace": _GRACE,
             "max_memory": math.ceil((conf.worker_max_memory_per_child or 0) / 1024),
         }
 

@@ -18,59 +18,58 @@ from tarry.contrib.celery._outbox import Outbox
 NOT_STARTED = (State.WAITING, State.SCHEDULED, State.READY)
 
 _HEADER_JOBS, _HEADER_BYTES = 100, 1 << 20  # in one transaction
+_MOST_OPEN_HEADERS = 1000  # more than Python's recursion limit lets chords nest
 
 
-class _ChordHeader(threading.local):
-    """The members of the chord that this thread is sending. They are stored in batches."""
+class _ChordHeader:
+    """The members of a chord that is being sent. They are stored in batches."""
 
     def __init__(self) -> None:
-        self.begin(None)
-
-    def begin(self, group: str | None) -> None:
-        self.group, self.bytes = group, 0
-        self.engine: Engine | None = None
-        self.jobs: list[NewJob] = []
+        self._engine: Engine | None = None
+        self._jobs: list[NewJob] = []
+        self._bytes = 0
 
     def add(self, engine: Engine, job: NewJob) -> None:
-        if (
-            engine is not self.engine
-            or len(self.jobs) >= _HEADER_JOBS
-            or self.bytes > _HEADER_BYTES
-        ):
+        if len(self._jobs) >= _HEADER_JOBS or self._bytes > _HEADER_BYTES:
             self.flush()
-        self.engine = engine
-        self.jobs.append(job)
-        self.bytes += len(job.payload)
+        self._engine = engine
+        self._jobs.append(job)
+        self._bytes += len(job.payload)
 
     def flush(self) -> None:
-        if self.engine and self.jobs:
-            store(self.engine, self.jobs)
-        self.jobs, self.bytes = [], 0
+        if self._engine and self._jobs:
+            store(self._engine, self._jobs)
+        self._jobs, self._bytes = [], 0
 
 
-_header = _ChordHeader()
+class _OpenHeaders(threading.local):
+    def __init__(self) -> None:
+        self.by_group: dict[str, _ChordHeader] = {}
+
+
+_open = _OpenHeaders()
 
 
 def begin_header(group: str) -> None:
-    """A chord inside a header ends the batching of that header."""
-    _header.flush()
-    _header.begin(group)
+    """If sending raises, the header is never ended, and its last members are never stored."""
+    headers = _open.by_group
+    headers.pop(group, None)
+    headers[group] = _ChordHeader()
+    if len(headers) > _MOST_OPEN_HEADERS:
+        del headers[next(iter(headers))]
 
 
 def end_header(group: str) -> None:
-    if _header.group == group:
-        try:
-            _header.flush()
-        finally:
-            _header.begin(None)
+    if header := _open.by_group.pop(group, None):
+        header.flush()
 
 
 def send(engine: Engine, message: TaskMessage, job: NewJob) -> None:
     box = Outbox.on(engine)
     if box and box.takes(message, job, _internals.is_sending_callback()):
         return
-    if _header.group is not None and message.headers.get("group") == _header.group:
-        _header.add(engine, job)
+    if header := _open.by_group.get(message.headers.get("group") or ""):
+        header.add(engine, job)
     else:
         store(engine, [job])
 
