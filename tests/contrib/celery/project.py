@@ -93,6 +93,7 @@ def build(url, namespace, **settings):
     def hold(self, gate, value=None):
         note("start", id=self.request.id, gate=gate, value=value)
         wait_at(gate)
+        note("returning", id=self.request.id)
         return value
 
     task(bind=True, base=Noting)(hold)

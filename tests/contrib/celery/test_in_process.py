@@ -23,6 +23,7 @@ from tarry.testing import Clock, drain
 from tests.contrib.celery.project import build, connect
 from tests.support.server import free_port
 from tests.support.waiting import until
+from tests.web.support import client_of
 
 pytestmark = pytest.mark.logic
 
@@ -144,6 +145,20 @@ def test_the_workers_defaults_are_celerys(make):
     assert defaults(worker_concurrency=1000, worker_pool="gevent")["processes"] == os.cpu_count()
 
 
+def test_the_dashboard_shows_a_failed_task(make):
+    celery, app = make()
+    result = celery.tasks["count_up"].apply_async([0, 9], serializer="pickle")
+    until(lambda: drain(app) is not None and result.ready())
+
+    with client_of(app) as client:
+        page = client.get(f"/jobs/{app.job(key=result.id).id}").text
+
+    assert [
+        text for text in ("count_up", result.id, "retries", "(2, 9)", "Replay") if text not in page
+    ] == []
+    assert all(f"Declined: {number}" in page for number in range(3))
+
+
 def test_protocol_1_works(make):
     celery, app = make(task_protocol=1)
     result = celery.tasks["add"].apply_async([1, 2], link=celery.tasks["add"].s(3))
@@ -196,6 +211,15 @@ def test_a_fanout_exchange_reaches_the_queues_that_workers_have_bound(make):
         until(lambda: len(list(app.jobs(state="succeeded"))) == 3)
 
     assert sorted(status.queue[:5] for status in app.jobs()) == ["a", "b", "bcast"]
+
+
+def test_a_rate_limit_grows_with_the_workers_of_its_queue(make):
+    _, app = make()
+    project = app._engine.features[-1]
+    assert project._rates["limited"] == tarry.Rate(1, 0.1)
+
+    with app.worker(queues="celery"), app.worker(queues="celery,reports"):
+        until(lambda: project._rates["limited"] == tarry.Rate(2, 0.1))
 
 
 def test_a_result_can_be_pickled_and_calls_back_when_it_is_ready(make):

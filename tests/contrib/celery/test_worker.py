@@ -7,7 +7,7 @@ import pytest
 from celery import chord
 from celery.exceptions import TimeLimitExceeded, WorkerLostError
 
-from tests.support.waiting import until
+from tests.support.waiting import once_available, until
 
 pytestmark = [pytest.mark.crash, pytest.mark.stores("sqlite", soak="shared")]
 
@@ -52,6 +52,23 @@ def test_without_acks_late_only_the_task_that_had_started_is_lost(site):
     assert behind.get(WAIT) == "second"
     assert [result.get(WAIT) for result in after] == list(range(0, 60, 2))
     assert [entry["value"] for entry in cluster.journal("start")] == ["first", "second"]
+
+
+@pytest.mark.private_server
+@pytest.mark.stores("redis", soak="postgres")
+def test_a_chain_goes_on_after_an_outage_of_the_store(site, backend):
+    cluster = site.cluster
+    site.start_worker(processes=1)
+    result = (site.hold.s("gate", 1) | site.add.s(2))()
+    cluster.sees("start")
+
+    backend.kill()
+    cluster.open("gate")
+    cluster.sees("returning")
+    backend.start()
+
+    assert once_available(result.get, WAIT) == 3
+    assert len(cluster.journal("start")) == len(list(cluster.app.jobs(task="add"))) == 1
 
 
 def test_the_apps_settings_shape_the_worker_and_it_stops_like_celerys(site):
