@@ -47,8 +47,9 @@ PAGES = {
 }
 LOOKUPS = {
     "A tag of 95 jobs": {"tag": "customer:9"},
+    "That tag, and failed": {"tag": "customer:9", "state": "failed"},
     "A tag of 48,000 jobs": {"tag": "tagged"},
-    "That tag, and failed": {"tag": "tagged", "state": "failed"},
+    "That tag, and failed, which 1 in 200 is": {"tag": "tagged", "state": "failed"},
     "A day, two weeks ago": {"since": 15, "until": 14},
     "A tag and that day": {"tag": "customer:9", "since": 15, "until": 14},
     "A state and that day": {"state": "succeeded", "since": 15, "until": 14},

@@ -13,7 +13,7 @@ import tarry
 from tarry._core import ids
 from tarry._core.checks import moment
 from tarry._jobs.api.search import JobSearch, pages
-from tarry._stores.contract import NewJob
+from tarry._stores.contract import NewJob, State
 from tarry.testing import Clock, drain
 
 
@@ -168,7 +168,8 @@ def test_a_time_range_allows_for_a_producer_with_a_wrong_clock(app, skew):
     start = int(time.time()) - 10**6
     stored = fill(app, start, 2000, lambda n: skew * (n % 10 == 0))
     since, until = moment(start + 60 * 1000), moment(start + 60 * 1030)
-    assert set(found(app, since=since, until=until)) == set(stored[1000:1030])
+    for state in (None, "ready"):
+        assert set(found(app, state=state, since=since, until=until)) == set(stored[1000:1030])
 
 
 @pytest.mark.logic
@@ -178,7 +179,9 @@ def test_a_time_range_finds_the_random_ids_that_a_broker_brings(app):
     bits = random.Random(1).getrandbits
     theirs = fill(app, start, 1500, make_id=lambda: str(uuid.UUID(int=bits(128), version=4)))
     since, until = moment(start + 60 * 500), moment(start + 60 * 1000)
-    assert set(found(app, since=since, until=until)) == {*ours[500:1000], *theirs[500:1000]}
+    for state in (None, "ready"):
+        listed = found(app, state=state, since=since, until=until)
+        assert set(listed) == {*ours[500:1000], *theirs[500:1000]}
 
 
 @pytest.mark.logic
@@ -215,3 +218,13 @@ def test_a_batchs_members_and_a_workflows_children_are_listed_by_state(app):
     assert listed(parent=job.id, state="failed") == children[:1]
     assert listed(batch=batch.id, state="cancelled") == [members[3]]
     assert listed(batch=job.id) == listed(parent=batch.id) == []
+
+
+def test_a_state_is_listed_in_order_from_many_queues(app):
+    store, now = app._core.store, app._core.store.now()
+    rows = [NewJob(ids.new_id(), "note", f"q{n % 40}", 0, b"{}").row(now) for n in range(2400)]
+    for n, row in enumerate(rows):  # few have failed, and none of the newest has succeeded
+        row.state = State.FAILED if n % 41 == 0 else State.SUCCEEDED if n < 1900 else State.READY
+    store.transact(lambda tx: list(map(tx.add, rows)))
+    for state in (State.FAILED, State.SUCCEEDED):
+        assert found(app, state=state) == [row.id for row in rows if row.state is state][::-1]

@@ -59,6 +59,10 @@ class JobSearch(msgspec.Struct, frozen=True):
             end,
         )
 
+    @property
+    def has_own_index(self) -> bool:
+        return bool(self.tag or self.key or self.batch or self.parent)
+
     def in_state(self, state: str) -> "JobSearch":
         where = self.where
         return msgspec.structs.replace(
@@ -79,6 +83,9 @@ def pages(
     period = _Period(search.since, search.until)
     if search != JobSearch(search.where):
         size = max(size, _SMALLEST_FILTERED_PAGE)
+    is_narrowed = search.where != JobFilter() and not search.has_own_index
+    if is_narrowed and search.until is not None and before is None:
+        before = period.start(engine.core.store.find(JobFilter(), size))  # the cheapest listing
     while True:
         rows, before = _candidates(engine, search, size, before)
         before = before and period.skip(rows, before)
@@ -132,7 +139,7 @@ def _child_ids(store: Store, parent_id: str, limit: int, before: str | None) -> 
 
 
 def _matches(engine: Engine, search: JobSearch, row: JobRow) -> bool:
-    if (search.tag or search.key or search.batch or search.parent) is None:
+    if not search.has_own_index:
         return True  # the store has applied `where`
     where, metadata = search.where, JobMetadata.load(row.metadata)
     task = engine.tasks.get(row.task)
@@ -166,16 +173,29 @@ class _Period:
             self._until is None or at < self._until
         )
 
-    def skip(self, rows: list[JobRow], before: str) -> str | None:
-        """Return where to go on after these rows, without the ids that are outside the period."""
-        if (self._since, self._until) == (None, None) or (reached := ids.time_of(before)) is None:
-            return before
+    def start(self, newest: list[JobRow]) -> str | None:
+        """Return where to begin, given the jobs with the highest ids of all."""
+        if not newest or any(ids.time_of(row.id) is None for row in newest):
+            return None
+        self._note(newest)
+        return self._above_until()
+
+    def _note(self, rows: list[JobRow]) -> None:
         for row in rows:
             if (made := ids.time_of(row.id)) is not None:
                 self._ahead = max(self._ahead, made - row.enqueued_at)
                 self._behind = max(self._behind, row.enqueued_at - made)
-        since, until = self._since, self._until
+
+    def _above_until(self) -> str | None:
+        return None if self._until is None else ids.lowest_at(self._until + self._ahead + 0.002)
+
+    def skip(self, rows: list[JobRow], before: str) -> str | None:
+        """Return where to go on after these rows, without the ids that are outside the period."""
+        if (self._since, self._until) == (None, None) or (reached := ids.time_of(before)) is None:
+            return before
+        self._note(rows)
+        since = self._since
         if since is not None and reached < since - self._behind and not any(map(self.holds, rows)):
             # Far below, there may be random ids that a broker has brought.
             return ids.lowest_at(since - _MONTH) if reached > since - _MONTH else None
-        return before if until is None else min(before, ids.lowest_at(until + self._ahead + 0.002))
+        return min(before, self._above_until() or before)

@@ -12,6 +12,7 @@ from tarry._stores.sql.dialect import ACTIVE, COLUMNS, WITHOUT_PAYLOAD, Dialect
 from tarry._stores.sql.statements import Program, Statement, unions
 
 _SORT_UP_TO = 5000
+_FEW_GROUPS, _SORT_PER_GROUP = 32, 40
 
 
 def get(sql: Dialect, ids: Collection[str], payloads: bool) -> Program[dict[str, JobRow]]:
@@ -135,14 +136,35 @@ def _candidates(
             ids += few if len(few) < _SORT_UP_TO else (yield from select("id", match, limit))
     if where.state not in ACTIVE:
         asked = (where.state, where.queue, where.task)
+        sizes = yield from groups()
         matching = [
             group
-            for group in (yield from groups())
+            for group in sizes
             if all(wanted in (None, part) for wanted, part in zip(asked, group, strict=True))
         ]
+        # Each group costs a search of the index. With many of them, two other ways may be quicker.
+        if where.state and len(matching) > _FEW_GROUPS:
+            in_state = sum(size for group, size in sizes.items() if group[0] is where.state)
+            if in_state <= _SORT_PER_GROUP * len(matching):
+                return (yield from select("listed", where, limit))
+            if where == JobFilter(where.state):
+                found = yield from _among_newest(sql, where.state, 3 * limit, before)
+                if len(found) >= limit:
+                    return found
         if matching:
             ids += yield from sql.newest_in_groups(matching, limit, before)
     return ids
+
+
+def _among_newest(sql: Dialect, state: State, count: int, before: str | None) -> Program[list[str]]:
+    """The ids of the jobs in a state, among the `count` jobs with the highest ids."""
+    bound = [] if before is None else [before]
+    rows = yield Statement(
+        f"SELECT id, state FROM {{jobs}}{sql.using('id')}{' WHERE id < ?' * len(bound)} "
+        "ORDER BY id DESC LIMIT ?",
+        [*bound, count],
+    )
+    return [job_id for job_id, its_state in rows if its_state == state]
 
 
 def read(sql: Dialect, keys: Collection[str]) -> Program[dict[str, bytes]]:
