@@ -113,6 +113,7 @@ def page_times(jobs):
     names = {"failed": next(app.jobs(state="failed")).id, "waiting": held[-1].id, "batch": batch.id}
     names["limit"] = f"{workloads.limited.name}:concurrency"
     found = {"history": _furnish(app)}
+    app._core.store.purge(1, 10 * jobs)  # it merges the counts of each queue, as workers would
     found["lookups"] = [
         *(median(_lookup_time(app, filters) for _ in range(5)) for filters in LOOKUPS.values()),
         median(_key_time(app) for _ in range(5)),

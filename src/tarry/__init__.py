@@ -34,11 +34,13 @@ from tarry._files.file import File
 from tarry._guards.breaker import Breaker
 from tarry._guards.lease import Lease
 from tarry._guards.lock import Lock
+from tarry._guards.overview import BreakerStatus, LockStatus, LockWaiterStatus
 from tarry._guards.retry import retrying
 from tarry._jobs.api.batch import Batch, BatchStatus
 from tarry._jobs.api.blockers import Blocker
 from tarry._jobs.api.call import Call
 from tarry._jobs.api.history import JobHistory, JobStats, Percentiles
+from tarry._jobs.api.holders import LimitKeyStatus
 from tarry._jobs.api.job import Job
 from tarry._jobs.api.limits import LimitStatus
 from tarry._jobs.api.log_lines import LogLine
@@ -64,6 +66,7 @@ __all__ = [
     "BatchStatus",
     "Blocker",
     "Breaker",
+    "BreakerStatus",
     "BrokerUnavailable",
     "Cache",
     "CacheStats",
@@ -92,9 +95,12 @@ __all__ = [
     "Lease",
     "LeaseLost",
     "Limit",
+    "LimitKeyStatus",
     "LimitStatus",
     "Lock",
+    "LockStatus",
     "LockTimeout",
+    "LockWaiterStatus",
     "LogLine",
     "MissingReference",
     "Order",

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 import tarry
 from tarry._core import ids
 from tarry._core.checks import moment
-from tarry._jobs.api.search import JobSearch, pages
 from tarry._stores.contract import NewJob, State
 from tarry.testing import Clock, drain
 
@@ -209,9 +208,7 @@ def test_a_batchs_members_and_a_workflows_children_are_listed_by_state(app):
     batch.jobs()[3].cancel()
 
     def listed(**filters):
-        return [
-            row.id for page in pages(app._engine, JobSearch.of(**filters), 1) for row in page.rows
-        ]
+        return [status.id for status in app.jobs(**filters)]
 
     children, members = job.steps()[0].job_ids, [member.id for member in batch.jobs()]
     assert (listed(parent=job.id), listed(batch=batch.id)) == (children[::-1], members[::-1])

@@ -7,7 +7,6 @@ import threading
 import pytest
 
 import tarry
-from tarry._guards.overview import locks
 from tarry.testing import Clock, drain
 from tests.support.jobs import reaches
 from tests.support.waiting import until
@@ -72,6 +71,9 @@ def test_every_wait_is_named_without_the_apps_code(app, without_code):
     }
     assert all(found[kind].until for kind in ("time", "limit", "breaker", "group"))
     assert "2 earlier jobs of key 0" in found["order"].description
+    assert [one.waiting for one in without_code.breakers()] == [{"guarded": 1}]
+    (key,) = without_code.limits.keys("bank")
+    assert (key.in_use, key.waiting, key.next_job_id) == (1, 1, jobs["limit"].id)
     assert without_code.demand() == {"default": 2}  # one for the rate, one for the unknown task
 
 
@@ -87,7 +89,7 @@ def test_ready_and_running_jobs_say_what_holds_them_up(app):
     assert blocker(holder).description == "No worker serves queue default"
     with app.worker(threads=2, grace=0), contextlib.ExitStack() as stack:
         stack.callback(done.set)
-        until(lambda: locks(app._core))
+        until(app.locks)
         waiter, ready, behind = locked.enqueue(2), locked.enqueue(3), locked.enqueue(1)
         until(lambda: [one.kind for one in waiter.blockers()] == ["lock"])
         assert (blocker(waiter).name, blocker(waiter).job_ids) == ("ledger", [holder.id])
@@ -105,7 +107,7 @@ def test_every_waiter_of_a_lock_is_counted(app):
     async def wait():
         with app.lock("ledger"):
             waiters = [asyncio.create_task(app.lock("ledger").aacquire()) for _ in range(60)]
-            await asyncio.to_thread(until, lambda: locks(app._core)[0].waiting == 60)
+            await asyncio.to_thread(until, lambda: app.locks()[0].waiting == 60)
             for waiter in waiters:
                 waiter.cancel()
             await asyncio.wait(waiters)

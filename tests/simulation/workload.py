@@ -292,7 +292,10 @@ ENQUEUES = [
     lambda app, tasks, choose: [tasks.doomed.enqueue()],
     lambda app, tasks, choose: many(app, tasks.limited.prepare(choose([0, 1])), 5),
     lambda app, tasks, choose: [app.send("limited", {"key": 1}) for _ in range(3)],
-    lambda app, tasks, choose: many(app, tasks.limited.using(queue=IDLE_QUEUE).prepare(1), 12),
+    lambda app, tasks, choose: [
+        *many(app, tasks.limited.using(queue=IDLE_QUEUE).prepare(1), 12),
+        *many(app, tasks.limited.prepare(1), 5),
+    ],
     lambda app, tasks, choose: many(app, tasks.rated.prepare(), 5),
     lambda app, tasks, choose: [choose([tasks.hangs, tasks.crashes]).enqueue()],
     lambda app, tasks, choose: [tasks.unique.enqueue(choose([0, 1]))],

@@ -367,3 +367,16 @@ def test_no_message_of_the_validator_reaches_a_user(client):
         ),
     ):
         assert not re.search("`|Expected|another value", text(answer, 400))
+
+
+def test_the_overview_says_which_failing_tasks_it_has_not_read(app, client, monkeypatch):
+    flaky = app.task(lambda: 1 / 0, name="flaky", backoff=3600)
+    first = flaky.enqueue()
+    with app.worker():
+        until(lambda: first.status().errors)
+    app.enqueue_many([app.task(lambda: None, name="later").using(delay=600).prepare()] * 101)
+
+    monkeypatch.setattr("tarry.web._failing._READ_FOR", 600)
+    assert "1 job of flaky has failed and waits to retry" in client.get("/").text
+    monkeypatch.setattr("tarry.web._failing._READ_FOR", 0)
+    assert "Attempts of 1 other task have failed in the last day" in client.get("/").text

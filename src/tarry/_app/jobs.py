@@ -197,6 +197,8 @@ class JobMethods(AppBase):
         task: str | None = None,
         owner: str | int | None = None,
         tag: str | None = None,
+        batch: str | None = None,
+        parent: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> Iterator[JobStatus]:
@@ -210,6 +212,8 @@ class JobMethods(AppBase):
             task: Only jobs of the task with this name. Its aliases match too.
             owner: Only jobs of this owner.
             tag: Only jobs with this tag.
+            batch: Only the members of the batch with this id.
+            parent: Only the children of the workflow job with this id.
             since: Only jobs that were enqueued at this time or later.
             until: Only jobs that were enqueued before this time.
 
@@ -221,7 +225,8 @@ class JobMethods(AppBase):
             for status in app.jobs(state="failed"):
                 app.job(status.id).replay()
         """
-        pages = self._pages(JobSearch.of(state, queue, task, owner, tag, since=since, until=until))
+        wanted = JobSearch.of(state, queue, task, owner, tag, None, batch, parent, since, until)
+        pages = self._pages(wanted)
         return (status for page in pages for status in page)
 
     async def ajobs(
@@ -232,11 +237,14 @@ class JobMethods(AppBase):
         task: str | None = None,
         owner: str | int | None = None,
         tag: str | None = None,
+        batch: str | None = None,
+        parent: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
     ) -> AsyncIterator[JobStatus]:
         """The async form of `jobs`."""
-        pages = self._pages(JobSearch.of(state, queue, task, owner, tag, since=since, until=until))
+        wanted = JobSearch.of(state, queue, task, owner, tag, None, batch, parent, since, until)
+        pages = self._pages(wanted)
         while page := await self._core.offload(lambda: next(pages, None)):
             for status in page:
                 yield status

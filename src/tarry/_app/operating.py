@@ -3,8 +3,10 @@
 from tarry._app.cron import CronMethods
 from tarry._core.checks import Duration
 from tarry._cron.status import ScheduleStatus
+from tarry._guards.overview import BreakerStatus, LockStatus, locks
 from tarry._jobs.api.demand import demand
 from tarry._jobs.api.history import JobHistory, history
+from tarry._jobs.api.holders import breakers_with_waiters
 from tarry._jobs.api.overview import Overview, overview
 
 
@@ -32,6 +34,22 @@ class OperatingMethods(CronMethods):
     ) -> JobHistory:
         """The async form of `history`."""
         return await self._core.offload(self.history, period, queue=queue, task=task)
+
+    def locks(self) -> list[LockStatus]:
+        """List the locks that are held, by name, with who holds each and who waits."""
+        return locks(self._core)
+
+    async def alocks(self) -> list[LockStatus]:
+        """The async form of `locks`."""
+        return await self._core.offload(self.locks)
+
+    def breakers(self) -> list[BreakerStatus]:
+        """List the breakers that have seen a failure within about a day, with who waits."""
+        return breakers_with_waiters(self._engine)
+
+    async def abreakers(self) -> list[BreakerStatus]:
+        """The async form of `breakers`."""
+        return await self._core.offload(self.breakers)
 
     def demand(self) -> dict[str, int]:
         """Return, by queue, how many jobs run or could start if there were workers for them.

@@ -10,7 +10,6 @@ from tarry._cli.output import plural, print_json, print_table
 from tarry._core.alerting import format_duration
 from tarry._core.checks import printable
 from tarry._guards import overview
-from tarry._jobs.api import holders
 from tarry._jobs.api.history import JobStats, Percentiles
 from tarry._jobs.api.log_lines import LogLine, visible_lines
 from tarry._jobs.api.privacy import hides_values
@@ -143,10 +142,9 @@ def _party(party: overview.LockStatus | overview.LockWaiterStatus) -> str:
 @json_option
 def guards(app: App, as_json: bool) -> None:
     """List locks and breakers, with who holds each and who waits."""
-    locks, breakers = overview.locks(app._core), overview.breakers(app._core)
-    waiting = holders.breaker_waiters(app._engine)
+    locks, breakers = app.locks(), app.breakers()
     if as_json:
-        print_json({"locks": locks, "breakers": breakers, "waiting": waiting})
+        print_json({"locks": locks, "breakers": breakers})
         return
     for lock in locks:
         click.echo(printable(f"Lock {lock.name} is held by {_party(lock)}."))
@@ -156,7 +154,7 @@ def guards(app: App, as_json: bool) -> None:
         probe = f", and job {breaker.probe_job_id} probes it" if breaker.probe_job_id else ""
         state = breaker.state.replace("_", "-")
         click.echo(printable(f"Breaker {breaker.name} is {state}{probe}: {breaker.last_error}"))
-        for task, count in waiting.get(breaker.name, {}).items():
+        for task, count in breaker.waiting.items():
             click.echo(printable(f"  Waiting: {plural(count, 'job')} of {task}"))
     if not (locks or breakers):
         click.echo("No lock is held, and no breaker has seen a failure lately.")

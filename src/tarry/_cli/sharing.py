@@ -5,7 +5,7 @@ import click
 from tarry._app import App
 from tarry._cli.options import json_option, with_app
 from tarry._cli.output import plural, print_json, print_table
-from tarry._jobs.api import holders, sharing
+from tarry._jobs.api import sharing
 from tarry._jobs.api.limits import LimitStatus
 
 _limit_option = click.option(
@@ -20,7 +20,7 @@ def _count(status: LimitStatus) -> str:
 
 
 def _show(app: App, name: str, as_json: bool) -> None:
-    keys = holders.limit_keys(app._engine, app.limits._known(name), 50)
+    keys = app.limits.keys(name)
     if as_json:
         print_json(keys)
     elif keys:

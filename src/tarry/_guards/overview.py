@@ -1,7 +1,7 @@
 """Locks and breakers as an operator sees them, from the store alone."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from tarry._core import checks
@@ -14,6 +14,15 @@ from tarry._guards.waiter_record import WaitingCallers
 
 @dataclass(frozen=True)
 class LockWaiterStatus:
+    """A caller that waits for a lock.
+
+    Attributes:
+        host: The name of its machine.
+        pid: Its process.
+        job_id: Its job, or None if it is not a job.
+        since: When it began to wait.
+    """
+
     host: str
     pid: int
     job_id: str | None
@@ -22,27 +31,56 @@ class LockWaiterStatus:
 
 @dataclass(frozen=True)
 class LockStatus:
+    """A lock that is held, with who holds it and who waits for it.
+
+    Attributes:
+        name: The lock's name.
+        token: The holder's fencing token.
+        host: The name of the holder's machine.
+        pid: The holder's process.
+        acquired_at: When the holder got it.
+        expires_at: When it is free, unless the holder renews it.
+        job_id: The holder's job, or None if it is not a job.
+        waiting: How many callers wait.
+        waiters: The first of those in each process, the longest wait first.
+    """
+
     name: str
     token: int
     host: str
     pid: int
     acquired_at: datetime
-    expires_at: datetime  # unless it is renewed
-    job_id: str | None  # of the holder, if that is a job
+    expires_at: datetime
+    job_id: str | None
     waiting: int
-    waiters: list[LockWaiterStatus]  # the first of each process, the longest wait first
+    waiters: list[LockWaiterStatus]
 
 
 @dataclass(frozen=True)
 class BreakerStatus:
+    """A breaker that has seen a failure lately.
+
+    Attributes:
+        name: The breaker's name.
+        state: "closed", "open" or "half_open".
+        failures: The failures within its window, or those that opened it.
+        last_error: The text of the last failure.
+        opened_at: When it opened, or None if it is closed.
+        retry_at: When a probe is, or was, first allowed.
+        probing: Whether a probe runs.
+        probe_job_id: The job of that probe, or None if it is not a job.
+        waiting: How many jobs wait for it, by task.
+    """
+
     name: str
     state: BreakerState
-    failures: int  # within the window, or those that opened it
-    last_error: str  # the user's text: escape it
+    failures: int
+    last_error: str
     opened_at: datetime | None
-    retry_at: datetime | None  # when a probe is, or was, first allowed
+    retry_at: datetime | None
     probing: bool
     probe_job_id: str | None = None
+    waiting: dict[str, int] = field(default_factory=dict)
 
 
 def _waiting_callers(core: Core) -> dict[str, list[WaitingCallers]]:

@@ -16,7 +16,7 @@ from tarry._core import checks
 from tarry._cron.status import ScheduleStatus, Tick
 from tarry._errors import DecryptionFailed, InvalidArgument, JobNotFound, TarryError, TooLarge
 from tarry._guards import overview as guards
-from tarry._jobs.api import holders, timeline
+from tarry._jobs.api import timeline
 from tarry._jobs.api.options import JobOptions, with_options
 from tarry._jobs.api.overview import QueueStatus, WorkerStatus, overview, worker_statuses
 from tarry._jobs.api.privacy import Privacy, hides_values
@@ -154,10 +154,7 @@ class History(Struct):
 
 
 class Breakers(Struct):
-    """`waiting` counts the jobs that wait, by their breaker and then by their task."""
-
     breakers: list[guards.BreakerStatus]
-    waiting: dict[str, dict[str, int]]
 
 
 class Locks(Struct):
@@ -385,7 +382,7 @@ def resume_schedule(app: App, name: str) -> Paused:
 @ROUTES.get("/api/breakers")
 def list_breakers(app: App) -> Breakers:
     """List the breakers that have seen a failure lately."""
-    return Breakers(guards.breakers(app._core), holders.breaker_waiters(app._engine))
+    return Breakers(app.breakers())
 
 
 @ROUTES.post("/api/breakers/{name:path}/reset")

@@ -1,6 +1,8 @@
 """The tasks whose jobs are failing now, although they have attempts left."""
 
+import time
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tarry._cron.renames import current_task_name
 from tarry._jobs.api.overview import Overview
@@ -12,7 +14,7 @@ from tarry._jobs.state.engine import Engine
 from tarry._stores.contract import JobFilter, JobRow, State
 
 _READ = 100
-_MOST_TASKS = 3
+_READ_FOR = 0.04  # seconds; with hundreds of queues, each listing is slow
 _RECENT = 300
 _FEWEST_FAILURES, _LOWEST_SHARE = 5, 0.1
 
@@ -25,24 +27,31 @@ class Retrying:
     has_more: bool = False
 
 
+class Retries(NamedTuple):
+    tasks: list[Retrying]
+    unread: list[str]  # tasks that have failed lately, whose scheduled jobs were not read
+
+
 def waits_to_retry(row: JobRow, metadata: JobMetadata) -> bool:
     return bool(metadata.errors) and metadata.errors[-1].attempt == row.attempt
 
 
-def retrying(engine: Engine, summary: Overview) -> list[Retrying]:
-    """They have no index. So read the newest scheduled jobs, and those of failing tasks."""
+def retrying(engine: Engine, summary: Overview) -> Retries:
+    """They have no index. So read all scheduled jobs if they are few, or those of failing tasks."""
     if not (scheduled := summary.total(State.SCHEDULED)):
-        return []
-    store = engine.core.store
-    rows = {row.id: row for row in store.find(JobFilter(State.SCHEDULED), _READ)}
-    complete: set[str] = set()
+        return Retries([], [])
+    store, unread = engine.core.store, list[str]()
     if scheduled > _READ:
         counts = statistics.attempts_by_task(store, 86400, summary.now)
-        failing = sorted((t for t in counts if counts[t].failed), key=lambda t: -counts[t].failed)
-        for task in failing[:_MOST_TASKS]:
-            own = store.find(JobFilter(State.SCHEDULED, task=task), _READ)
-            rows |= {row.id: row for row in own}
-            complete |= {task} if len(own) < _READ else set()
+        unread = sorted((t for t in counts if counts[t].failed), key=lambda t: -counts[t].failed)
+    rows: dict[str, JobRow] = {}
+    complete, deadline = set[str](), time.monotonic() + _READ_FOR
+    while unread and time.monotonic() < deadline:
+        own = store.find(JobFilter(State.SCHEDULED, task=(task := unread.pop(0))), _READ)
+        rows |= {row.id: row for row in own}
+        complete |= {task} if len(own) < _READ else set()
+    if not unread:
+        rows |= {row.id: row for row in store.find(JobFilter(State.SCHEDULED), _READ)}
     found: dict[str, Retrying] = {}
     for row in rows.values():
         if waits_to_retry(row, metadata := JobMetadata.load(row.metadata)):
@@ -50,7 +59,7 @@ def retrying(engine: Engine, summary: Overview) -> list[Retrying]:
             one = found.setdefault(task, Retrying(task, error))
             one.count, one.latest = one.count + 1, max(one.latest, error, key=lambda e: e.at)
             one.has_more |= scheduled > _READ and row.task not in complete
-    return sorted(found.values(), key=lambda one: -one.count)
+    return Retries(sorted(found.values(), key=lambda one: -one.count), unread)
 
 
 def failing_often(engine: Engine, now: float) -> dict[str, AttemptCounts]:

@@ -4,8 +4,7 @@ import msgspec
 
 from tarry._alerts import history
 from tarry._app import App
-from tarry._guards.overview import breakers, locks
-from tarry._jobs.api import holders
+from tarry._guards.overview import breakers
 from tarry._jobs.api.overview import overview, worker_statuses
 from tarry._jobs.features import unknown_tasks
 from tarry.web import _failing
@@ -37,7 +36,7 @@ def home(app: App, query: ChartQuery) -> Page:
         charts=charts(app.history(60 * query.minutes, queue=query.queue), max(waits, default=0)),
         workers=worker_statuses(store, summary.now),
         unknown=unknown_tasks.waiting(store),
-        retrying=_failing.retrying(app._engine, summary),
+        retries=_failing.retrying(app._engine, summary),
         failing_often=_failing.failing_often(app._engine, summary.now),
         problem_schedules=list(filter(needs_attention, schedules)),
         paused_schedules=[schedule for schedule in schedules if schedule.paused],
@@ -61,10 +60,10 @@ def workers(app: App) -> Page:
 
 @ROUTES.get("/guards")
 def guards(app: App) -> Page:
-    known = sorted(breakers(app._core), key=lambda breaker: breaker.state == "closed")
-    held = sorted(locks(app._core), key=lambda lock: (not lock.waiting, lock.acquired_at))
-    now, waiting = app._core.store.now(), holders.breaker_waiters(app._engine)
-    return Page("guards", now=now, breakers=known, waiting=waiting, locks=held, most=MAX_LISTED)
+    known = sorted(app.breakers(), key=lambda breaker: breaker.state == "closed")
+    held = sorted(app.locks(), key=lambda lock: (not lock.waiting, lock.acquired_at))
+    now = app._core.store.now()
+    return Page("guards", now=now, breakers=known, locks=held, most=MAX_LISTED)
 
 
 @ROUTES.get("/cache")

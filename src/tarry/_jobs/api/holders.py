@@ -1,13 +1,15 @@
 """For operators: the jobs that hold a limit, and those that wait for a limit or a breaker."""
 
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 import msgspec
 
 from tarry._core.checks import moment
 from tarry._core.paging import records
+from tarry._guards import overview
+from tarry._guards.overview import BreakerStatus
 from tarry._jobs.features import breakers, catalog, limit_rules
 from tarry._jobs.features.limiter import Limiter
 from tarry._jobs.state.engine import Engine
@@ -22,8 +24,12 @@ decode_limiter = msgspec.json.Decoder(Limiter).decode
 class LimitKeyStatus:
     """One key of a limit. Without `per`, a limit has only one.
 
-    `holders` has the first running jobs of a concurrency limit. `next_job_id` is the first job that
-    waits. `frees_at` is when a rate that is used up allows the next start.
+    Attributes:
+        in_use: The running jobs of a concurrency limit, or a rate's starts in its last period.
+        holders: The ids of the first 25 running jobs of a concurrency limit.
+        waiting: How many jobs it blocks.
+        next_job_id: The first of those.
+        frees_at: When a rate that is used up allows the next start.
     """
 
     in_use: int
@@ -62,13 +68,12 @@ def limit_keys(engine: Engine, name: str, most: int) -> list[LimitKeyStatus]:
     ]
 
 
-def breaker_waiters(engine: Engine) -> dict[str, dict[str, int]]:
-    """How many jobs wait, by the name of their breaker and then by their task."""
+def breakers_with_waiters(engine: Engine) -> list[BreakerStatus]:
     waiting, found = breakers.waiting(engine.core.store), dict[str, dict[str, int]]()
     for task, facts in catalog.read(engine, waiting).items():
         if facts.breaker:
             found.setdefault(facts.breaker, {})[task] = waiting[task]
-    return found
+    return [replace(one, waiting=found.get(one.name, {})) for one in overview.breakers(engine.core)]
 
 
 def limit_of(row: JobRow) -> str | None:

@@ -9,6 +9,7 @@ from tarry._codec.nodes import suggestion
 from tarry._core import checks
 from tarry._core.paging import records
 from tarry._errors import InvalidArgument
+from tarry._jobs.api.holders import LimitKeyStatus, limit_keys
 from tarry._jobs.features import limit_overrides, limit_rules
 from tarry._jobs.features.limit_rules import OVERRIDES, PREFIXES
 from tarry._jobs.features.limiter import Limiter
@@ -84,6 +85,22 @@ class Limits:
     async def aall(self) -> list[LimitStatus]:
         """The async form of `all`."""
         return await self._engine.core.offload(self.all)
+
+    def keys(self, name: str, most: int = 50) -> list[LimitKeyStatus]:
+        """List who holds each key of a limit and who waits, the longest line first.
+
+        Args:
+            name: The limit's name, as `all` lists it.
+            most: How many keys to list at most, up to 1,000.
+
+        Raises:
+            InvalidArgument: `most` is wrong, or this app has tasks and knows no such limit.
+        """
+        return limit_keys(self._engine, self._known(name), checks.whole(most, "most", 1, 1000))
+
+    async def akeys(self, name: str, most: int = 50) -> list[LimitKeyStatus]:
+        """The async form of `keys`."""
+        return await self._engine.core.offload(self.keys, name, most)
 
     def set(self, name: str, count: int) -> None:
         """Change a limit's count, in every worker within 2 s. It lasts until `reset`.

@@ -8,6 +8,7 @@ from tarry._jobs.model.job_log import MAX_LOG_BYTES, LogChunk, size_of
 from tarry._jobs.runtime import complete
 from tarry._jobs.runtime.outcome import RunKey
 from tarry._jobs.state.engine import Engine
+from tarry._jobs.state.splitting import split_around_locks
 
 # A job that ends sooner after a line stores that line with its outcome, in the same request.
 STORE_AFTER = 0.25
@@ -59,5 +60,8 @@ class PendingLogs:
             due = [run for run, since in self._since.items() if since <= now - STORE_AFTER]
             due = sorted(due, key=self._since.__getitem__)[:_RUNS_AT_ONCE]
             self._since |= dict.fromkeys(due, now)
-        if logs := self.of(due):
+        split_around_locks(due, self._store)
+
+    def _store(self, runs: Iterable[RunKey]) -> None:
+        if logs := self.of(runs):
             self.forget(logs, but=complete.record_logs(self._engine, logs))
