@@ -1,5 +1,6 @@
 """Print each target beside the stored figure. The README's table is made here too."""
 
+import re
 from typing import NamedTuple
 
 from benchmarks.figures import saved
@@ -7,6 +8,7 @@ from benchmarks.harness import table
 from benchmarks.servers import NETWORK_STORES, STORES, TITLES
 
 PEERS = {"sqlite": "Huey", "postgres": "PgQueuer", "redis": "Taskiq", "mysql": "Celery"}
+_TRAILING_ZEROS = re.compile(r"\.0+(?!\d)")
 
 
 class Target(NamedTuple):
@@ -110,7 +112,7 @@ def _verdict(target, store, figures):
 
 def _goal(target):
     bounds = (target.form.format(bound) for bound in dict.fromkeys(target.bounds.values()))
-    return f"{'≤' if target.is_ceiling else '≥'} {', '.join(bounds).replace('.0', '')}"
+    return f"{'≤' if target.is_ceiling else '≥'} {_TRAILING_ZEROS.sub('', ', '.join(bounds))}"
 
 
 def targets(figures):

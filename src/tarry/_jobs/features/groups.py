@@ -198,6 +198,7 @@ class BulkGroups(JobFeature):
         path = (
             None if bulk.per is None else KeyPath.declare(self._engine.core, task, bulk.per, "per=")
         )
+        self._engine.timers.shortest = min(self._engine.timers.shortest, bulk.wait or math.inf)
         task.add_settings(_TaskGroups(bulk.size, bulk.wait, path))
         task.has_metadata = task.checked_at_admission = task.wrapped = True
 

@@ -45,6 +45,7 @@ class Timers:
 
     def __init__(self, core: Core, monotonic: Callable[[], float]) -> None:
         self._core, self._monotonic = core, monotonic
+        self.shortest = _POLL  # of the timers that must be on time without a notification
         self.handlers: dict[str, Callable[[list[str]], None]] = {}
 
     def follow_up(self, tx: JobTransaction) -> None:
@@ -70,6 +71,7 @@ class Timers:
         """Fire due timers, and return the time until it is worth looking again."""
         store = self._core.store
         after, size = None, _FIRST_PAGE
+        poll = _POLL if store.pushes else min(_POLL, self.shortest + 0.1)
         while records := store.scan(_PREFIX, size, after):
             now = store.now()
             early = now + _HEAD_START if follow_ups_too else now
@@ -82,9 +84,9 @@ class Timers:
                 self._fire(known)
                 return 0
             if _due(records[-1].key) > early or len(records) < size:
-                return min([_POLL, *(_due(r.key) - now for r in records if _due(r.key) > now)])
+                return min([poll, *(_due(r.key) - now for r in records if _due(r.key) > now)])
             after = records[-1].key
-        return _POLL
+        return poll
 
     def are_late(self) -> bool:
         """Whether workers have fallen behind with the timers."""

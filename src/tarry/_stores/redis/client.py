@@ -35,7 +35,7 @@ class _RequestCounter:
         self.number = 0
 
 
-class Route:
+class ServerRoute:
     """The way to one server."""
 
     def __init__(self, connect: Callable[[float], RedisConnection], size: int | None) -> None:
@@ -59,7 +59,9 @@ class Route:
 
 
 class RedisClient:
-    def __init__(self, config: RedisConfig, prefix: bytes, timeout: float, route: Route) -> None:
+    def __init__(
+        self, config: RedisConfig, prefix: bytes, timeout: float, route: ServerRoute
+    ) -> None:
         self.route, self.prefix = route, prefix
         self.description = config.description
         self.timeout = timeout

@@ -13,13 +13,13 @@ from tarry._stores.redis import memory, rows, scripts
 from tarry._stores.redis.client import RedisClient
 from tarry._stores.redis.queue_names import QueueNames
 from tarry._stores.redis.scripts import Argument, counted
-from tarry._stores.redis.transaction import Attempt, Reads
+from tarry._stores.redis.transaction import CommitAttempt, Reads
 
 _shared_fields = attrgetter("token", "result", "keep", "metadata")
 _header_fields = attrgetter(*(f for f in JobRow.__struct_fields__ if f not in ("id", "payload")))
 
 
-class Snapshot:
+class SlotSnapshot:
     """Jobs and records as they were at one moment."""
 
     def __init__(self, client: RedisClient, names: QueueNames) -> None:
@@ -33,8 +33,8 @@ class Snapshot:
         self._empty_queues: set[str] = set()
 
     @staticmethod
-    def load(client: RedisClient, names: QueueNames, reads: Reads) -> "Snapshot":
-        snapshot = Snapshot(client, names)
+    def load(client: RedisClient, names: QueueNames, reads: Reads) -> "SlotSnapshot":
+        snapshot = SlotSnapshot(client, names)
         snapshot.add(reads)
         return snapshot
 
@@ -79,10 +79,10 @@ class Snapshot:
     def is_current(self) -> bool:
         """Whether nothing that it holds has changed."""
         reads = Reads([*self.headers], [*self.records], False)
-        again = Snapshot.load(self.client, self._names, reads)
+        again = SlotSnapshot.load(self.client, self._names, reads)
         return (again.revisions, again.records) == (self.revisions, self.records)
 
-    def arguments(self, tx: Transaction, attempt: Attempt) -> list[Argument]:
+    def arguments(self, tx: Transaction, attempt: CommitAttempt) -> list[Argument]:
         """The transaction, as lua/plan_commit.lua reads it."""
         revisions = [revision or b"" for revision in self.revisions.values()]
         versions = [(raw or b"")[: rows.VERSION_BYTES] for raw in self.records.values()]
@@ -93,14 +93,14 @@ class Snapshot:
             *_endings(attempt.endings), *_writes(self, tx, attempt.version),
         ]  # fmt: skip
 
-    def commit(self, tx: Transaction, attempt: Attempt) -> Any:
+    def commit(self, tx: Transaction, attempt: CommitAttempt) -> Any:
         script = scripts.COMMIT_NEW_WORK if memory.is_new_work(tx, self.headers) else scripts.COMMIT
         return self.client.run_script(script, "", 0, *self.arguments(tx, attempt))
 
-    def release(self, attempt: Attempt) -> None:
-        nothing = Attempt(attempt.version, [], attempt.reserved)
+    def release(self, attempt: CommitAttempt) -> None:
+        nothing = CommitAttempt(attempt.version, [], attempt.reserved)
         with contextlib.suppress(StoreUnavailable):  # then they expire
-            Snapshot(self.client, self._names).commit(Transaction(0, {}, {}), nothing)
+            SlotSnapshot(self.client, self._names).commit(Transaction(0, {}, {}), nothing)
 
 
 def _endings(endings: Sequence[Ending]) -> list[Argument]:
@@ -112,7 +112,7 @@ def _endings(endings: Sequence[Ending]) -> list[Argument]:
     return arguments
 
 
-def _writes(snapshot: Snapshot, tx: Transaction, version: bytes) -> list[Argument]:
+def _writes(snapshot: SlotSnapshot, tx: Transaction, version: bytes) -> list[Argument]:
     """The writes of `tx`, in the order in which lua/plan_commit.lua reads them."""
     # A stored job that is added again is deleted first.
     jobs = {i: (b"", b"") for i in (*tx.removed, *tx.added) if snapshot.headers.get(i)}

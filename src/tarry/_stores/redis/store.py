@@ -32,14 +32,14 @@ from tarry._stores.contract import (
     T,
 )
 from tarry._stores.redis import checkpointing, conditional, rows, scripts
-from tarry._stores.redis.client import RedisClient, Route
+from tarry._stores.redis.client import RedisClient, ServerRoute
 from tarry._stores.redis.config import RedisConfig
 from tarry._stores.redis.connector import Connector, parse_info
 from tarry._stores.redis.errors import OutOfMemory
 from tarry._stores.redis.notifier import RedisNotifier
 from tarry._stores.redis.queue_names import QueueNames
 from tarry._stores.redis.scripts import Argument, counted
-from tarry._stores.redis.snapshot import Snapshot
+from tarry._stores.redis.snapshot import SlotSnapshot
 from tarry._stores.redis.transaction import Reads, Transactor
 
 _STEP = 1000  # jobs or records for one script, because the server does nothing else meanwhile
@@ -73,7 +73,7 @@ class SlotStore(Store):
         self.client, self._notifier = client, notifier
         self._record_prefix = client.prefix + b"record:"
         self.names = QueueNames(self.read)
-        self._transactor = Transactor(client, partial(Snapshot.load, client, self.names))
+        self._transactor = Transactor(client, partial(SlotSnapshot.load, client, self.names))
 
     def insert(self, jobs: Sequence[NewJob]) -> bool:
         if not jobs:
@@ -170,7 +170,7 @@ class SlotStore(Store):
 
     def get(self, ids: Collection[str], *, payloads: bool = True) -> dict[str, JobRow]:
         return (
-            Snapshot.load(self.client, self.names, Reads([*ids], [], payloads)).begin().jobs
+            SlotSnapshot.load(self.client, self.names, Reads([*ids], [], payloads)).begin().jobs
             if ids
             else {}
         )
@@ -292,12 +292,12 @@ class RedisStore(SlotStore):
         prefix = namespace_prefix(namespace)
         self._config, self._connector = config, Connector(config, prefix, migrate)
         client = RedisClient(
-            config, prefix, timeout, Route(self._connector.connect, config.max_connections)
+            config, prefix, timeout, ServerRoute(self._connector.connect, config.max_connections)
         )
         super().__init__(client, RedisNotifier(client, channel_of(namespace, config.db)))
 
     def migrate(self) -> tuple[int, int]:
-        with closing(Route(partial(self._connector.connect_to, None), 1)) as route:
+        with closing(ServerRoute(partial(self._connector.connect_to, None), 1)) as route:
             client = RedisClient(self._config, self.client.prefix, self.timeout, route)
             found: int = client.run_script(scripts.MIGRATE, 1)
         self._connector.refuse_newer_format(found)

@@ -34,7 +34,7 @@ class Reads(NamedTuple):
 
 
 @dataclass
-class Attempt:
+class CommitAttempt:
     """What a commit needs besides the writes. lua/plan_commit.lua explains reservations."""
 
     version: bytes
@@ -52,10 +52,10 @@ class ReadSet(Protocol):
     def is_consistent(self) -> bool:
         """Whether all that was read existed at one moment. A commit checks that too."""
 
-    def commit(self, tx: Transaction, attempt: Attempt) -> Any:
+    def commit(self, tx: Transaction, attempt: CommitAttempt) -> Any:
         """Return the reply of lua/commit.lua."""
 
-    def release(self, attempt: Attempt) -> None:
+    def release(self, attempt: CommitAttempt) -> None:
         """End the attempt's reservations."""
 
 
@@ -65,7 +65,7 @@ class Transactor:
         self._hot_keys = HotKeys()
 
     def run(self, decide: Decide[T], reads: Reads) -> T:
-        attempt = Attempt(os.urandom(rows.VERSION_BYTES), reads.finishing.endings)
+        attempt = CommitAttempt(os.urandom(rows.VERSION_BYTES), reads.finishing.endings)
         arrived, conflicts = reads.since or 0, 0
         hot_key, queued = self._hot_keys.find(reads.ids, reads.keys), False
         with contextlib.ExitStack() as cleanup:

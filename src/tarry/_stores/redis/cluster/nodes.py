@@ -13,7 +13,7 @@ from tarry._errors import TarryError
 from tarry._forking import reset_after_fork, start_thread
 from tarry._stores.common.pool import ConnectionPool, PoolTimeout, ServerFull
 from tarry._stores.partial_outage import is_skipping
-from tarry._stores.redis.client import Route
+from tarry._stores.redis.client import ServerRoute
 from tarry._stores.redis.config import Node, RedisConfig
 from tarry._stores.redis.connection import RedisConnection, time_left
 from tarry._stores.redis.connector import Connector
@@ -129,7 +129,7 @@ class Nodes:
             pool.close_all()
 
 
-class SlotRoute(Route):
+class SlotRoute(ServerRoute):
     """The way to the primary of one prefix. Without a prefix, to any primary that is up."""
 
     def __init__(self, nodes: Nodes, prefixes: list[bytes]) -> None:

@@ -18,7 +18,7 @@ from tarry._stores.redis.config import RedisConfig
 from tarry._stores.redis.connector import PARTITIONED, Connector
 from tarry._stores.redis.errors import Locked
 from tarry._stores.redis.notifier import RedisNotifier
-from tarry._stores.redis.snapshot import Snapshot
+from tarry._stores.redis.snapshot import SlotSnapshot
 from tarry._stores.redis.store import SlotStore, channel_of, namespace_prefix
 from tarry._stores.redis.transaction import Reads
 from tarry._stores.timeouts import call_timeout, until
@@ -33,8 +33,8 @@ class Partition(SlotStore):
         """By a script, so that it waits for locks."""
         return self.load(Reads([], [*keys], False)).begin().records if keys else {}
 
-    def load(self, reads: Reads) -> Snapshot:
-        return Snapshot.load(self.client, self.names, reads)
+    def load(self, reads: Reads) -> SlotSnapshot:
+        return SlotSnapshot.load(self.client, self.names, reads)
 
     def migrate(self) -> tuple[int, int]:
         found: int = self.client.run_script(scripts.MIGRATE, 1)

@@ -26,8 +26,8 @@ from tarry._stores.redis.cluster.partitions import Partitions
 from tarry._stores.redis.cluster.replicated import Replicated
 from tarry._stores.redis.errors import Locked
 from tarry._stores.redis.scripts import Argument, counted
-from tarry._stores.redis.snapshot import Snapshot
-from tarry._stores.redis.transaction import Attempt, Reads
+from tarry._stores.redis.snapshot import SlotSnapshot
+from tarry._stores.redis.transaction import CommitAttempt, Reads
 
 # After this long, another process may abort a transaction that has been prepared.
 _PATIENCE = 1.0
@@ -39,7 +39,7 @@ _START_AGAIN = [b"stale", b""]
 class SpanningSnapshot:
     def __init__(self, partitions: Partitions, replicated: Replicated, reads: Reads) -> None:
         self._partitions, self._replicated, self._reads = partitions, replicated, reads
-        self._parts: dict[int, Snapshot] = {}
+        self._parts: dict[int, SlotSnapshot] = {}
         self._requests = 0
         finishing = reads.finishing
         for index in partitions.by_job(finishing.endings, lambda ending: ending.id):
@@ -58,11 +58,11 @@ class SpanningSnapshot:
         self.now: float = max([part.now for part in self._parts.values()], default=0)
         self.now = self.now or partitions.now()
 
-    def _part(self, index: int) -> Snapshot:
+    def _part(self, index: int) -> SlotSnapshot:
         if index not in self._parts:
             partition = self._partitions.all[index]
             partition.client.check_reachable()
-            self._parts[index] = Snapshot(partition.client, partition.names)
+            self._parts[index] = SlotSnapshot(partition.client, partition.names)
         return self._parts[index]
 
     def _load(self, ids: Iterable[str], keys: Iterable[str]) -> None:
@@ -97,11 +97,11 @@ class SpanningSnapshot:
         once_each = self._requests == len(parts)
         return all(part.is_current() for part in (parts[:-1] if once_each else parts))
 
-    def release(self, attempt: Attempt) -> None:
+    def release(self, attempt: CommitAttempt) -> None:
         for part in self._parts.values():
             part.release(attempt)
 
-    def commit(self, tx: Transaction, attempt: Attempt) -> Any:
+    def commit(self, tx: Transaction, attempt: CommitAttempt) -> Any:
         if not self._unblock(tx):
             return _START_AGAIN
         shares = self._split(tx)

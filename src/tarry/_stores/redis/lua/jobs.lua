@@ -34,8 +34,16 @@ local function pack_detail(job)
     #job.owner, job.owner, #job.wait_queue, job.wait_queue) .. job.extra
 end
 
+-- Many jobs of a script share their group, and joining texts is slow.
+local ids_keys, queue_keys = { {}, {}, {}, {}, {}, {}, {} }, {}
+
 local function ids_key(state, group)
-  return P .. 'ids:' .. STATES[state] .. ':' .. group
+  local key = ids_keys[state][group]
+  if not key then
+    key = P .. 'ids:' .. STATES[state] .. ':' .. group
+    ids_keys[state][group] = key
+  end
+  return key
 end
 
 local function groups_key(state)
@@ -112,17 +120,23 @@ end
 -- a queue. Any other set holds plain ids, scored by `due`.
 local function order_key(job)
   if job.state == READY then
-    return P .. 'queue:' .. split(job.group), true
+    queue_keys[job.group] = queue_keys[job.group] or P .. 'queue:' .. split(job.group)
+    return queue_keys[job.group], true
   elseif job.state == WAITING then
     return job.wait_queue ~= '' and P .. 'gate' .. job.wait_queue, true
   end
   return job.state ~= RUNNING and due_key(job.state), false
 end
 
+local registered = {}
 local function register_group(job)
-  buffer_member(groups_key(job.state), job.group)
-  if job.state == READY then
-    buffer_member(P .. 'queues', (split(job.group)))
+  local key = ids_key(job.state, job.group)
+  if not registered[key] then
+    registered[key] = true
+    buffer_member(groups_key(job.state), job.group)
+    if job.state == READY then
+      buffer_member(P .. 'queues', (split(job.group)))
+    end
   end
 end
 
@@ -139,7 +153,7 @@ local function store_job(job)
   buffer_write('ZADD', ids_key(job.state, job.group), '0', id)
   register_group(job)
   if key and is_queue then
-    buffer_write('ZADD', key, 0 - job.priority, queue_entry(job))
+    buffer_write('ZADD', key, job.priority == 0 and '0' or 0 - job.priority, queue_entry(job))
   elseif key then
     buffer_write('ZADD', key, number_text(job.due), id)
   end

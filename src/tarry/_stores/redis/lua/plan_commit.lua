@@ -25,9 +25,12 @@ local function plan_commit()
     end
   end
 
+  local read_headers = {} -- so that `change_jobs` need not fetch them again
+
   local function find_stale()
-    local _, current = fetch_headers(read_ids)
+    local stored, current = fetch_headers(read_ids)
     for i, revision in ipairs(current) do
+      read_headers[read_ids[i]] = stored[i]
       if (revision or '') ~= revisions[i] then
         return 'j' .. read_ids[i]
       end
@@ -84,21 +87,18 @@ local function plan_commit()
     return limit > 0 and used + growth > memory_share * limit
   end
 
-  -- A marked queue's name has the job's `min_format`, which can only be raised.
-  local function format_of(job)
-    return tonumber(job.group:match('^\16(%d%d%d)')) or 1
-  end
-
   -- An empty header deletes the job. An empty payload leaves the stored payload as it is.
   local function change_jobs()
-    for i, stored in ipairs((fetch_headers(ids))) do
-      local old = decode(ids[i], stored)
+    local fetched = not read_headers[ids[1]] and fetch_headers(ids)
+    for i, id in ipairs(ids) do
+      local old = decode(id, fetched and fetched[i] or read_headers[id])
       if headers[i] == '' then
         delete_job(old)
       else
         local job = decode(ids[i], headers[i])
         job.version, job.sequence, job.extra = version, old.sequence, old.extra
-        if format_of(job) <= format_of(old) then
+        -- A marked queue's name has the job's `min_format`, which can only be raised.
+        if job.group ~= old.group and min_format(job.group) <= min_format(old.group) then
           job.group = old.group
         end
         unindex(old)
