@@ -40,7 +40,7 @@ TARGETS = [
     ),
     *(
         Target(f"{title}, over Celery", [f"celery_projects.{name}.ratio"], {"redis": least},
-               "{:.2f}x")
+               "{:.1f}x" if least > 1 else "{:.2f}x")
         for title, name, least in (
             ("Drain of Celery tasks with acks_late", "drain_late", 6),
             ("Drain of Celery tasks by default", "drain", 2),

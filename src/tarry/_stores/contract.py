@@ -197,6 +197,7 @@ class Success(Struct, gc=False, array_like=True):
     result: bytes
     keep: float  # seconds until it may be pruned
     attachment: bytes = b""  # for `Feature.on_attachment`; a store does not read it
+    metadata: bytes = b""  # the job's, if the run itself has changed it; nor does it read this
 
 
 class Ending(Struct, gc=False):

@@ -23,6 +23,7 @@ class StartMetadata(FeatureMetadata):
 
 class AtMostOnce(JobFeature):
     options = frozenset({"on_crash"})
+    batched_fields = frozenset({"started_under"})  # it may stay: a replay gets another token
 
     def configure(self, task: Definition, options: Mapping[str, Any]) -> None:
         on_crash = options.get("on_crash", "retry")

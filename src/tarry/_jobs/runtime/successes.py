@@ -68,7 +68,7 @@ class SuccessBatch:
             self._add(success, claimed.get(success.id), progress.get((success.id, success.token)))
 
     def _add(self, success: Success, job: Claimed | None, report: ProgressReport | None) -> None:
-        stored = job.metadata if job else b""
+        stored = success.metadata or (job.metadata if job else b"")
         if stored not in self._plans:
             self._plans[stored] = self._plan(stored)
         plan = self._plans[stored]

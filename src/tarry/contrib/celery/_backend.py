@@ -1,11 +1,14 @@
 """A Celery result backend on a store's records."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import msgspec
 from celery import states
 from celery.result import GroupResult, ResultSet
 from kombu.exceptions import EncodeError
+from kombu.utils import json
 from kombu.utils.encoding import ensure_bytes
 
 from tarry._errors import StoreUnavailable, TooLarge
@@ -33,6 +36,7 @@ class StoreBackend(_internals.KeyValueBase):
         given = {**(conf.broker_transport_options or {})}
         given.update(conf.result_backend_transport_options or {})
         self.engine = shared_app(url, CeleryOptions.of(given))._engine
+        self._has_plain_json = self.encoder is json.dumps and not self.compression
         self._failure_expires = self.prepare_expires(conf.result_failure_expires)
 
     def __reduce__(self, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
@@ -84,9 +88,18 @@ class StoreBackend(_internals.KeyValueBase):
 
     # States
 
+    def _encode_state(self, meta: Meta) -> str | bytes:
+        """kombu takes several times longer over the commonest results, for the same JSON."""
+        is_simple = meta["result"] is None or type(meta["result"]) in (bool, int)
+        if is_simple and self._has_plain_json and not meta["children"] and "args" not in meta:
+            with contextlib.suppress(ValueError):  # thousands of digits, or half a surrogate pair
+                return msgspec.json.encode(meta)
+        encoded: str | bytes = self.encode(meta)
+        return encoded
+
     def write_state(self, task_id: str, meta: Meta, request: Any) -> None:
         state, box = meta["status"], Outbox.on(self.engine)
-        value = self.seal(self.encode(meta), SUCCEEDED if state == states.SUCCESS else OTHER)
+        value = self.seal(self._encode_state(meta), SUCCEEDED if state == states.SUCCESS else OTHER)
         ttl = self._failure_expires if state == states.FAILURE else self.expires
         write = ResultWrite(self.get_key_for_task(task_id), value, ttl, guarded=True)
         if box is None:

@@ -90,13 +90,17 @@ class TaskRunner:
             box.holds_callbacks, box.is_observed = True, self._is_observed(task)
             is_first = job.attempt == 1 and metadata.key == key_of(box.task_id)
             box.may_have_succeeded = redelivered or not is_first
-        if not (task.acks_late or mark_started(run)):
+        marked = b"" if task.acks_late else mark_started(run)
+        if marked is None:
             return Outcome.unstarted(job.id, run._token)
         self._runs_left -= 1
         run._last_in_process = self._runs_left <= 0
         if signals.task_received.receivers:
             self._announce(task, message, request)
-        return self._trace(run, task, message, request, box)
+        outcome = self._trace(run, task, message, request, box)
+        if isinstance(outcome, Success):
+            outcome.metadata = marked
+        return outcome
 
     def _sent_by_name(self, run: Run, args: Any, kwargs: Any) -> TaskMessage:
         """For a job from `App.send` or `tarry enqueue`."""
@@ -168,11 +172,7 @@ class TaskRunner:
         elif task.ignore_result or request.get("ignore_result"):
             value = None
         result = self._engine.core.cipher.seal(_shown(value, shown))
-        if task.acks_late:
-            return Success(run.id, run._token, result, run._task.policy.keep, box.attachment())
-        # The mark has changed the job, so the way that does not read it would be refused.
-        kind = OutcomeKind.SUCCEEDED
-        return Outcome(run.id, run._token, kind, result=result, attachment=box.attachment())
+        return Success(run.id, run._token, result, run._task.policy.keep, box.attachment())
 
     def _failed(self, run: Run, box: Outbox, error: BaseException) -> Outcome:
         failure = Failure.of(error)

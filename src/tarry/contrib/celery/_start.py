@@ -12,8 +12,8 @@ from tarry._jobs.state.transaction import JobTransaction
 from tarry._stores.contract import Checkpoint
 
 
-def mark_started(run: Run) -> bool:
-    """Return whether the task may start."""
+def mark_started(run: Run) -> bytes | None:
+    """Return the job's new metadata, as far as it is known. None if the task may not start."""
     job, token, engine = run._job, run._token, run._engine
     metadata = JobMetadata.load(job.metadata)
     metadata.of(StartMetadata).started_under = token
@@ -28,8 +28,9 @@ def mark_started(run: Run) -> bool:
 
     try:
         mark = Checkpoint(job.id, token, job.metadata, metadata.dump(), {})
-        if engine.core.store.checkpoint([mark]):
-            return True
-        return engine.transact(decide, [job.id], payloads=False)  # a refusal proves nothing
+        stored = bool(engine.core.store.checkpoint([mark]))  # a refusal proves nothing
+        return (
+            mark.metadata if stored or engine.transact(decide, [job.id], payloads=False) else None
+        )
     except StoreUnavailable:
-        return False
+        return None
