@@ -80,6 +80,7 @@ test-wine: .venv/dev
 	    --ignore-glob "*test_concurrency.py" --ignore-glob "*test_open_transactions.py"
 	$(WINE_PYTEST) -m logic -k "not encrypt" tests/jobs tests/workflows tests/cron tests/guards \
 	    tests/cache --ignore tests/cache/test_callables.py --ignore tests/cache/test_references.py
+	$(WINE_PYTEST) --stores sqlite,memory tests/copying --ignore tests/copying/test_route.py
 
 # Tests that use each dependency, with every dependency at the lowest version that we declare.
 LOWEST_PYTEST := .venv-lowest/bin/pytest -n 2 --dist loadgroup

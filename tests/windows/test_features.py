@@ -36,8 +36,8 @@ def test_the_example_of_the_readme(cluster):
 def test_the_command_keeps_stars_and_writes_any_character(cluster):
     cluster.app.counts()  # makes the file
     (cluster.folder / "a file").touch()
-    added = cluster.cli("enqueue", "echo", "value=病院")
-    assert "病院" in cluster.cli("job", added.stdout.strip(), "--args").stdout
+    added = cluster.cli("enqueue", "病院")
+    assert "病院" in cluster.cli("job", added.stdout.strip()).stdout
     assert "'*'" in cluster.cli("job", "*").stderr
 
 

@@ -27,7 +27,8 @@ fi
 if [ "$root/constraints.txt" -nt "$folder/installed" ]; then
     "$root/.venv/bin/uv" pip install --quiet --target "$packages" --python "$root/.venv/bin/python" \
         --python-platform windows --python-version "$version" -c "$root/constraints.txt" \
-        -e "$root[web,redis]" hypothesis sqlalchemy pytest pytest-timeout pytest-xdist
+        -e "$root[web,postgres,mysql,redis]" aiosqlite asgiref asyncpg flask hypothesis \
+        psycopg2-binary "sqlalchemy[asyncio]" wrapt pytest pytest-timeout pytest-xdist
     # Wine 8 aborts in the WMI queries that Python's `platform` module makes if it can.
     printf '%s\n' "Z:$root/src" "import sys; sys.modules['_wmi'] = None" > "$packages/checkout.pth"
     touch "$folder/installed"
