@@ -56,7 +56,7 @@ if __name__ == "__main__":
         work_for_15_minutes(app)
         with app.worker(), serving(tarry.web.asgi(app, auth=token)) as origin:
             browser = playwright.chromium.launch(executable_path=binary("chromium", "chromium"))
-            page = browser.new_page(viewport={"width": 1280, "height": 1010})
+            page = browser.new_page(viewport={"width": 1280, "height": 1070})
             page.goto(f"{origin}/#token={token}", wait_until="commit")
             page.get_by_role("heading", name="Overview").wait_for()
             page.wait_for_load_state()
