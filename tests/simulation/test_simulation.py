@@ -35,10 +35,10 @@ def test_a_seed_repeats_exactly():
     ("bug", "promise", "first_seed"),  # a seed that is known to find it only saves time
     [
         ("lost-claim", "every job ends", 6),
-        ("paused-queue", "every job ends", 75),
-        ("duplicate-link", "a chain keeps its order", 3),
+        ("paused-queue", "every job ends", 104),
+        ("duplicate-link", "a chain keeps its order", 25),
         ("pruned-members", "a callback finds its members", 3),
-        ("early-admission", "a rate holds", 15),
+        ("early-admission", "a rate holds", 17),
     ],
 )
 def test_a_bug_that_is_put_back_is_found_and_repeats(bug, promise, first_seed):
