@@ -76,7 +76,9 @@ def admit(
             checked.append(job)
         elif task.counted_at_admission:
             checked.append(job)
-            unread.add(job.id)
+            # One that waited for a process may have been blocked by a try whose reply was lost.
+            if not runs_apart(task, metadata or JobMetadata()):
+                unread.add(job.id)
         elif task.isolated or (metadata and runs_apart(task, metadata)):
             isolated.append(job)
         else:
