@@ -9,13 +9,11 @@ from datetime import UTC, datetime, timedelta
 from importlib.resources import files
 
 import jsonschema
-import msgspec
 import pytest
 
 import tarry
 from tarry._brokers import envelope, intake
 from tarry._jobs.state.pruning import prune
-from tarry._jobs.state.status import visible_arguments
 from tarry._stores.contract import NewJob
 from tarry.testing import Clock, drain, inline, isolated
 from tests.brokers.support import message
@@ -56,9 +54,8 @@ def app(make):
 
 def kept(app, job_id):
     """The bytes that a job made of an unreadable message holds."""
-    args = msgspec.json.encode(visible_arguments(app._engine, app.job(job_id)._row()))
-    found = app._engine.tasks["tarry.unreadable_message"].signature.decode(args)[1]
-    return found["file"].open().read() if "file" in found else found["text"].encode()
+    found = app.job(job_id).status().args
+    return found["file"].open().read() if found.get("file") else found["text"].encode()
 
 
 def test_what_tarry_publishes_fits_the_schema(app):

@@ -87,7 +87,9 @@ def _start_owner(kind, folder):
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=errors,
-            process_group=0,  # Ctrl-C must not interrupt it while it stops the server
+            # Ctrl-C must not interrupt it while it stops the server. Nor must the SIGHUP that a
+            # mere process group gets, if its parent dies while the server is stopped by a signal.
+            start_new_session=True,
         )
     _owners.append(owner)
     with owner.stdout:

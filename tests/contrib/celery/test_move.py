@@ -1,5 +1,6 @@
 """`tarry celery move`, from Redis. The tests from RabbitMQ are with those of brokers."""
 
+import gc
 import sys
 
 import pytest
@@ -19,6 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.stores("sqlite", soak="shared")]
 def old_url():
     with RedisServer() as redis:
         yield redis.url
+        gc.collect()  # Celery's results talk to their server when they are collected
 
 
 def test_an_interrupted_move_loses_and_repeats_nothing(old_url, url, namespace, monkeypatch):
