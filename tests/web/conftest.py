@@ -1,5 +1,4 @@
 import pytest
-from playwright.sync_api import expect, sync_playwright
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
@@ -19,6 +18,9 @@ def client(app):
 
 @pytest.fixture(scope="module")
 def browser():
+    # Here, because `make test-lowest` runs the other tests of this folder without it.
+    from playwright.sync_api import expect, sync_playwright
+
     path = binary("chromium", "chromium")
     with sync_playwright() as playwright:
         expect.set_options(timeout=TIME_LIMIT)
