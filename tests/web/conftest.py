@@ -37,6 +37,8 @@ def root(app):
 @pytest.fixture
 def page(browser, root):
     """Signed in by the link that `tarry dashboard` prints. Any script or policy error fails."""
+    from playwright.sync_api import expect
+
     with browser.new_context(timezone_id="Asia/Bangkok", locale="en-GB") as context:
         context.set_default_timeout(TIME_LIMIT)
         page, faults = context.new_page(), []
