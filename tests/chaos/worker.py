@@ -61,9 +61,16 @@ def beat(heart):
 
 def prune_early(engine, rows):
     """A full Redis loses succeeded jobs on purpose. Journal them first, so they are checked too."""
+    has_tags = any(row.task == "rated" for row in rows)
+    tagged = {status.id for status in app.jobs(tag="rated")} if has_tags else ()
     for row in rows:
         with contextlib.suppress(tarry.JobNotFound):  # another worker has pruned it
             if (status := app.job(row.id).status()).state == "succeeded":
+                lines = (
+                    [line.message for line in app.job(row.id).logs()] if row.id in tagged else []
+                )
+                if lines:  # another worker may have pruned them just now, and has then noted them
+                    note("tagged", job=row.id, log=lines)
                 note("stored", **final_state(status))
     return _prune(engine, rows)
 

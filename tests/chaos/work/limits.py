@@ -9,6 +9,9 @@ from tests.chaos.settings import CONCURRENCY, PERIOD, RATE, TENANTS, UNIQUE_KEYS
 from tests.chaos.work.base import Request, end_as_planned, running, task
 from tests.support.cluster import wait_at
 
+log = logging.getLogger("chaos")
+log.setLevel(logging.INFO)  # the workers' own level is WARNING
+
 ENDINGS = ["succeed", "succeed", "retry", "fail"]
 
 
@@ -25,7 +28,7 @@ def limited(tenant: str, ending: str = "succeed", gate: str = "") -> str:
 def rated(tenant: str) -> str:
     with running(tenant=tenant) as name:
         tarry.current().progress(1, 1, name)
-        logging.getLogger("chaos").info(name)
+        log.info(name)
         return name
 
 
