@@ -82,6 +82,10 @@ class RedisClient:
         """Send a plain command. It must be safe to repeat."""
         return self._request(None, b"", command, None)
 
+    def now(self) -> float:
+        seconds, microseconds = self.execute(b"TIME")
+        return int(seconds) + int(microseconds) / 1e6
+
     def last_answer(self, since: float) -> float:
         """When the server last answered any thread, or `since` if that is later."""
         return max(since, self._answered_at)

@@ -43,10 +43,7 @@ class Connector:
             if not self._has_opened_namespace:  # a running process goes on through an upgrade
                 self.refuse_newer_format(found)
             if found < scripts.BASE_FORMAT and not self._migrate:
-                raise ConfigError(
-                    f"{self._config.description} is not set up for this version of tarry, and "
-                    "migrate is off: run `tarry migrate`"
-                )
+                raise self.not_set_up()
         except BaseException:
             connection.close()
             raise
@@ -69,6 +66,12 @@ class Connector:
             raise
         self._has_answered = True
         return connection
+
+    def not_set_up(self) -> ConfigError:
+        return ConfigError(
+            f"{self._config.description} is not set up for this version of tarry, and "
+            "migrate is off: run `tarry migrate`"
+        )
 
     def refuse_newer_format(self, found: int) -> None:
         if found > PARTITIONED:

@@ -273,8 +273,7 @@ class SlotStore(Store):
         ]
 
     def now(self) -> float:
-        seconds, microseconds = self.client.execute(b"TIME")
-        return int(seconds) + int(microseconds) / 1e6
+        return self.client.now()
 
     def publish(self, channel: str, message: str = "") -> None:
         self._notifier.publish(channel, message)

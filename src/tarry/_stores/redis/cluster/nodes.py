@@ -130,7 +130,7 @@ class Nodes:
 
 
 class SlotRoute(ServerRoute):
-    """The way to the primary of one prefix. Without a prefix, to any primary that is up."""
+    """The way to the primary of a prefix. Of several, it takes the first that is up."""
 
     def __init__(self, nodes: Nodes, prefixes: list[bytes]) -> None:
         self._nodes, self._prefixes = nodes, prefixes

@@ -89,10 +89,7 @@ class Partitions:
         is_new = migrate and client.execute(b"HSETNX", client.prefix + b"meta", b"format", own)
         found = client.run_script(scripts.MIGRATE, 0)
         if not found:
-            raise ConfigError(
-                f"{client.description} is not set up for this version of tarry, and migrate is "
-                "off: run `tarry migrate`"
-            )
+            raise self.nodes.connector.not_set_up()
         if found != own:
             self.nodes.connector.refuse_newer_format(found)
             raise ConfigError(
@@ -106,8 +103,7 @@ class Partitions:
 
     def now(self) -> float:
         self._open()
-        seconds, microseconds = self.any_node.execute(b"TIME")
-        return int(seconds) + int(microseconds) / 1e6
+        return self.any_node.now()
 
     def by_job(self, items: Iterable[T], job_id: Callable[[T], str]) -> dict[int, list[T]]:
         groups, last, group = defaultdict[int, list[T]](list), None, list[T]()
