@@ -72,3 +72,19 @@ def test_a_long_timed_job_does_not_turn_off_prefetch(worker):
     worker.app.enqueue_many([worker.nap.prepare(0)] * 1000)
     assert worker.run(6) == {"running": 1, "succeeded": 1000}
     assert worker.network.requests["claim_many"] < 20
+
+
+@pytest.mark.parametrize("limit", [8, 16, tarry.Limit(2, per="key")], ids=["8", "16", "per key"])
+def test_jobs_under_a_limit_return_to_handoffs_after_a_claim(worker, limit, monkeypatch):
+    def request(process, name, *args, send=worker.network.request, **kwargs):
+        worker.kernel.sleep(0.02 if name == "transact" else 0.01)  # two round trips, or one
+        return send(process, name, *args, **kwargs)
+
+    @worker.app.task(name="limited", concurrency=limit)
+    def limited(key: int):
+        worker.kernel.sleep(worker.kernel.random.random() * 0.001)
+
+    monkeypatch.setattr(worker.network, "request", request)
+    worker.app.enqueue_many([limited.prepare(number % 6) for number in range(1000)])
+    assert worker.run(15) == {"succeeded": 1000}
+    assert worker.network.requests["claim_many"] < 20

@@ -24,6 +24,7 @@ from tarry._worker.supervisor.prefetch import claims_of
 _EAGER_POLL = 0.005
 _POLL_GAP_PER_QUEUE = 0.0005  # a poll reads the first job of each queue that has one
 _MOST_FOR_HANDOFF = 250  # successes; after more, one claim costs less than reading each next job
+_WAIT_FOR_CLAIM = 0.2  # the longest that outcomes wait for a claim to end
 
 
 class Claimer:
@@ -52,6 +53,8 @@ class Claimer:
         self.claiming: str | None = None  # the token of the claim that is under way
         # Held by a claim or a handoff, so that they do not both fill the same free slots.
         self._filling = threading.Lock()
+        self._has_backlog = False  # the last claim may have left ready jobs behind
+        self._handoff_waits = False
         completer.handoff = self._handoff
 
     def on_notification(self, notification: str) -> None:
@@ -73,7 +76,8 @@ class Claimer:
         if item := self._pool.startable():
             self._pool.place_startable(item, self._admit([item.job], item.claim.token))
             return 0
-        if self._ready and self._heartbeat.is_fresh() and not self._completer.is_behind():
+        yields = self._handoff_waits or self._completer.is_behind()
+        if self._ready and self._heartbeat.is_fresh() and not yields:
             with self._new_token() as token:
                 if token and (counts := self._pool.choose(set(self._ready))):
                     if len(self._unconfirmed) > 1:  # one request, instead of a claim for each
@@ -106,13 +110,18 @@ class Claimer:
         try:
             with ExitStack() as filling:
                 is_small = successes <= _MOST_FOR_HANDOFF
+                # Each write that overlaps a claim leaves jobs for one more claim, which overlaps
+                # the next write. So they take turns, unless there are other jobs to claim.
+                takes_turns = is_small and not self._has_backlog and self._ready.issubset(queues)
+                if takes_turns:
+                    self._wait_for_claim()
                 token = filling.enter_context(self._new_token()) if is_small else None
                 # After the token is set, because a worker that stops waits for that.
                 stopping = self._heartbeat.record.stopping
                 may_claim = not (self._ready or stopping) and self._heartbeat.is_fresh()
                 if token and may_claim and (counts := self._pool.choose(queues)):
                     offer = Handoff(*next(iter(counts.items())), token)
-                elif token:  # so that claims go on during the write
+                elif token and not takes_turns:  # so that claims go on during the write
                     filling.close()
                     self.wake()
                 yield offer
@@ -126,6 +135,13 @@ class Claimer:
             if not (offer and offer.taken):
                 self._ready.update(queues)  # sooner than the notification
             self.wake()
+
+    def _wait_for_claim(self) -> None:
+        clock = self._engine.clock  # a timed `acquire` would not follow a simulated clock
+        deadline, self._handoff_waits = clock.now() + _WAIT_FOR_CLAIM, True
+        while self._filling.locked() and clock.now() < deadline:
+            clock.sleep(0.0005)
+        self._handoff_waits = False
 
     def _poll(self) -> None:
         store = self._engine.core.store
@@ -168,14 +184,14 @@ class Claimer:
         except Exception:  # if it did claim jobs, the sweep of running jobs releases them
             self._ready.update(counts)
             raise
-        self._ready.update(
-            [r.queue for r in requests if r.max_format < FORMAT]
-        )  # more may be there
+        claims = claims_of(jobs, token, clock.now())
+        may_have_more = [q for q, claim in claims.items() if claim.size == counts[q]]
+        may_have_more += [r.queue for r in requests if r.max_format < FORMAT]
+        self._ready.update(may_have_more)
+        self._has_backlog = bool(may_have_more)
         if not jobs:
             return
         self._keyless.claimed(jobs)
-        claims = claims_of(jobs, token, clock.now())
-        self._ready.update([q for q, claim in claims.items() if claim.size == counts[q]])
         if self._settings.strict:
             # A notification can be late, so ask the more urgent queues each time.
             order = self._settings.queues
