@@ -16,6 +16,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextvars import Context
+from functools import cache
 from typing import Any, Protocol, TypeVar
 
 T = TypeVar("T")
@@ -73,7 +74,7 @@ def start_thread(name: str, work: Callable[[], object]) -> Joinable | None:
     must not send anything on a connection that it shares with the parent.
     """
     if uses_gevent():
-        greenlet = sys.modules["gevent"].spawn(work)
+        greenlet = _background_greenlet().spawn(work)
         greenlet.name = name
         _greenlets.add(greenlet)
         greenlet.rawlink(_greenlets.discard)
@@ -85,6 +86,17 @@ def start_thread(name: str, work: Callable[[], object]) -> Joinable | None:
     except RuntimeError:
         return None
     return thread
+
+
+@cache
+def _background_greenlet() -> Any:
+    base = sys.modules["gevent"].Greenlet
+
+    def switch(self: Any, *args: Any) -> Any:
+        # In a forked child, a wake-up from before the fork comes earlier than the `kill`.
+        return base.switch(self, *args) if self in _greenlets else self.throw()
+
+    return type("BackgroundGreenlet", (base,), {"switch": switch})
 
 
 def run_blocking(function: Callable[..., T], *args: Any) -> T:

@@ -2,9 +2,12 @@
 
 import faulthandler
 import os
+import queue
 import sys
+import threading
 import time
 import warnings
+from functools import partial
 
 url, namespace, order, scenario = sys.argv[1:]
 
@@ -21,6 +24,7 @@ if order == "patched first":
     patch()
 
 import tarry  # noqa: E402
+from tarry._forking import start_thread  # noqa: E402
 
 app = tarry.App(url, namespace=namespace, timeout=1 if scenario == "outage" else 30)
 loads = []
@@ -133,6 +137,33 @@ def fork_again():
         assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 0
     while len({it for it in received if it.startswith("message")}) < 20:
         time.sleep(0.01)
+
+
+def fork_after_wakeups():
+    """Each background greenlet is already due to run at the fork."""
+    import gevent
+
+    parent, ran = os.getpid(), []
+    event, items = threading.Event(), queue.Queue()
+    waits = [event.wait, items.get, lambda: time.sleep(0)]
+
+    def work(wait):
+        wait()
+        ran.append(wait)
+
+    threads = [start_thread("waiting", partial(work, wait)) for wait in waits]
+    gevent.sleep(0)
+    threads.append(start_thread("not started", partial(work, int)))
+    event.set()
+    items.put(1)
+    assert not ran
+    child = os.fork()
+    for thread in threads:
+        thread.join()
+    if os.getpid() != parent:
+        os._exit(len(ran))
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+    assert len(ran) == len(threads)
 
 
 if order != "imported, forked, patched":

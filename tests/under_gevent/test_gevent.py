@@ -61,6 +61,11 @@ def test_background_greenlets_do_not_continue_in_a_forked_child(url, namespace):
     assert "Lost lock" not in assert_succeeds(start(url, namespace, "patched first", "fork_again"))
 
 
+@pytest.mark.stores("sqlite")
+def test_a_greenlet_that_was_woken_before_a_fork_runs_only_in_the_parent(url, namespace):
+    assert_succeeds(start(url, namespace, "patched first", "fork_after_wakeups"))
+
+
 @pytest.mark.stores("redis", soak=["postgres", "mysql"])
 def test_a_silent_server_blocks_only_its_callers(app, url, namespace, proxy):
     app.counts()
