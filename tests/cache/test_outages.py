@@ -71,12 +71,16 @@ def test_a_silent_store_delays_callers_once_and_its_local_copies_are_not_trusted
     assert asyncio.run(crowd()) == list(range(50))
     assert time.monotonic() - began < 30  # and not the app's timeout, nor the cache's for each
 
+    def shares_a_value():
+        key = db.value = f"after {len(db.reads)}"
+        assert here(key) == key
+        db.value = "loaded again"
+        return there(key) == key
+
     proxy.restore()
     proxy.cut()
     until(lambda: not runtime(cut_off).down)
-    assert here("after") == "new"
-    db.value = "newest"
-    assert there("after") == "new"
+    until(shares_a_value)  # a cluster's primaries are found to be up one by one
 
 
 @pytest.mark.stores("redis")
