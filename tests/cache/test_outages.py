@@ -1,6 +1,7 @@
 """The store refuses, falls silent, or is locked."""
 
 import asyncio
+import contextlib
 import sqlite3
 import time
 
@@ -9,6 +10,7 @@ import pytest
 import tarry
 from tarry._cache import load
 from tarry._cache import runtime as runtime_module
+from tarry._stores.partial_outage import PartDown
 from tests.cache.helpers import runtime, waiting
 from tests.support.server import free_port
 from tests.support.waiting import until
@@ -71,16 +73,16 @@ def test_a_silent_store_delays_callers_once_and_its_local_copies_are_not_trusted
     assert asyncio.run(crowd()) == list(range(50))
     assert time.monotonic() - began < 30  # and not the app's timeout, nor the cache's for each
 
-    def shares_a_value():
-        key = db.value = f"after {len(db.reads)}"
-        assert here(key) == key
-        db.value = "loaded again"
-        return there(key) == key
+    def reaches_every_primary():  # those of a cluster are found to be up one by one
+        with contextlib.suppress(PartDown):
+            return runtime(cut_off).store.count() is not None
 
     proxy.restore()
     proxy.cut()
-    until(lambda: not runtime(cut_off).down)
-    until(shares_a_value)  # a cluster's primaries are found to be up one by one
+    until(lambda: not runtime(cut_off).down and reaches_every_primary())
+    assert here("after") == "new"
+    db.value = "newest"
+    assert there("after") == "new"
 
 
 @pytest.mark.stores("redis")
