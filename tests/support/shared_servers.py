@@ -22,8 +22,10 @@ from tests.support.server import Missing, Server, file_lock
 _ROOT = Path(__file__).parents[2]
 _owners = []  # Python warns if it collects a `Popen` that is still running
 _CHANGES_THE_SERVER = re.compile(
-    r"\s*(SET\s+(GLOBAL|PERSIST|@@GLOBAL)|ALTER\s+SYSTEM|CONFIG SET|SCRIPT FLUSH|FLUSH(ALL|DB))",
-    re.IGNORECASE,
+    r"\s*(SET\s+(GLOBAL|PERSIST|@@GLOBAL)|ALTER\s+SYSTEM|CONFIG SET|SCRIPT FLUSH|FLUSH(ALL|DB)"
+    # PostgreSQL keeps privileges in the object's own row, and two changes of one row conflict.
+    r"|(GRANT|REVOKE|ALTER|COMMENT)\b.*\b(SCHEMA\s+public|DATABASE\s+postgres)\b)",
+    re.IGNORECASE | re.DOTALL,
 )
 
 

@@ -67,6 +67,20 @@ def test_a_shared_server_refuses_what_would_disturb_other_tests(backend):
         backend.ask("CONFIG", "SET", "maxmemory", "0")
 
 
+@pytest.mark.stores("postgres")
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "GRANT CREATE ON SCHEMA public TO nobody",
+        "GRANT SELECT ON ALL TABLES IN SCHEMA public TO nobody",
+        "revoke connect\non database postgres from nobody",
+    ],
+)
+def test_a_shared_server_refuses_to_change_what_all_tests_use(backend, statement):
+    with pytest.raises(AssertionError, match="private_server"):
+        backend.sql(statement)
+
+
 @pytest.mark.stores("postgres", "mysql")
 @pytest.mark.private_server("max_connections=17")
 def test_a_private_server_has_its_own_settings_and_keeps_commits_when_killed(backend, kind):

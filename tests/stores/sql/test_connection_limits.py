@@ -40,7 +40,7 @@ def one_connection(kind, backend, url, namespace):
     """The URL of a user who may have only one connection."""
     if kind == "postgres":
         backend.sql(f"CREATE USER {namespace} PASSWORD 'x' CONNECTION LIMIT 1")
-        backend.sql(f"GRANT CREATE ON SCHEMA public TO {namespace}")
+        backend.sql(f"CREATE SCHEMA AUTHORIZATION {namespace}")  # first in the user's search_path
     else:
         user = f"{namespace}@'127.0.0.1'"
         backend.sql(f"CREATE USER {user} IDENTIFIED BY 'x' WITH MAX_USER_CONNECTIONS 1")

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from tests.stores.contract.helpers import (
     row,
 )
 from tests.support import backends
+from tests.support.cluster import ROOT
 from tests.support.server import binary
 from tests.support.waiting import until
 
@@ -54,9 +56,11 @@ def as_user(url, user):
 
 def test_the_documented_privileges_suffice(store, kind, backend, url, namespace, user):
     store.migrate()
-    tables = "ALL TABLES IN SCHEMA public" if kind == "postgres" else "tarry.*"
+    page = ROOT / "docs/stores" / ("postgresql.md" if kind == "postgres" else "mysql.md")
+    [grant] = re.findall(r"^(GRANT [^;]+) TO app;", page.read_text("utf-8"), re.MULTILINE)
+    grant = grant.replace("tarry_", f"tarry_{namespace}_").replace("hospital.", "tarry.")
     grantee = namespace if kind == "postgres" else f"{namespace}@'127.0.0.1'"
-    backend.sql(f"GRANT SELECT, INSERT, UPDATE, DELETE ON {tables} TO {grantee}")
+    backend.sql(f"{grant} TO {grantee}")
     with opened(as_user(url, user), namespace, migrate=False) as limited:
         assert "s3cr3t" not in limited.description
         limited.insert([new(1), new(2, delay=60)])
