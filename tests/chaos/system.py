@@ -124,6 +124,14 @@ class System(contextlib.ExitStack):
         if self.kind in ("postgres", "pgbouncer"):
             self.database_server.small_wal_segments = True
         self.enter_context(self.backend)
+        if self.has_server:
+            self.callback(self._keep_server_logs)
+
+    def _keep_server_logs(self):
+        """A server's folder is deleted when it stops, but only its log can explain an outage."""
+        servers = getattr(self.backend, "nodes", {self.backend, self.database_server})
+        for server in servers:
+            (self.folder / f"server-{server.port}.log").write_text(server.log())
 
     @property
     def redis_nodes(self):

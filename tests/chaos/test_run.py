@@ -19,6 +19,8 @@ def test_a_few_faults_leave_a_short_run_clean(kind, tmp_path):
 
     assert_clean(report, tmp_path)
     assert report.checked["other jobs finish while a transaction is open"]
+    [server_log] = tmp_path.glob("server-*.log")
+    assert "ready to accept connections" in server_log.read_text()
 
 
 @pytest.mark.soak
