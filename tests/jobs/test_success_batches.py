@@ -6,6 +6,7 @@ import tarry
 from tarry._jobs.runtime import admission, complete
 from tarry._jobs.runtime.handoff import Handoff
 from tarry._jobs.runtime.successes import SuccessBatch
+from tarry._jobs.state import lifecycle
 from tarry._stores.contract import Success
 from tests.support.jobs import claim_from, totals
 from tests.support.round_trips import round_trips
@@ -158,3 +159,26 @@ def test_the_last_progress_is_stored_with_the_success(app):
 
     assert succeed(app, start(app), report=(2, 2, "Done")) == []
     assert [job.status().progress for job in jobs] == [tarry.Progress(2, 2, "Done")] * 2
+
+
+def test_a_refused_success_is_logged_but_a_repeated_one_is_not(app, caplog):
+    def take_back(tx):
+        loaded = tx.job(job.id)
+        loaded.metadata.lease_expirations += 1
+        lifecycle.requeue(app._engine, tx, loaded)
+
+    def warnings_about(runs, token):
+        caplog.clear()
+        succeed(app, runs, token)
+        return caplog.text.count(f"work {job.id} was taken back from this worker")
+
+    job = declare(app).enqueue()
+    stale = start(app, token="w/1")
+    app._engine.transact(take_back, [job.id])
+    assert warnings_about(stale, "w/1") == 1
+
+    current = start(app, token="w/2")
+    assert warnings_about(current, "w/2") == 0
+    assert warnings_about(current, "w/2") == 0  # as after a lost reply
+    assert warnings_about(stale, "w/1") == 1
+    assert totals(app) == {"succeeded": 1}

@@ -132,6 +132,7 @@ def test_a_worker_resumed_after_sigstop_cannot_overwrite_its_successor(cluster, 
 
     assert job.status() == before
     assert cluster.journal("refused", name="first")
+    assert f"{job.id} was taken back from this worker" in first.log()
     cluster.open("second")
     assert job.result(60) == "second"
     assert (job.status().errors, job.status().progress.message) == ([], "second")

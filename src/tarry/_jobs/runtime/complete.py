@@ -9,13 +9,14 @@ from tarry._jobs.model.failure import Failure
 from tarry._jobs.model.job_log import LogChunk
 from tarry._jobs.model.metadata import ProgressReport
 from tarry._jobs.runtime.outcome import MAX_CRASHES, ROLLED_BACK, Outcome, OutcomeKind, RunKey
-from tarry._jobs.runtime.outcome_log import log_if_cancelled
+from tarry._jobs.runtime.outcome_log import log_if_cancelled, log_if_taken_back
 from tarry._jobs.state import lifecycle
 from tarry._jobs.state.engine import Engine
 from tarry._jobs.state.transaction import JobTransaction, LoadedJob
 from tarry._stores.contract import JobRow, State, Success
 
 Logs = Mapping[RunKey, Sequence[LogChunk]]
+_Refused = tuple[LoadedJob, Outcome]
 
 _STOPPED = Failure("Crashed", "its worker was stopped while it ran")
 
@@ -47,8 +48,8 @@ def record(
     Raises `RecordLocked`, and stores none, if such a transaction holds anything else they need.
     """
 
-    def decide(tx: JobTransaction) -> tuple[list[JobRow], list[Outcome]]:
-        applied, absent = [], []
+    def decide(tx: JobTransaction) -> tuple[list[JobRow], list[_Refused], list[Outcome]]:
+        applied, refused, absent = [], [], []
         for outcome in outcomes:
             job = tx.job(outcome.id)
             if job and lines and (chunks := lines.get((outcome.id, outcome.token))):
@@ -62,13 +63,18 @@ def record(
                 applied.append(job.row)
             else:
                 lifecycle.run_deferred_hooks(engine, tx, job)
-        return applied, absent
+                refused.append((job, outcome))
+        return applied, refused, absent
 
     ids = [outcome.id for outcome in outcomes]
     records = [*records, *(key for outcome in outcomes for key in _workflow_records(outcome))]
-    applied, absent = engine.transact(decide, ids, records, skip_locked=True, payloads=False)
+    applied, refused, absent = engine.transact(
+        decide, ids, records, skip_locked=True, payloads=False
+    )
     for row in applied:
         log_if_cancelled(row)
+    for job, outcome in refused:
+        log_if_taken_back(job, outcome)
     locked = _locked(engine, {(outcome.id, outcome.token) for outcome in absent})
     return [outcome for outcome in absent if (outcome.id, outcome.token) in locked]
 

@@ -14,9 +14,11 @@ from tarry._jobs.model.control import Retry
 from tarry._jobs.model.failure import Failure
 from tarry._jobs.runtime.error_privacy import has_secrets, reportable_error, without_locals
 from tarry._jobs.runtime.outcome import Outcome, OutcomeKind
+from tarry._jobs.state.transaction import LoadedJob
 from tarry._stores.contract import JobRow, State
 
 ERROR_FIELD = "error_type"  # only the records of failed attempts have this attribute
+_LOGGED = (OutcomeKind.SUCCEEDED, OutcomeKind.FAILED, OutcomeKind.TIMED_OUT)
 
 
 def certain_failure(run: Run, outcome: Outcome) -> Failure | None:
@@ -50,6 +52,16 @@ def log_stored_error(row: JobRow, failure: Failure, delay: float) -> None:
 def log_if_cancelled(row: JobRow) -> None:
     if row.state is State.CANCELLED:
         log.info("%s %s was cancelled", row.task, row.id, extra=_fields(row))
+
+
+def log_if_taken_back(job: LoadedJob, outcome: Outcome) -> None:
+    """Correct the line about a run whose outcome was refused, because its lease had expired."""
+    row = job.row
+    # An outcome is also refused when it is sent again after a lost reply.
+    is_stored = row.token == outcome.token and row.state is State.SUCCEEDED
+    if outcome.kind in _LOGGED and job.metadata.lease_expirations and not is_stored:
+        text = "%s %s was taken back from this worker, so the outcome of its run was not stored"
+        log.warning(text, row.task, row.id, extra=_fields(row))
 
 
 def _fields(row: JobRow) -> dict[str, object]:
