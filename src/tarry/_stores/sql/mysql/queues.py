@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from tarry._stores.common.marked_queues import claimable_names
-from tarry._stores.contract import Claimed, ClaimRequest, State
+from tarry._stores.contract import Claimed, ClaimRequest
 from tarry._stores.sql.dialect import Dialect, Heads
 from tarry._stores.sql.statements import Program, Rows, Statement, together, unions
 
@@ -26,7 +26,7 @@ _LOCK = (
 _FRONT = f"SELECT place, due, seq, id {_READY} AND queue = ? {_IN_ORDER} LIMIT ?"
 # With state = 'ready', the planner could read the whole index of ready jobs.
 _LOCK_BY_ID = (
-    f"SELECT {_CLAIMED}, state FROM {{jobs}} FORCE INDEX (PRIMARY) "
+    f"SELECT {_CLAIMED}, state = 'ready' AND queue IN (?) FROM {{jobs}} FORCE INDEX (PRIMARY) "
     "WHERE id IN (?) AND state <> 'running' FOR UPDATE SKIP LOCKED"
 )
 
@@ -105,6 +105,9 @@ def _lock_merged(request: ClaimRequest, names: Sequence[str]) -> Program[list[Cl
 
     It chooses the jobs before it locks them. To lock the front of each queue first would hide
     jobs from other workers that this one then does not take.
+
+    Until it is locked, a job can be marked with a higher format. It can then be in the fronts of
+    two stored queues, or have left all of them.
     """
     limit, claimed, tried = request.limit, list[Claimed](), set[str]()
     while len(claimed) < limit:
@@ -115,11 +118,11 @@ def _lock_merged(request: ClaimRequest, names: Sequence[str]) -> Program[list[Cl
             select = Statement(_FRONT, (name, len(tried) + count), wait=name == names[-1])
             fronts.append((yield select))
         front = sorted(tuple(row) for rows in fronts for row in rows)
-        if not (ids := [id for *_, id in front if id not in tried][:count]):
+        if not (ids := list(dict.fromkeys([id for *_, id in front if id not in tried]))[:count]):
             break
         tried.update(ids)
-        rows = yield Statement(_LOCK_BY_ID, (ids,))
-        locked = {row[0]: _claimed(row, request.queue) for row in rows if row[5] == State.READY}
+        rows = yield Statement(_LOCK_BY_ID, (list(names), ids))
+        locked = {row[0]: _claimed(row, request.queue) for row in rows if row[5]}
         claimed += [locked[id] for id in ids if id in locked][: limit - len(claimed)]
         if len(ids) < count:
             break
