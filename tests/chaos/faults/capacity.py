@@ -18,6 +18,8 @@ from tests.support.server import binary
 _MEGABYTE = 1 << 20
 _LASTS = LEASE + 1  # long enough for a worker that can't renew its lease to lose it
 _NO_SPACE = re.compile(r"could not extend|is full|maxmemory|out of memory|disk I/O error", re.I)
+# InnoDB aborts the server if a rollback needs a new page and cannot get one.
+ABORTED = "got signal 6"
 _NO_CONNECTIONS = {
     "postgres": "too many clients",
     "pgbouncer": "no more connections allowed",
@@ -93,10 +95,17 @@ def _limit_postgres_files(system):
     return _limit_server_files(system.database_server, _MEGABYTE)
 
 
+@contextlib.contextmanager
 def _limit_mysql_files(system):
+    server = system.backend
     # This file holds all the tables, and is the server's largest.
-    size = (system.backend.path / "data" / "ibdata1").stat().st_size
-    return _limit_server_files(system.backend, size)
+    size = (server.path / "data" / "ibdata1").stat().st_size
+    aborts = server.log().count(ABORTED)
+    with _limit_server_files(server, size):
+        yield
+    if server.log().count(ABORTED) > aborts:  # restart it, as a service manager would
+        server.kill()
+        server.start()
 
 
 @contextlib.contextmanager
